@@ -1,0 +1,53 @@
+# `make demo` and `make test` each build their environment first. VENV=path puts it elsewhere.
+VENV ?= .venv
+PYTHON ?= python3
+PYTEST_ARGS ?= -n 2 --dist loadfile
+BIN = $(abspath $(VENV))/bin
+PIP = "$(BIN)/python" -m pip install --quiet --no-compile --constraint constraints.txt
+# Modules are compiled when first imported, and kept: most of what pip would compile is never used.
+unexport PYTHONDONTWRITEBYTECODE
+export PYTHONPYCACHEPREFIX ?= $(abspath $(VENV))/pycache
+
+.PHONY: demo test test-all check check-types check-tests docs pins
+
+demo: $(VENV)/.has-transformers
+	"$(BIN)/python" demo/demo.py
+
+test: $(VENV)/.has-test
+	$(MAKE) check
+
+# Also the cases that repeat a test on more models and layouts.
+test-all: $(VENV)/.has-test
+	TEST_ALL=1 $(MAKE) check
+
+# The checks alone, in an environment that is ready.
+check:
+	"$(BIN)/ruff" check .
+	"$(BIN)/ruff" format --check .
+	"$(BIN)/lint-imports"
+	$(MAKE) --jobs 2 check-types check-tests
+
+# At a low priority, it runs while the tests wait for something.
+check-types:
+	nice -n 19 "$(BIN)/mypy"
+
+check-tests:
+	"$(BIN)/python" -m pytest $(PYTEST_ARGS)
+
+docs: $(VENV)/.has-test
+	"$(BIN)/python" -m tuner.config.reference docs/config.md
+
+# After trying newer releases in the environment, and seeing `make check` pass.
+pins:
+	{ echo "# The exact versions that are tested. \`make pins\` writes this from the environment."; \
+	  "$(BIN)/python" -m pip freeze --exclude-editable | sed 's/+.*//' | grep -viE '^(nvidia|cuda|triton)'; } > constraints.txt
+
+# The pip that comes with Python takes a minute longer.
+# torch goes in first and alone, so that a build of it that suits the machine is the one that stays.
+$(VENV)/.has-%: pyproject.toml constraints.txt
+	test -x "$(BIN)/python" || $(PYTHON) -m venv "$(VENV)"
+	$(PIP) pip==25.3
+	$(PIP) torch==2.13.0
+	$(PIP) --editable ".[$*]"
+	$(if $(filter test,$*),$(PIP) --no-deps lm-eval)
+	touch "$@"
