@@ -1,0 +1,18 @@
+# Llama 3.3 70B Instruct with LoRA on 8 GPUs, as FSDP 8.
+#
+#   tune run --nproc_per_node 8 full_finetune_distributed --config llama70b_lora
+#
+# It is planned for this hardware:
+#
+#   tune plan --nproc_per_node 8 --gpu-memory 80GiB --config llama70b_lora
+#
+# The model is gated: accept its licence on the hub, then run `hf auth login`.
+# For your own data, add dataset.path=FILE.
+extends: bases/llama70b
+output_dir: runs/llama70b_lora
+
+lora:
+  rank: 16
+optimizer:
+  lr: 2e-4
+dtype: mixed

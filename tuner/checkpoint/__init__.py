@@ -1,0 +1,1 @@
+"""Weights in and out: the starting model, resume state and the export."""

@@ -1,0 +1,117 @@
+"""LoRA's part in checkpoints and exports. A checkpoint leaves the frozen weights out; an export merges into them."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import asdict, dataclass
+from fnmatch import fnmatchcase
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tuner.checkpoint.gather import gather_tensors
+from tuner.checkpoint.source_files import FLOAT_TYPES, SourceFiles
+from tuner.core.adaptation import Adaptation
+from tuner.core.source import ModelSource
+from tuner.core.stage import Stage, Stages
+from tuner.core.stored import StoredForm
+from tuner.data.tokenizer import FILE_PATTERNS
+from tuner.errors import RunError
+from tuner.models.fallback import FallbackStage
+from tuner.models.hub import fetch_weights
+from tuner.models.naming import decoder_groups
+from tuner.transforms.merging import as_held, merged
+from tuner.transforms.peft_files import peft_files
+
+ADAPTER = "adapter"  # the subfolder of an export
+_SHARED = (*FILE_PATTERNS, "additional_chat_templates/*", "generation_config.json", "tune.json")  # with the model
+_Tensors = Iterator[tuple[str, Tensor]]
+
+
+@dataclass(frozen=True)
+class Adapters:
+    """A model's adapters, whole and on the host. Without LoRA there are none, and they change nothing."""
+
+    adaptation: Adaptation | None
+    tensors: Mapping[str, Tensor]
+
+    def merged_into(self, held: Iterable[tuple[str, Tensor]]) -> Iterable[tuple[str, Tensor]]:
+        return merged(held, self.tensors, self.adaptation) if self.adaptation else held
+
+    def others(self, names: Iterable[str]) -> list[str]:
+        return [name for name in names if name not in self.tensors]
+
+    def beside(self, model_files: Mapping[str, bytes]) -> Mapping[str, bytes]:
+        """Those files and the adapter's folder. That has the tokenizer too, which tells peft of a grown vocabulary."""
+        if not (self.adaptation and self.adaptation.stands_alone):
+            return model_files
+        if broken := [name for name, tensor in self.tensors.items() if not tensor.isfinite().all()]:
+            raise RunError(f"nothing was exported: {broken[0]} is not finite.")
+        files = {name: content for name, content in model_files.items() if any(fnmatchcase(name, p) for p in _SHARED)}
+        files |= peft_files(self.adaptation, self.tensors)
+        return {**model_files, **{f"{ADAPTER}/{name}": content for name, content in files.items()}}
+
+
+def source_tables(model: Stage, names: list[str]) -> Iterator[Tensor]:
+    """The source's embedding and head, ahead of loading, which is what refuses a missing or misshapen one. Rank 0."""
+    source = model.provenance.source
+    files = SourceFiles(fetch_weights(source))
+    find = model.stored_groups if isinstance(model, FallbackStage) else partial(decoder_groups, fused=False)
+    for group in find(names, files.headers).values():
+        header = files.headers.get(group.stored[0])
+        if header and header.shape[:1] == (source.architecture.vocab_size,) and header.dtype in FLOAT_TYPES:
+            yield files.read(group.stored[0])
+
+
+def gather_apart(stages: Stages) -> tuple[Adapters, _Tensors]:
+    """The adapters, and then the other tensors as `gather_tensors` gives them, if the export needs any. Collective."""
+    adaptation = stages[0].provenance.adaptation
+    if adaptation is None:
+        return Adapters(None, {}), gather_tensors(stages)
+    inside = {shard.parameter for shard in stages.shards if adaptation.owns(shard.spec.name)}
+    adapters = Adapters(adaptation, dict(gather_tensors(stages, lambda p: p if p in inside else None)))
+    return adapters, gather_tensors(stages, lambda p: p if adaptation.merges and p not in inside else None)
+
+
+def describe_adapters(stages: Stages) -> dict[str, Any]:
+    """For a checkpoint's manifest: how to merge, and which tensors to take from the source."""
+    adaptation = stages[0].provenance.adaptation
+    if adaptation is None:
+        return {}
+    frozen = {
+        name: {"shape": (spec.derived or spec).shape, "tied_names": spec.tied_names}
+        for name, spec in stages.specs.items()
+        if not spec.saved
+    }
+    dtype = str(stages.compute_dtype).removeprefix("torch.")
+    return {"lora": {"adaptation": asdict(adaptation), "frozen": frozen, "frozen_dtype": dtype}}
+
+
+def read_apart(
+    lora: Mapping[str, Any] | None, saved: _Tensors, form: StoredForm, source: ModelSource | None
+) -> tuple[Adapters, _Tensors]:
+    """As `gather_apart`, from a checkpoint's tensors and the model that its run started from."""
+    if lora is None:
+        return Adapters(None, {}), saved
+    assert source is not None
+    adaptation, trained = Adaptation(**lora["adaptation"]), dict(saved)
+    adapters = {name: trained.pop(name) for name in list(trained) if adaptation.owns(name)}
+    files, frozen = SourceFiles(fetch_weights(source)), lora["frozen"]
+    shapes = {name: each["shape"] for name, each in frozen.items()} | {n: t.shape for n, t in trained.items()}
+
+    def read(name: str) -> Tensor:
+        groups = {alias: form.group_of(alias) for alias in (name, *frozen[name]["tied_names"])}
+        alias, group = next(item for item in groups.items() if item[1].stored[0] in files.headers)
+        part_shapes = [shapes.get(part, shapes[name]) for part in group.parameters]
+        parts = group.from_stored([files.read(stored) for stored in group.stored], part_shapes)
+        tensor = parts[group.parameters.index(alias)]
+        grown = tensor.new_zeros(shapes[name][0] - len(tensor), *tensor.shape[1:])  # the adapter has these rows
+        if tensor.ndim == 1:  # but not a head's bias, which grew by its mean
+            grown.copy_(tensor.mean(0, dtype=torch.float32))
+        return as_held(name, torch.cat([tensor, grown]), adaptation, getattr(torch, lora["frozen_dtype"]))
+
+    def others() -> _Tensors:
+        yield from ((name, read(name)) for name in frozen)
+        yield from trained.items()
+
+    return Adapters(adaptation, adapters), others()

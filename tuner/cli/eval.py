@@ -1,0 +1,106 @@
+"""`tune eval`: score generated answers on the held-out rows. It is launched as a recipe is, and is its own `main`."""
+
+import argparse
+import json
+import math
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from tuner.cli import torchrun
+from tuner.cli.arguments import add_config_arguments, tree_from
+from tuner.cli.run import start
+from tuner.config import Config
+from tuner.config.generating import check_generation_keys, fit_for_generating
+from tuner.config.schema import Recipe
+from tuner.errors import UserError
+
+
+@dataclass(frozen=True, kw_only=True)
+class Evaluation(Recipe):
+    """Takes the command's flags to each rank."""
+
+    models: list[str]
+    fail_below: float | None
+    json: bool
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_config_arguments(parser)
+    parser.epilog = "A run's folder stands for its config: tune eval runs/first"
+    parser.add_argument(
+        "--model",
+        action="append",
+        default=[],
+        metavar="M",
+        help="a folder, hub id or adapter, or base, final or best; repeat it to compare (default: base and final)",
+    )
+    parser.add_argument(
+        "--fail-below",
+        type=_threshold,
+        metavar="X",
+        help="exit with 1 if a model, the base aside, scores less: 0.8, 80%%",
+    )
+    parser.add_argument("--json", action="store_true", help="print the scores as a list, with an object a model")
+    torchrun.add_flags(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    _use_run_folder(args)
+    tree, flags = tree_from(args), torchrun.flags_from(args)
+    if "output_dir" not in tree.value:
+        raise UserError(
+            "output_dir is not set.\nName a run's folder, as in `tune eval runs/first`, or add output_dir=FOLDER "
+            "for the predictions."
+        )
+    fit_for_generating(tree, torchrun.world_size_of(flags))
+    evaluation = Evaluation(
+        __name__, Path(__file__), trains=False, models=args.model, fail_below=args.fail_below, json=args.json
+    )
+    start(tree, flags, lambda _: evaluation)
+
+
+def main(cfg: Config) -> None:
+    from tuner.evaluation import results
+    from tuner.evaluation.evaluating import check_threshold, evaluate
+
+    asked = cfg.recipe
+    assert isinstance(asked, Evaluation)
+    check_generation_keys(cfg, "eval")
+    if asked.fail_below is not None and asked.fail_below > 1 and not cfg.eval.scorer:
+        raise UserError(f"--fail-below is {asked.fail_below:g}, but scores go from 0 to 1. Write 0.8, or 80%.")
+    if outcome := evaluate(cfg, asked.models, gated=asked.fail_below is not None):
+        if asked.json:
+            print(results.as_json(outcome[0]))
+        else:
+            results.print_results(*outcome)
+        if asked.fail_below is not None:
+            check_threshold(outcome[0], asked.fail_below)
+
+
+def _use_run_folder(args: argparse.Namespace) -> None:
+    """`tune eval RUN` reads the run's config, and scores what is in that folder even if it has been moved."""
+    # Path.is_dir raises on an override that is too long for a file's name.
+    given = [word for word in [args.config, *args.overrides] if word and os.path.isdir(word)]  # noqa: PTH112
+    folders = [word for word in given if (Path(word) / "config.yaml").is_file()]
+    if stray := next((word for word in given if word not in folders and word != args.config), None):
+        raise UserError(f"{stray} is not a run's folder: it has no config.yaml. To score a model, add --model {stray}.")
+    if not folders:
+        return
+    if len(folders) > 1 or args.config not in (None, folders[0]):
+        raise UserError(
+            f"{folders[-1]} is a run's folder, but {args.config or folders[0]} already gives the config.\n"
+            f"To compare, add --model final --model {Path(folders[-1]) / 'final'}."
+        )
+    args.config = str(Path(folders[0]) / "config.yaml")
+    args.overrides = [f"output_dir={json.dumps(folders[0])}", *(word for word in args.overrides if word not in folders)]
+
+
+def _threshold(text: str) -> float:
+    try:
+        value = float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
+    except ValueError:
+        value = math.nan
+    if not math.isfinite(value):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a score, such as 0.8 or 80%")
+    return value

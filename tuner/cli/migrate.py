@@ -1,0 +1,21 @@
+"""`tune migrate`: a config of torchtune's, as a native one that does the same."""
+
+import argparse
+
+from tuner.cli.arguments import add_config_arguments, config_from
+from tuner.cli.recipes import recipe_for
+from tuner.compat.migrating import without_defaults
+from tuner.config.writing import dump
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_config_arguments(parser, positional=True)
+    parser.add_argument("--recipe", help="the recipe that runs it (the one that the config implies)")
+
+
+def run(args: argparse.Namespace) -> None:
+    cfg = config_from(args, needs_output=True, needs_model=False)
+    recipe_for(args.recipe, cfg)
+    if args.recipe == "quantize":  # no key implies it
+        print("# tune run quantize --config THIS_FILE")
+    print(dump(without_defaults(cfg)), end="")

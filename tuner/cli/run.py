@@ -1,0 +1,113 @@
+"""`tune run`: refuse what can be refused at once, then start the recipe here or under torchrun."""
+
+import argparse
+import logging
+import os
+import signal
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from types import FrameType
+from typing import NoReturn
+
+from tuner.cli import torchrun
+from tuner.cli.arguments import add_config_arguments, fit_for_recipe, tree_from
+from tuner.cli.console import say
+from tuner.cli.endings import Ending, interrupted, stop_signals
+from tuner.cli.job import Job
+from tuner.cli.launcher import launch
+from tuner.cli.recipes import find_recipe, generates, recipe_for
+from tuner.cli.worker import start_recipe
+from tuner.config import Config
+from tuner.config.generating import check_generation_keys, implied_recipe, spelt_out
+from tuner.config.layout import check_layout
+from tuner.config.loading import config_of
+from tuner.config.schema import Recipe
+from tuner.config.tree import Node
+from tuner.errors import UserError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "recipe",
+        nargs="?",
+        metavar="RECIPE",
+        help="a bundled name, a file or a dotted module (the one that the config implies)",
+    )
+    add_config_arguments(parser)
+    parser.add_argument("--smoke", action="store_true", help="try a few steps in a scratch folder; project the time")
+    torchrun.add_flags(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    args.recipe, *args.overrides = (word and spelt_out(word) for word in [args.recipe, *args.overrides])
+    tree, flags = tree_from(args), torchrun.flags_from(args)
+    args.recipe = args.recipe or implied_recipe(tree)
+    fit_for_recipe(tree, args.recipe, torchrun.world_size_of(flags))
+    if generates(args.recipe):
+        generating = find_recipe(args.recipe)
+        if args.smoke:
+            raise UserError(f"--smoke tries a training, and {generating.name} trains nothing. Use limit=2 instead.")
+        start(tree, flags, lambda _: replace(generating, trains=False))
+        return
+    start(tree, flags, partial(_training_recipe, args.recipe), args.smoke)
+
+
+def start(tree: Node, flags: dict[str, str], recipe_of: Callable[[Config], Recipe], smoke: bool = False) -> None:
+    """Here, or with `flags` under torchrun, and then it does not return."""
+    if not flags:
+        _refuse_outer_launcher()
+        cfg = config_of(tree, world_size=1)
+        check_layout(cfg, 1)
+        _run_here(recipe_of(cfg), cfg, smoke)
+        return
+    recipe = recipe_of(_check_quietly(tree, torchrun.world_size_of(flags)))
+    job = Job(recipe, tree, os.getpid(), "OMP_NUM_THREADS" not in os.environ, torchrun.may_restart(flags), smoke)
+    _exit(launch(job, flags))
+
+
+def _training_recipe(name: str | None, cfg: Config) -> Recipe:
+    check_generation_keys(cfg, "training")
+    return recipe_for(name, cfg)
+
+
+def _refuse_outer_launcher() -> None:
+    if "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1":
+        raise UserError(
+            "tune was started by torchrun, so each process would train alone.\n"
+            "Give torchrun's flags to tune instead: tune run --nproc_per_node N ..."
+        )
+
+
+def _check_quietly(tree: Node, world_size: int | None) -> Config:
+    """Rank 0 will give the notices."""
+    logging.disable(logging.WARNING)
+    try:
+        cfg = config_of(tree, world_size)
+    finally:
+        logging.disable(logging.NOTSET)
+    if world_size is not None:
+        check_layout(cfg, world_size)
+    return cfg
+
+
+def _run_here(recipe: Recipe, cfg: Config, smoke: bool) -> None:
+    def stop(number: int, frame: FrameType | None) -> None:
+        _exit(interrupted(number))
+
+    before = {number: signal.signal(number, stop) for number in stop_signals()}
+    try:
+        start_recipe(recipe, cfg, smoke)
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+def _exit(ending: Ending) -> NoReturn:
+    """Without waiting for threads, which may be downloading, or calling a machine that is gone."""
+    with suppress(OSError, RuntimeError):  # a signal may arrive in the middle of a write
+        sys.stdout.flush()
+        say(ending.message)
+    os._exit(ending.status)

@@ -1,0 +1,71 @@
+"""`tune validate`: every check that needs no weights, data or network."""
+
+import argparse
+from math import prod
+from pathlib import Path
+from typing import Any
+
+import tuner
+from tuner.cli import torchrun
+from tuner.cli.arguments import add_config_arguments, config_from
+from tuner.cli.console import say
+from tuner.cli.recipes import import_recipe, recipe_for
+from tuner.config import Config
+from tuner.config.components import resolve
+from tuner.config.data_checks import sections
+from tuner.config.layout import check_layout
+from tuner.config.schema.training import ModelConfig
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_config_arguments(parser, positional=True)
+    parser.add_argument("--recipe", help="the recipe that will run it (the one that the config implies)")
+    parser.add_argument(
+        "--nproc_per_node", "--nproc-per-node", metavar="N", help="check the layout for this many processes a machine"
+    )
+    parser.add_argument("--nnodes", metavar="M", help="and this many machines")
+
+
+def run(args: argparse.Namespace) -> None:
+    flags = {name: getattr(args, name) for name in ["nproc_per_node", "nnodes"] if getattr(args, name)}
+    world_size = torchrun.world_size_of(flags) if flags else None
+    cfg = config_from(args, world_size, needs_output=True, needs_model=False)
+    layout = check_layout(cfg, world_size or _fewest_processes(cfg))
+    recipe = recipe_for(args.recipe, cfg)
+
+    # Only now, so that a mistake in the config is refused without waiting for torch.
+    from tuner.models.families import architecture_of
+    from tuner.training.optimizer import check_optimizer
+    from tuner.training.teacher import about_the_teacher, check_teacher_plan, teacher_config
+
+    import_recipe(recipe)
+    check_optimizer(cfg, layout)
+    for key, section in sections(cfg):
+        for name in ["_component_", "transform"]:
+            if dotted_name := getattr(section, name):
+                resolve(dotted_name, cfg.describe(f"{key}.{name}"))
+    if description := _description(cfg.model):
+        tuner.check_tp_plan(cfg, architecture_of(description, f"{cfg.model.path}/config.json"), layout)
+    else:
+        say(f"{cfg.model.path} is neither a folder nor in the cache, so nothing was checked against the model.")
+    if cfg.teacher:
+        with about_the_teacher():
+            description = _description(teacher_config(cfg).model)
+        if description:
+            check_teacher_plan(cfg, architecture_of(description, f"{cfg.teacher.path}/config.json"), layout)
+        else:
+            say(f"{cfg.teacher.path} is neither a folder nor in the cache, so the teacher was not checked.")
+    print(f"{args.config or 'The config'} is valid for {recipe.name}" + (f", as {layout}." if world_size else "."))
+
+
+def _description(model: ModelConfig) -> dict[str, Any] | None:
+    """A folder that is not there yet is no fault of the config's: the model may be fetched later, or elsewhere."""
+    from tuner.models.hub import description_at_hand
+    from tuner.models.hub_client import is_hub_id
+
+    return description_at_hand(model) if Path(model.path).exists() or is_hub_id(model.path) else None
+
+
+def _fewest_processes(cfg: Config) -> int:
+    data_parallel = cfg.data_parallel_replicate_dim * abs(cfg.data_parallel_shard_dim)
+    return prod([data_parallel, cfg.tensor_parallel_dim, cfg.context_parallel_dim, cfg.pipeline_parallel_dim])

@@ -1,0 +1,97 @@
+"""`tune verify`: rehearse a layout on CPU processes, and compare it with one process."""
+
+import argparse
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from tuner.cli import torchrun
+from tuner.cli.arguments import add_config_arguments, config_from
+from tuner.cli.console import say
+from tuner.cli.recipes import recipe_for
+from tuner.cli.worker import run_recipe
+from tuner.config.layout import check_layout
+from tuner.errors import RunError, UserError
+
+if TYPE_CHECKING:
+    from tuner.rehearsal.comparing import Check
+    from tuner.rehearsal.verifying import Verification
+
+_SIZES = {
+    "layers": "layers",
+    "hidden_size": "hidden size",
+    "heads": "heads",
+    "kv_heads": "KV heads",
+    "head_dim": "head size",
+    "mlp_width": "MLP width",
+    "vocab_size": "vocabulary",
+    "tied_embeddings": "tied",
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "recipe", nargs="?", metavar="RECIPE", help="a bundled name, a file or a dotted module (the one implied)"
+    )
+    add_config_arguments(parser)
+    parser.add_argument("--nproc_per_node", "--nproc-per-node", metavar="N", default="1", help="processes a machine")
+    parser.add_argument("--nnodes", metavar="M", default="1", help="machines; all their processes run on this one")
+    parser.add_argument("--layers", type=int, metavar="L", help="keep at least this many, for a recipe that names some")
+
+
+def run(args: argparse.Namespace) -> None:
+    world_size = torchrun.world_size_of({"nproc_per_node": args.nproc_per_node, "nnodes": args.nnodes})
+    if world_size in (None, 1):
+        raise UserError(
+            "tune verify compares several processes with one.\n"
+            "Give their number, as you would to tune run: --nproc_per_node 8."
+        )
+    assert world_size is not None
+    cfg = config_from(args, world_size)
+    layout = check_layout(cfg, world_size)
+    recipe = recipe_for(args.recipe, cfg)
+
+    from tuner.rehearsal.processes import warm_up
+
+    warm_up()
+    say(f"Rehearsing {recipe.name} as {layout} on {world_size} CPU processes, and on one.")
+
+    from tuner.rehearsal.comparing import first_difference
+    from tuner.rehearsal.verifying import verify
+
+    verification = verify(partial(run_recipe, recipe), cfg, layout, args.layers)
+    _print(verification)
+    if difference := first_difference(verification.checks):
+        raise RunError(f"{recipe.name} as {layout} does not train as it does on one process.\n{difference}")
+    print(f"Passed: {recipe.name} as {layout} trains as it does on one process.")
+
+
+def _print(verification: "Verification") -> None:
+    from tuner.rehearsal.tables import print_table
+
+    print_table(
+        ["setting", "yours", "replaced by"],
+        [(key, *map(_shown, values)) for key, values in verification.replaced.items()],
+    )
+    models = {"yours": verification.real, "rehearsed": verification.small}
+    print_table(
+        ["model", *_SIZES.values()],
+        [(name, *(_shown(getattr(model, size)) for size in _SIZES)) for name, model in models.items()],
+        numbers=range(1, 1 + len(_SIZES)),
+    )
+    print_table(
+        ["step", "quantity", "one process", "layout", "off by", "limit", "result"],
+        map(_row, verification.checks),
+        numbers=[0, 2, 3, 4, 5],
+    )
+
+
+def _row(check: "Check") -> list[str]:
+    values = ["" if value is None else f"{value:.7g}" for value in (check.expected, check.found)]
+    result = "same" if check.passed else "DIFFERS" + (f", first at {check.parameter}" if check.parameter else "")
+    return [str(check.step or ""), check.what, *values, f"{check.error:.2g}", f"{check.tolerance:g}", result]
+
+
+def _shown(value: Any) -> str:
+    if value is None or isinstance(value, bool):
+        return {None: "null", True: "true", False: "false"}[value]
+    return str(value) if isinstance(value, str | int | float | dict) else "set"

@@ -1,0 +1,7 @@
+"""The schema, the loader and the checks of a config. Nothing here imports torch."""
+
+from tuner.config.loading import load_config
+from tuner.config.schema import Config
+from tuner.config.writing import to_dict, to_yaml
+
+__all__ = ["Config", "load_config", "to_dict", "to_yaml"]

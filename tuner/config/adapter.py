@@ -1,0 +1,99 @@
+"""The PEFT adapter that `lora.adapter` names: its settings and its tensors' shapes. Nothing here imports torch."""
+
+import hashlib
+import json
+import math
+from pathlib import Path
+from typing import Any
+
+from tuner.config.schema import Config
+from tuner.errors import UserError
+
+SETTINGS_FILE = "adapter_config.json"
+WEIGHTS_FILE = "adapter_model.safetensors"
+KEY_PREFIX = "base_model.model."
+
+_READ = {"r", "lora_alpha", "lora_dropout", "use_dora", "use_rslora", "target_modules", "trainable_token_indices"}
+_NARROW_TARGETS = ("layers_to_transform", "exclude_modules")
+# These say where an adapter came from, or repeat what its tensors show.
+_WITHOUT_EFFECT = {
+    *("auto_mapping", "base_model_name_or_path", "revision", "task_type", "inference_mode", "peft_version"),
+    *("fan_in_fan_out", "layers_pattern", "ensure_weight_tying", "megatron_core", "qalora_group_size", "eva_config"),
+}
+# Other initialisations, such as PiSSA, also change the base model.
+_PLAIN_VALUES: dict[str, list[object]] = {
+    "peft_type": ["LORA"],
+    "bias": ["none"],
+    "init_lora_weights": [True, "gaussian", "eva", "orthogonal"],
+}
+
+
+class SavedAdapter:
+    def __init__(self, cfg: Config) -> None:
+        from safetensors import SafetensorError, safe_open
+
+        assert cfg.lora and cfg.lora.adapter is not None
+        self._described = cfg.describe("lora.adapter")
+        folder = Path(cfg.lora.adapter).expanduser()
+        self.weights = folder / WEIGHTS_FILE
+        if missing := [name for name in (SETTINGS_FILE, WEIGHTS_FILE) if not (folder / name).is_file()]:
+            nearby = next((path.parent for path in folder.glob(f"**/adapter/{SETTINGS_FILE}")), None)
+            raise self.refuse(
+                f"is no folder with {missing[0]}.{f' Did you mean {nearby}?' if nearby else ''}\n"
+                "Name a folder that peft or tune wrote; `tune download` fetches one from the hub"
+            )
+        try:
+            self.settings: dict[str, Any] = dict(json.loads((folder / SETTINGS_FILE).read_bytes()))
+            with safe_open(self.weights, "numpy") as file:
+                self.shapes = {key: tuple(file.get_slice(key).get_shape()) for key in file.keys()}  # noqa: SIM118
+        except (OSError, ValueError, TypeError, SafetensorError) as error:
+            raise self.refuse(f"can't be read ({error}).\nDownload or copy it again") from error
+        for key, value in self.settings.items():
+            if value and key not in {*_READ, *_NARROW_TARGETS, *_WITHOUT_EFFECT, *self._plain_keys()}:
+                raise self.refuse(
+                    f"has {key}: {json.dumps(value)} in {SETTINGS_FILE}, and tune does not train that.\n"
+                    "Merge it with peft, and set model.path to the result"
+                )
+
+    def as_keys(self) -> dict[str, Any]:
+        """Its settings under the names of the `lora` section."""
+        rank, alpha = self.settings.get("r", 8), self.settings.get("lora_alpha", 8)
+        if not (isinstance(rank, int) and isinstance(alpha, int | float) and rank > 0 and alpha > 0):
+            raise self.refuse(f"has an r or a lora_alpha in {SETTINGS_FILE} that is no positive number. Restore it")
+        adapted = [key.removeprefix(KEY_PREFIX).partition(".lora_A.")[0] for key in self.shapes if ".lora_A." in key]
+        listed = self.settings.get("target_modules")
+        if isinstance(listed, list) and all(self.settings.get(key) in (None, []) for key in _NARROW_TARGETS):
+            # peft lets a target match nothing, as long as another matches.
+            adapted = [target for target in listed if any(f".{name}".endswith(f".{target}") for name in adapted)]
+        return {
+            "rank": rank,
+            "alpha": float(alpha * math.sqrt(rank) if self.settings.get("use_rslora") else alpha),
+            "use_dora": bool(self.settings.get("use_dora")),
+            "dropout": float(self.settings.get("lora_dropout") or 0),
+            "targets": sorted(adapted),
+        }
+
+    def digest(self) -> str:
+        with self.weights.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+
+    def refuse(self, problem: str) -> UserError:
+        return UserError(f"{self._described}, which {problem}.")
+
+    def _plain_keys(self) -> list[str]:
+        return [key for key, values in _PLAIN_VALUES.items() if self.settings.get(key) in values]
+
+
+def adopt_adapter_settings(cfg: Config) -> None:
+    """A key that is set may widen the targets or change the dropout. Any other change would give another model."""
+    if not cfg.lora or cfg.lora.adapter is None:
+        return
+    adapter = SavedAdapter(cfg)
+    for key, value in adapter.as_keys().items():
+        if f"lora.{key}" not in cfg.origins or getattr(cfg.lora, key) is None:
+            setattr(cfg.lora, key, value)
+            cfg.origins[f"lora.{key}"] = f"{cfg.lora.adapter}/{SETTINGS_FILE}"
+        elif key not in ("dropout", "targets") and getattr(cfg.lora, key) != value:
+            raise adapter.refuse(
+                f"has {key} {json.dumps(value)}, but {cfg.describe(f'lora.{key}')}.\nRemove that with ~lora.{key}"
+            )

@@ -1,0 +1,91 @@
+"""How a job's processes are divided among the kinds of parallelism."""
+
+from dataclasses import dataclass
+from math import prod
+
+from tuner.config.schema import Config
+from tuner.errors import UserError
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The degree of each axis, outermost first: the quietest traffic crosses nodes and the chattiest stays inside."""
+
+    pp: int = 1
+    dp_replicate: int = 1
+    dp_shard: int = 1
+    cp: int = 1
+    tp: int = 1
+    sequence_parallel: bool = False
+    pipeline_schedule: str = "1f1b"
+
+    @property
+    def dp_size(self) -> int:
+        return self.dp_replicate * self.dp_shard
+
+    @property
+    def world_size(self) -> int:
+        return self.pp * self.dp_size * self.cp * self.tp
+
+    @property
+    def stage_count(self) -> int:
+        return self.pp * (2 if self.pp > 1 and self.pipeline_schedule == "interleaved_1f1b" else 1)
+
+    def __str__(self) -> str:
+        axes = [
+            (self.pp, f"pipeline {self.pp} ({self.pipeline_schedule})"),
+            (self.dp_replicate, f"DDP {self.dp_replicate}"),
+            (self.dp_shard, f"FSDP {self.dp_shard}"),
+            (self.cp, f"CP {self.cp}"),
+            (self.tp, f"TP {self.tp}" + (" with sequence parallelism" if self.sequence_parallel else "")),
+        ]
+        return " x ".join(text for degree, text in axes if degree > 1) or "one process"
+
+
+_DEGREES = (
+    "tensor_parallel_dim",
+    "context_parallel_dim",
+    "pipeline_parallel_dim",
+    "data_parallel_replicate_dim",
+    "data_parallel_shard_dim",
+)
+
+
+def check_layout(cfg: Config, world_size: int) -> Layout:
+    """The layout of `world_size` processes, or a refusal that names degrees that would fit."""
+    degrees = {key: getattr(cfg, key) for key in _DEGREES if getattr(cfg, key) > 1}
+    needed = prod(degrees.values())
+    takes_the_rest = cfg.data_parallel_shard_dim == -1
+    if world_size % needed or (needed != world_size and not takes_the_rest):
+        raise UserError(_misfit(cfg, degrees, needed, world_size))
+    return Layout(
+        pp=cfg.pipeline_parallel_dim,
+        dp_replicate=cfg.data_parallel_replicate_dim,
+        dp_shard=world_size // needed if takes_the_rest else cfg.data_parallel_shard_dim,
+        cp=cfg.context_parallel_dim,
+        tp=cfg.tensor_parallel_dim,
+        sequence_parallel=cfg.sequence_parallel,
+        pipeline_schedule=cfg.pipeline_schedule,
+    )
+
+
+def _misfit(cfg: Config, degrees: dict[str, int], needed: int, world_size: int) -> str:
+    processes = f"{world_size} process" + ("es" if world_size > 1 else "")
+    settings = " and ".join(cfg.describe(key) for key in degrees or ["data_parallel_shard_dim"])
+    if world_size % needed == 0:
+        return (
+            f"{settings}, which uses {needed} of the {processes}.\n"
+            f"Set data_parallel_shard_dim=-1 to take the ranks left, or launch with --nproc_per_node {needed}."
+        )
+    nearest = needed if cfg.data_parallel_shard_dim != -1 else max(1, world_size // needed) * needed
+    if len(degrees) > 1:
+        return (
+            f"{settings}. Their product, {needed}, does not divide the {processes}.\n"
+            f"Lower one of them, or launch with --nproc_per_node {nearest}."
+        )
+    *smaller, largest = (str(n) for n in range(1, world_size + 1) if world_size % n == 0)
+    divisors = f"{', '.join(smaller)} or {largest}" if smaller else largest
+    return (
+        f"{settings}, which does not divide the {processes}.\n"
+        f"Set it to {divisors}, or keep {needed} and launch with --nproc_per_node {nearest}."
+    )

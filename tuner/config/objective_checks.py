@@ -1,0 +1,81 @@
+"""Which method a config asks for, and the keys that do not go with it."""
+
+from tuner.config.data_checks import sections
+from tuner.config.schema import Config
+from tuner.config.schema.data import SIDES
+from tuner.config.schema.objectives import DEFAULT_KD_RATIO, DPOConfig
+from tuner.errors import UserError
+
+_NOT_WITH_PAIRS = {
+    "packed": "a pair is always a row of its own; pairs are never padded, so packing would save nothing",
+    "train_on_input": "DPO compares the two answers, and the prompt is the same in both",
+}
+
+
+def settle_objective(cfg: Config) -> None:
+    """Fill in the defaults of the method that is asked for, so that the saved config implies its recipe."""
+    if cfg.dpo or _key_of_pairs(cfg):
+        use_pairs(cfg)
+    if cfg.kd_ratio is not None and cfg.teacher is None:
+        raise UserError(f"{cfg.describe('kd_ratio')}, but there is no teacher.\nSet teacher.path, or kd_ratio=null.")
+    if cfg.teacher and cfg.kd_ratio is None:
+        cfg.kd_ratio = DEFAULT_KD_RATIO
+
+
+def use_pairs(cfg: Config) -> None:
+    """From here on, the config's rows are preference pairs."""
+    cfg.dpo = cfg.dpo or DPOConfig()
+    if cfg.teacher:
+        raise UserError(
+            f"{cfg.describe('teacher.path')}, but this run is DPO, whose reference is the model that it starts from.\n"
+            "Set teacher=null. To distil instead, set dpo=null and run the recipe distill."
+        )
+    for key, section in sections(cfg):
+        for name, reason in _NOT_WITH_PAIRS.items():
+            if getattr(section, name, False):
+                raise UserError(f"{cfg.describe(f'{key}.{name}')}, but {reason}.\nSet it to false.")
+        if section.format not in (None, "preference"):
+            raise UserError(
+                f"{cfg.describe(f'{key}.format')}, but DPO trains on pairs.\nRemove it, or set it to preference."
+            )
+
+
+def refuse_pairs(cfg: Config) -> None:
+    """For a recipe that reads single rows."""
+    if cfg.dpo:
+        changed = [name for name, value in vars(cfg.dpo).items() if value != getattr(DPOConfig, name)]
+        key = _key_of_pairs(cfg) or f"dpo.{(changed or ['beta'])[0]}"
+        raise UserError(
+            f"{cfg.describe(key)}, but {_recipe(cfg)} does not train on preference pairs.\n"
+            f"Run the recipe dpo, or {'set dpo=null' if key.startswith('dpo') else 'remove that key'}."
+        )
+
+
+def refuse_teacher(cfg: Config) -> None:
+    """For a recipe that loads none."""
+    if cfg.teacher:
+        raise UserError(
+            f"{cfg.describe('teacher.path')}, but {_recipe(cfg)} uses no teacher.\n"
+            "Run the recipe distill, or set teacher=null."
+        )
+
+
+def require_teacher(cfg: Config) -> None:
+    if not cfg.teacher:
+        raise UserError(
+            f"teacher.path is not set, and {_recipe(cfg)} needs a model to learn from.\n"
+            "Add it to the config, or add teacher.path=... to the command."
+        )
+
+
+def _key_of_pairs(cfg: Config) -> str | None:
+    for key, section in sections(cfg):
+        if section.format == "preference":
+            return f"{key}.format"
+        if section.column_map.keys() & SIDES:
+            return f"{key}.column_map"
+    return None
+
+
+def _recipe(cfg: Config) -> str:
+    return f"the recipe {cfg.recipe.name}" if cfg.recipe else "the recipe"

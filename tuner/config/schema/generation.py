@@ -1,0 +1,63 @@
+"""Keys for generating answers and scoring them. None of them changes a training."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from tuner.config.schema.fields import setting
+
+
+@dataclass(kw_only=True)
+class PromptConfig:
+    user: str | None = setting(None, doc="The one prompt to answer. `tune run` takes `prompt=TEXT` for this.")
+    system: str | None = setting(
+        None, doc="The system message. Unset: `dataset.system_prompt`, or the one that the export records."
+    )
+    path: str | None = setting(None, doc="A file, glob or folder of prompts; a `.txt` file has one a line.")
+    column_map: dict[str, str] = setting(factory=dict, doc="As `dataset.column_map`, for `prompt.path`.")
+    encoding: str | None = setting(None, doc="As `dataset.encoding`, for `prompt.path`.")
+    delimiter: str | None = setting(None, doc="As `dataset.delimiter`, for `prompt.path`.")
+
+
+@dataclass(kw_only=True)
+class EvalConfig:
+    metric: str | None = setting(
+        None, doc="The score that makes an answer right, and that `--fail-below` reads. Unset: yours, or `exact_match`."
+    )
+    scorer: str | None = setting(
+        None, doc="Dotted name of your own function of an answer and the expected one. It returns a score, or several."
+    )
+    turns: Literal["last", "all"] = setting("last", doc="Which of a conversation's answers are generated and scored.")
+
+
+@dataclass(kw_only=True)
+class GenerationKeys:
+    prompt: PromptConfig | None = setting(
+        None, doc="What the recipe `generate` answers. Any of its keys implies that recipe.", trains=False
+    )
+    max_new_tokens: int | None = setting(
+        None,
+        doc="Most tokens in an answer. Unset: 512; in `tune eval`, twice the longest expected answer, and 64 or more.",
+        minimum=1,
+        trains=False,
+    )
+    temperature: float = setting(
+        0.0, doc="0 takes the likeliest token. Above 0, tokens are drawn, as `seed` decides.", minimum=0, trains=False
+    )
+    top_k: int | None = setting(None, doc="Draw among this many of the likeliest tokens.", minimum=1, trains=False)
+    top_p: float | None = setting(
+        None, doc="Draw among the likeliest tokens that have this probability.", above=0, maximum=1, trains=False
+    )
+    limit: int | None = setting(
+        None, doc="Take only this many held-out rows, prompts or rows of each task.", minimum=1, trains=False
+    )
+    eval: EvalConfig = setting(factory=EvalConfig, doc="How `tune eval` scores.", trains=False)
+    tasks: list[str] = setting(
+        factory=list, doc="lm-eval's tasks, by name or YAML file. They imply the recipe `eleuther_eval`.", trains=False
+    )
+    include_path: str | None = setting(None, doc="A folder of your own lm-eval tasks.", trains=False)
+    num_fewshot: int | None = setting(
+        None, doc="Solved examples before each of lm-eval's questions. Unset: the task's.", minimum=0, trains=False
+    )
+    apply_chat_template: bool = setting(
+        False, doc="Put lm-eval's questions in the chat template, with the system prompt.", trains=False
+    )

@@ -1,0 +1,33 @@
+"""Keys that choose another loss than the next token's: DPO, or distillation."""
+
+from dataclasses import dataclass
+
+from tuner.config.schema.fields import setting
+
+DEFAULT_KD_RATIO = 0.5
+
+
+@dataclass(kw_only=True)
+class DPOConfig:
+    beta: float = setting(0.1, doc="Scales the rewards. Higher keeps the model nearer to where it started.", above=0)
+    label_smoothing: float = setting(
+        0.0, doc="The share of pairs whose preference is taken to be the wrong way round.", minimum=0, maximum=0.5
+    )
+
+
+@dataclass(kw_only=True)
+class TeacherConfig:
+    path: str = setting(doc="A hub id or a folder. Its tokens must be the model's.", trains=False)
+    revision: str | None = setting(None, doc="Branch, tag or commit of a hub model. Unset: main.", trains=False)
+
+
+@dataclass(kw_only=True)
+class ObjectiveKeys:
+    dpo: DPOConfig | None = setting(None, doc="Train on preference pairs. Any of its keys implies the recipe `dpo`.")
+    teacher: TeacherConfig | None = setting(None, doc="The model to distil from. It implies the recipe `distill`.")
+    kd_ratio: float | None = setting(
+        None,
+        doc=f"The teacher's share of the loss; the rest is cross-entropy on the rows. Unset: {DEFAULT_KD_RATIO}.",
+        minimum=0,
+        maximum=1,
+    )

@@ -1,0 +1,121 @@
+"""Keys that say which model trains, with which optimizer, and on which devices."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from tuner.config.schema.fields import setting
+
+
+@dataclass(kw_only=True)
+class ModelConfig:
+    path: str = setting(doc="A hub id or a folder.", trains=False)
+    revision: str | None = setting(None, doc="Branch, tag or commit of a hub model. Unset: main.", trains=False)
+
+
+@dataclass(kw_only=True)
+class OptimizerConfig:
+    _component_: str = setting("torch.optim.AdamW", doc="Dotted name of any importable optimizer.")
+    lr: float = setting(2e-5, doc="Peak learning rate. With LoRA the default is 2e-4.", minimum=0)
+    no_decay: list[str] = setting(factory=list, doc="Patterns of parameter names that get no weight decay.")
+    arguments: dict[str, Any] = setting(
+        factory=dict, doc="Any other key is an argument of the optimizer. `weight_decay` is 0 unless set.", rest=True
+    )
+
+
+@dataclass(kw_only=True)
+class ScheduleConfig:
+    name: Literal["constant", "linear", "cosine", "wsd"] = setting(
+        "cosine", doc="Shape after warm-up. `wsd` holds the peak, then falls linearly over the last fifth of the run."
+    )
+    warmup_steps: int | None = setting(
+        None, doc="Steps of linear warm-up. Unset: 3% of the run, or none with `constant`.", minimum=0
+    )
+    warmup_from_zero: bool = setting(False, doc="Warm up a step later, so that the first step's rate is 0.")
+    cycles: float = setting(0.5, doc="Periods of `cosine` after warm-up. Half of one ends at 0.", above=0)
+
+
+@dataclass(kw_only=True)
+class TrainingKeys:
+    model: ModelConfig = setting(doc="The model to start from.")
+    seed: int = setting(0, doc="Seeds the order of rows, dropout, rounding and new weights.", minimum=0)
+    optimizer: OptimizerConfig = setting(factory=OptimizerConfig, doc="The optimizer.")
+    lr_scheduler: ScheduleConfig = setting(factory=ScheduleConfig, doc="The learning-rate schedule.")
+    clip_grad_norm: float | None = setting(1.0, doc="Largest norm of a step's gradient; null is no clipping.", above=0)
+    device: Literal["auto", "cpu", "cuda"] = setting(
+        "auto", doc="`auto` takes CUDA where there is a GPU.", trains=False
+    )
+    dtype: Literal["auto", "fp32", "bf16", "mixed"] = setting(
+        "auto",
+        doc="`mixed` computes in bf16 and keeps fp32 weights and gradients. `bf16` keeps bf16 alone, and AdamW rounds "
+        "stochastically. `auto` is `mixed` on CUDA, else `fp32`.",
+    )
+    export_dtype: Literal["fp32", "bf16", "fp16"] | None = setting(
+        None, doc="Type of the exported weights. Unset: that of the forward pass.", trains=False
+    )
+    enable_fp8_training: bool = setting(
+        False, doc="Multiply in float8 in the blocks' linear layers; emulated where the device can't."
+    )
+    enable_activation_checkpointing: bool | Literal["selective"] = setting(
+        False,
+        doc="Keep only each block's input, and compute the rest again in the backward pass. `selective` does so in "
+        "every second block.",
+        trains=False,
+    )
+    enable_activation_offloading: bool = setting(
+        False, doc="Keep the blocks' saved activations in host memory until the backward pass.", trains=False
+    )
+    optimizer_in_bwd: bool = setting(
+        False,
+        doc="Update each weight as soon as it has its gradient, and free that. Needs `clip_grad_norm: null`.",
+        trains=False,
+    )
+    share_prefixes: bool = setting(
+        True,
+        doc="Compute once the tokens with which several rows of a micro-batch begin. Dropout turns it off.",
+        trains=False,
+    )
+    compile: bool | Literal["auto"] = setting(
+        "auto",
+        doc="Compile the blocks and the loss. `auto` does so when a compiler is present and the run is long enough "
+        "to repay it.",
+        trains=False,
+    )
+    peak_tflops: float | None = setting(
+        None,
+        doc="One rank's peak TFLOP/s, of which `mfu` is logged as a share. Unset: that of a known GPU, in bf16.",
+        above=0,
+        trains=False,
+    )
+
+
+@dataclass(kw_only=True)
+class ParallelKeys:
+    data_parallel_shard_dim: int = setting(
+        -1, doc="Ranks that shard the weights and split the rows (FSDP); -1 takes the ranks left.", trains=False
+    )
+    data_parallel_replicate_dim: int = setting(
+        1, doc="Copies of the weights that split the rows (DDP; with sharding, HSDP).", minimum=1, trains=False
+    )
+    tensor_parallel_dim: int = setting(1, doc="Ranks that split each matrix.", minimum=1, trains=False)
+    tensor_parallel_plan: Literal["auto"] | dict[str, Any] | None = setting(
+        "auto",
+        doc="`auto`, a mapping of module patterns to `colwise`, `rowwise`, `vocab` or `replicate`, or a `_component_` "
+        "that returns such a mapping.",
+        trains=False,
+    )
+    sequence_parallel: bool = setting(
+        False, doc="Tensor-parallel ranks also split the tokens between blocks.", trains=False
+    )
+    pipeline_parallel_dim: int = setting(1, doc="Ranks that split the layers.", minimum=1, trains=False)
+    pipeline_schedule: Literal["gpipe", "1f1b", "interleaved_1f1b"] = setting(
+        "1f1b", doc="Order of a pipeline's work. `interleaved_1f1b` gives each rank two stages.", trains=False
+    )
+    context_parallel_dim: int = setting(1, doc="Ranks that split each row's tokens.", minimum=1, trains=False)
+    fsdp_reshard_after_forward: bool = setting(
+        True,
+        doc="True frees gathered weights after each use (ZeRO 3); false keeps them for the step (ZeRO 2).",
+        trains=False,
+    )
+    fsdp_cpu_offload: bool = setting(
+        False, doc="Keep weights, gradients and optimizer state in host memory.", trains=False
+    )

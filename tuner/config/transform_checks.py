@@ -1,0 +1,37 @@
+"""Defaults and checks across the keys for adapters and quantisation. Nothing here imports torch."""
+
+from tuner.config.adapter import adopt_adapter_settings
+from tuner.config.schema import Config
+from tuner.errors import UserError
+
+_LORA_LR = 2e-4
+
+
+def settle_transform_keys(cfg: Config) -> None:
+    cfg.qat = cfg.quantization if cfg.qat else None
+    if cfg.lora:
+        adopt_adapter_settings(cfg)
+        if not cfg.lora.targets:
+            raise UserError(f"{cfg.describe('lora.targets')}, so nothing would train. Name a layer, such as q_proj.")
+        if "optimizer.lr" not in cfg.origins:
+            cfg.optimizer.lr = _LORA_LR
+    elif cfg.save_adapter_weights_only:
+        raise UserError(
+            f"{cfg.describe('save_adapter_weights_only')}, but LoRA is off, so there is no adapter.\n"
+            "Set lora.rank, or save_adapter_weights_only=false."
+        )
+    formats = {
+        "qat": cfg.qat,
+        "lora.quantize_base": cfg.lora and cfg.lora.quantize_base,
+        "enable_fp8_training": cfg.enable_fp8_training,
+    }
+    if len(keys := [key for key, on in formats.items() if on]) > 1:
+        raise UserError(
+            f"{' and '.join(map(cfg.describe, keys))}, but each is its own way to round the weights. Keep one."
+        )
+    for key, off in (("dropout", "0"), ("use_dora", "false")):
+        if cfg.qat and cfg.lora and getattr(cfg.lora, key):
+            raise UserError(
+                f"{cfg.describe(f'lora.{key}')} and {cfg.describe('qat')}, which rounds the plain sum of a weight and "
+                f"its adapter.\nSet lora.{key}={off}."
+            )

@@ -1,0 +1,1 @@
+"""The few types that the layers above share."""

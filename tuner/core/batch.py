@@ -1,0 +1,111 @@
+"""A micro-batch: one flat run of tokens, never padded."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tuner.core.prefixes import Paths, Sharing, apart
+
+
+class TokenSequence(NamedTuple):
+    """One document. `id` names it within its data set, and keys its dropout."""
+
+    id: int
+    tokens: np.ndarray
+    trained: np.ndarray  # true where the model learns to produce that token
+
+    @property
+    def inputs(self) -> np.ndarray:
+        """The tokens before the last trained one. What follows them reaches no loss."""
+        trained = np.flatnonzero(self.trained)
+        return self.tokens[: trained[-1] if len(trained) else 0]
+
+
+class Row(NamedTuple):
+    """What batch sizes count: one example or one pack. Its sequences never attend to each other."""
+
+    id: int
+    sequences: Sequence[TokenSequence]
+
+
+class Segment(NamedTuple):
+    """A run of tokens that attends to itself and to its ancestors."""
+
+    start: int
+    length: int
+    parent: int = -1  # index of an earlier segment, or -1
+    sequence_id: int = -1
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Tokens on the host, with the targets that an objective scores."""
+
+    tokens: Tensor  # [tokens]
+    positions: Tensor  # [tokens], from 0 in each sequence
+    segments: tuple[Segment, ...]
+    target_positions: Tensor  # [targets], index of the token whose output predicts the target
+    target_tokens: Tensor  # [targets]
+    target_sequences: Tensor  # [targets], from 0 to sequence_count - 1
+    target_rows: Tensor  # [targets], index into row_ids
+    row_ids: tuple[int, ...]
+    sequence_count: int
+    columns: Mapping[str, Tensor] = field(default_factory=dict)  # extra values, for each target or sequence
+
+    @property
+    def target_count(self) -> int:
+        return len(self.target_tokens)
+
+    @staticmethod
+    def from_rows(rows: Sequence[Row], sharing: Sharing | None = None) -> "Batch":
+        """Lay rows end to end; with `sharing`, a common beginning only once. No rows give an empty batch."""
+        sequences = [sequence for row in rows for sequence in row.sequences]
+        inputs = [sequence.inputs for sequence in sequences]
+        paths = (sharing and sharing.paths(inputs)) or apart(inputs)
+        segments, slots = _laid_out(paths, [int(sequence.id) for sequence in sequences])
+        own = [path[-1] for path in paths.values()]
+        predictors = [np.flatnonzero(sequence.trained[1:]) for sequence in sequences]
+        row_of = [index for index, row in enumerate(rows) for _ in row.sequences]
+        return Batch(
+            tokens=_joined([inputs[owner][start:] for owner, start, _ in own]),
+            positions=_joined([np.arange(start, stop) for _, start, stop in own]),
+            segments=segments,
+            target_positions=_joined([slots[number][each] for number, each in enumerate(predictors)]),
+            target_tokens=_joined([s.tokens[each + 1] for s, each in zip(sequences, predictors, strict=True)]),
+            target_sequences=_joined([np.full(len(each), number) for number, each in enumerate(predictors)]),
+            target_rows=_joined([np.full(len(each), row) for row, each in zip(row_of, predictors, strict=True)]),
+            row_ids=tuple(int(row.id) for row in rows),
+            sequence_count=len(sequences),
+        )
+
+
+def _laid_out(paths: Paths, ids: Sequence[int]) -> tuple[tuple[Segment, ...], dict[int, np.ndarray]]:
+    """The segments, cut wherever another sequence branches off, and where each sequence's tokens lie."""
+    stops: dict[int, set[int]] = {index: set() for index in paths}
+    for path in paths.values():
+        for owner, start, stop in path:
+            if stop > start:
+                stops[owner].add(stop)
+    segments: list[Segment] = []
+    ending_at: dict[tuple[int, int], int] = {}
+    slots: dict[int, np.ndarray] = {}
+    laid = 0
+    for index, (*borrowed, own) in paths.items():
+        parent, before = -1, np.empty(0, np.int64)
+        if last := next((s for s in reversed(borrowed) if s.stop > s.start), None):
+            parent, before = ending_at[last.owner, last.stop], slots[last.owner][: last.stop]
+        slots[index] = np.concatenate([before, laid + np.arange(own.stop - own.start)])
+        for start, stop in pairwise([own.start, *sorted(stops[index])]):
+            segments.append(Segment(laid, stop - start, parent, ids[index]))
+            parent = ending_at[index, stop] = len(segments) - 1
+            laid += stop - start
+    return tuple(segments), slots
+
+
+def _joined(parts: list[np.ndarray]) -> Tensor:
+    return torch.from_numpy(np.concatenate([np.empty(0, np.int64), *parts], dtype=np.int64))

@@ -1,0 +1,44 @@
+"""What `auto` means on this machine."""
+
+import torch
+
+from tuner.config.schema import Config
+from tuner.core.architecture import Architecture
+from tuner.errors import UserError
+
+_CPU_MICRO_BATCH_TOKENS = 1024
+_CUDA_HIDDEN_VALUES = 2**29  # tokens x hidden size x layers: about 20 GiB of activations
+
+
+def resolve_device(cfg: Config) -> str:
+    """`cpu` or `cuda`."""
+    if cfg.device == "auto":
+        return "cuda" if torch.cuda.is_available() else "cpu"
+    if cfg.device == "cuda" and not torch.cuda.is_available():
+        raise UserError(
+            f"{cfg.describe('device')}, but torch {torch.__version__} finds no GPU.\n"
+            "Set device=cpu, or install a CUDA build of torch on a machine with a GPU."
+        )
+    return cfg.device
+
+
+def resolve_dtype(cfg: Config) -> str:
+    """`fp32`, `bf16` or `mixed`. Most processors multiply bf16 far more slowly than fp32, so `auto` avoids it there."""
+    if cfg.dtype != "auto":
+        return cfg.dtype
+    return "mixed" if resolve_device(cfg) == "cuda" and torch.cuda.is_bf16_supported(False) else "fp32"
+
+
+def auto_micro_batch_tokens(cfg: Config, architecture: Architecture, prefix: int = 0) -> int:
+    """Enough tokens to keep the matrix products efficient, and few enough for their activations to stay small.
+
+    Each micro-batch computes the `prefix` tokens that all rows share. On CPU it grows, to keep them a fifth of it.
+    """
+    if cfg.optimizer_in_bwd:  # a second micro-batch would keep every gradient, which that setting is there to avoid
+        return 2**31
+    if resolve_device(cfg) == "cpu":
+        tokens = min(max(_CPU_MICRO_BATCH_TOKENS, 5 * prefix), 3 * _CPU_MICRO_BATCH_TOKENS)
+    else:
+        values = _CUDA_HIDDEN_VALUES // (2 if resolve_dtype(cfg) == "fp32" else 1)
+        tokens = min(16384, max(4096, values // (architecture.hidden_size * architecture.layers)))
+    return tokens * cfg.context_parallel_dim

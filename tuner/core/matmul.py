@@ -1,0 +1,49 @@
+"""The wide matrix products, in the faster library for the processor.
+
+torch gives fp32 products to MKL, which does not use AVX-512 on AMD's processors; oneDNN does, and is a tenth or more
+faster there. torch's one switch for oneDNN is leave to round to bf16, which oneDNN takes only on Intel's AMX units. So
+the switch is on only for these calls, only on such an AMD processor, and only once it is seen to round nothing.
+"""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cache
+
+import torch
+from torch import Tensor
+
+
+def multiply(a: Tensor, b: Tensor, out: Tensor | None = None) -> Tensor:
+    with _library(a):
+        return torch.mm(a, b, out=out)
+
+
+def add_product(total: Tensor, a: Tensor, b: Tensor, overwrite: bool = False) -> Tensor:
+    with _library(a):
+        return total.addmm_(a, b, beta=int(not overwrite))
+
+
+def _library(a: Tensor) -> AbstractContextManager[None]:
+    is_plain = type(a) is Tensor and a.is_cpu and a.dtype == torch.float32  # `tune plan` traces with fake ones
+    return _onednn() if is_plain and onednn_is_faster() else nullcontext()
+
+
+@cache
+def onednn_is_faster() -> bool:
+    processor = torch.cpu.get_capabilities()
+    if not (processor.get("sse4a") and processor.get("avx512_bf16")):  # only AMD has SSE4a
+        return False
+    finer_than_bf16 = torch.full((256, 256), 1 + 2**-20, dtype=torch.float32, device="cpu")
+    identity = torch.eye(256, dtype=torch.float32, device="cpu")
+    with _onednn():
+        return torch.equal(finer_than_bf16 @ identity, finer_than_bf16)
+
+
+@contextmanager
+def _onednn() -> Iterator[None]:
+    settings = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
+    before, settings.fp32_precision = settings.fp32_precision, "bf16"
+    try:
+        yield
+    finally:
+        settings.fp32_precision = before

@@ -1,0 +1,73 @@
+"""The table of parameters, and each rank's part of them.
+
+Sharding and padding stop here: loading, checkpoints and exports see true shapes only.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+Initializer = Callable[[Tensor], object]
+Fold = Callable[[dict[str, Tensor]], Mapping[str, Tensor]]
+
+
+@dataclass(frozen=True)
+class Derived:
+    """A parameter that starts as a function of one of the source's, such as its quantised form."""
+
+    source: str
+    shape: tuple[int, ...]  # the source's
+    function: Callable[[Tensor], Tensor]
+
+
+@dataclass(frozen=True)
+class ParamSpec:
+    """One parameter of the whole model. Every rank holds the same table, whichever parameters it has."""
+
+    name: str  # its Hugging Face name; of tied weights, the first
+    shape: tuple[int, ...]  # without padding
+    tied_names: tuple[str, ...] = ()
+    initializer: Initializer | None = None  # for a parameter that the checkpoint lacks
+    derived: Derived | None = None
+    saved: bool = True  # false for LoRA's frozen weights, which the source has
+
+
+@dataclass(frozen=True)
+class Shard:
+    """This rank's part of a parameter: a box within the true shape, which may be empty."""
+
+    spec: ParamSpec
+    parameter: nn.Parameter
+    offsets: tuple[int, ...]
+    sizes: tuple[int, ...]
+    owner: bool  # among the ranks that hold this same box, true on exactly one
+
+    @property
+    def box(self) -> tuple[slice, ...]:
+        """Indexes this part in the whole tensor."""
+        return tuple(slice(offset, offset + size) for offset, size in zip(self.offsets, self.sizes, strict=True))
+
+    def view(self, tensor: Tensor) -> Tensor:
+        """The box, as a writable view of the parameter or of anything laid out like it (gradient, optimizer state)."""
+        return local(tensor.detach())[tuple(slice(size) for size in self.sizes)]
+
+
+@dataclass(frozen=True)
+class Coarse:
+    """Optimizer state of a matrix with one value for each `per` columns: block scales, or packed codes."""
+
+    values: Tensor  # for a shard's box, without padding
+    per: int
+
+    @staticmethod
+    def zeros(shard: Shard, per: int, dtype: torch.dtype) -> "Coarse":
+        rows, columns = shard.sizes
+        return Coarse(torch.zeros(rows, columns // per, dtype=dtype, device=local(shard.parameter).device), per)
+
+
+def local(tensor: Tensor) -> Tensor:
+    """The values that this rank holds. Gradients flow through."""
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor

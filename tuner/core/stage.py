@@ -1,0 +1,151 @@
+"""A model as the layers above see it: a list of stages, and one table of parameters."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tuner.core.adaptation import Adaptation
+from tuner.core.batch import Batch
+from tuner.core.feed import Feed
+from tuner.core.mesh import Mesh
+from tuner.core.params import Derived, Fold, Initializer, ParamSpec, Shard
+from tuner.core.source import ModelSource
+from tuner.core.stored import StoredForm
+from tuner.errors import UserError
+
+
+@dataclass
+class Provenance:
+    """Where a model comes from, and what its recipe declared about its own changes."""
+
+    source: ModelSource
+    config: dict[str, Any]  # config.json of the model as it is trained
+    initializers: dict[str, Initializer] = field(default_factory=dict)  # by parameter name
+    folds: dict[str, Fold] = field(default_factory=dict)  # by module name
+    derived: dict[str, Derived] = field(default_factory=dict)  # by parameter name
+    adaptation: Adaptation | None = None
+    transformed: bool = False  # `apply_transforms` was called
+
+
+@dataclass(frozen=True)
+class Work:
+    """The FLOPs of training a model, without recomputation, filler and the gradients of frozen weights."""
+
+    per_token: int = 0
+    per_target: int = 0
+    per_pair: Mapping[int | None, int] = field(default_factory=dict)  # of a query and a key, by attention window
+
+    def of(self, batch: Batch) -> int:
+        seen = batch.positions.numpy() + 1
+        attention = sum(flops * int(seen.clip(0, window).sum()) for window, flops in self.per_pair.items())
+        return self.per_token * len(seen) + self.per_target * batch.target_count + attention
+
+
+class Stage(nn.Module):
+    """A run of a model's blocks, with the embedding if it is first and the head if it is last.
+
+    A whole model is one stage. Modules keep the names that they have in the whole model.
+    """
+
+    provenance: Provenance
+    hidden_size: int
+    _index = 0
+    _count = 1
+
+    @property
+    def index(self) -> int:
+        return self._index
+
+    @property
+    def is_first(self) -> bool:
+        return self._index == 0
+
+    @property
+    def is_last(self) -> bool:
+        return self._index == self._count - 1
+
+    def forward(self, hidden: Tensor | None, feed: Feed) -> Tensor:
+        """Hidden states, [tokens, hidden size]; from the last stage, `feed.score` of its Head."""
+        raise NotImplementedError
+
+    def blocks(self) -> Sequence[nn.Module]:
+        """The units of FSDP, activation checkpointing and the pipeline's split."""
+        raise NotImplementedError
+
+    def head_cost(self) -> int:
+        """The head's work for one target, in the unit of a block's parameter count."""
+        raise NotImplementedError
+
+    def part(self, index: int, count: int, blocks: range) -> "Stage":
+        """Stage `index` of `count`, which shares its modules with this whole model."""
+        raise NotImplementedError
+
+
+class Stages(list[Stage]):
+    """This rank's stages of a model, with what every rank knows about the whole."""
+
+    def __init__(
+        self, stages: Sequence[Stage], mesh: Mesh, specs: dict[str, ParamSpec], exported_names: list[str]
+    ) -> None:
+        super().__init__(stages)
+        self.mesh = mesh
+        self.specs = specs
+        self.exported_names = exported_names  # what a Hugging Face folder must hold, tied weights once
+        self.applied: set[str] = set()  # the public calls made so far
+        self.offloaded = False  # parameters live in host memory
+        self.compiled = False
+        self.has_dropout = False  # anywhere in the whole model
+        self.work = Work()  # of the whole model
+        self.shards: list[Shard] = []  # filled when weights load
+        self.stored_form = StoredForm()  # of the source's files, found when weights load
+        self.tp_axes: dict[str, int] = {}  # the dimension that TP splits, by the name of a parameter held here
+        self.tp_partial: set[str] = set()  # replicated parameters of which each TP rank has one term of the gradient
+        self._spec_names = {alias: name for name, spec in specs.items() for alias in (name, *spec.tied_names)}
+
+    @property
+    def source(self) -> ModelSource:
+        return self[0].provenance.source
+
+    @property
+    def config(self) -> dict[str, Any]:
+        return self[0].provenance.config
+
+    @property
+    def folds(self) -> dict[str, Fold]:
+        return self[0].provenance.folds
+
+    @property
+    def compute_dtype(self) -> torch.dtype:
+        return self.mesh.compute_dtype
+
+    def record(self, call: str, before: str | None = None) -> None:
+        """Note a step of assembly, so that the engine can refuse a setting that no call applied."""
+        if call in self.applied:
+            raise UserError(f"The recipe calls tuner.{call} twice. Remove one call.")
+        if before in self.applied:
+            raise UserError(f"The recipe calls tuner.{call} after tuner.{before}. Move it before that call.")
+        self.applied.add(call)
+
+    def spec_name(self, name: str) -> str:
+        """The name in `specs` of a parameter that may be tied to an earlier one."""
+        return self._spec_names.get(name, name)
+
+    def named_modules(self) -> Iterator[tuple[str, nn.Module]]:
+        for stage in self:
+            yield from stage.named_modules()
+
+    def named_parameters(self) -> Iterator[tuple[str, nn.Parameter]]:
+        """This rank's parameters, each once, under their names in the whole model."""
+        for stage in self:
+            yield from stage.named_parameters()
+
+    def tie_weights(self) -> None:
+        """Make tied names one parameter again, after something has replaced each on its own."""
+        for stage in self:
+            first: dict[str, nn.Parameter] = {}
+            for name, parameter in list(stage.named_parameters(remove_duplicate=False)):
+                module, _, attribute = name.rpartition(".")
+                setattr(stage.get_submodule(module), attribute, first.setdefault(self.spec_name(name), parameter))

@@ -1,0 +1,153 @@
+"""The tokenised rows of one config section, as they lie in the cache."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from tuner.config.schema.data import COLUMN_ALIASES
+from tuner.data.cache import Entry, code_version, digest_of
+from tuner.data.format_tokenizing import FormatPairTokenizing, FormatTokenizing
+from tuner.data.notes import (
+    CUT_AWAY,
+    EMPTY,
+    SAME_SIDES,
+    SAME_WHEN_CUT,
+    SKIPPED,
+    FileName,
+    Note,
+    Notes,
+    Place,
+    counted,
+    in_section,
+)
+from tuner.data.pair_tokenizing import PairTokenizing
+from tuner.data.reading.sources import Section, open_rows
+from tuner.data.tokenizer import Tokenizer
+from tuner.data.tokenizing import ROW, SEQUENCE, TOKEN, Tokenizing
+from tuner.errors import UserError
+
+# The keys that decide a section's tokens, beside the content of its rows.
+_KEYED = (
+    "format",
+    "column_map",
+    "columns",
+    "prompt_style",
+    "add_end_token",
+    "encoding",
+    "delimiter",
+    "text_unit",
+    "system_prompt",
+    "train_on_input",
+    "drop_reasoning",
+    "on_error",
+)
+
+
+@dataclass
+class Corpus:
+    """Small enough to send to every rank, each of which maps the arrays on first use."""
+
+    key: str  # its section
+    entry: Entry
+    inputs_digest: str  # of the content, tokenizer, template and settings
+    files: list[FileName]
+    hashes: list[str]
+    record: dict[str, Any]
+
+    @cached_property
+    def tokens(self) -> np.ndarray:
+        return self.entry.array("tokens", TOKEN)
+
+    @cached_property
+    def trained(self) -> np.ndarray:
+        return self.entry.array("trained", bool)
+
+    @cached_property
+    def sequences(self) -> np.ndarray:
+        return self.entry.array("sequences", SEQUENCE)
+
+    @cached_property
+    def rows(self) -> np.ndarray:
+        return self.entry.array("rows", ROW)
+
+    @cached_property
+    def notes(self) -> Notes:
+        return Notes(
+            (kind, Note(count, [Place(*at) for at in places], {text: Place(*at) for text, at in details.items()}))
+            for kind, (count, places, details) in self.record["notes"].items()
+        )
+
+    @property
+    def has_pairs(self) -> bool:
+        """Whether each row is two sequences: chosen, then rejected."""
+        return "chosen" in self.record["parts"]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self.__dataclass_fields__}
+
+    def places(self, rows: np.ndarray) -> list[Place]:
+        return [Place(int(row["file"]), int(row["line"])) for row in self.rows[rows]]
+
+    def findings(self, most: int = 5) -> list[tuple[bool, str]]:
+        """What the user should know about these rows, each after whether it deserves a warning."""
+        encodings = [f"{self.files[file].name} {notice}" for file, notice in self.record["encodings"]]
+        if len(encodings) > most:
+            encodings[most:] = [f"{counted(len(encodings) - most, 'more file')}: not UTF-8"]
+        return [(True, in_section(text, self.key)) for text in encodings] + self.notes.sentences(
+            self.key, self.files, most
+        )
+
+
+def load_corpus(section: Section, tokenizer: Tokenizer, max_length: int, group_by: str | None) -> Corpus:
+    source = open_rows(section)
+    settings = [getattr(section.keys, name) for name in _KEYED]
+    inputs_digest = digest_of(source.content, tokenizer.digest, settings, max_length, group_by)
+    tokenizing: type[Tokenizing] = PairTokenizing if section.cfg.dpo else Tokenizing
+    if section.cfg.tokenizer.format:
+        inputs_digest = digest_of(inputs_digest, section.cfg.tokenizer.format, section.cfg.tokenizer.role_tags)
+        tokenizing = FormatPairTokenizing if section.cfg.dpo else FormatTokenizing
+    entry = Entry(digest_of(inputs_digest, tokenizing.__name__, code_version()))
+    entry.ensure(lambda folder: tokenizing(section, source, tokenizer, max_length, group_by).write(folder))
+    record = entry.record()
+    files = [FileName(file.name, unit) for file, unit in zip(source.files, record["units"], strict=True)]
+    corpus = Corpus(section.key, entry, inputs_digest, files, source.hashes, record)
+    _check(corpus, section, max_length)
+    return corpus
+
+
+def _check(corpus: Corpus, section: Section, max_length: int) -> None:
+    notes, read = corpus.notes, corpus.record["rows_read"]
+    described = section.describe("_component_" if section.keys._component_ else "path")
+
+    def noted(*kinds: str) -> str:
+        chosen = Notes({kind: notes[kind] for kind in kinds if kind in notes})
+        return "\n".join(text for _, text in chosen.sentences(corpus.key, corpus.files))
+
+    if notes.count(SKIPPED) > section.keys.max_skipped * read:
+        raise UserError(
+            f"{section.describe('max_skipped')}, but {notes.count(SKIPPED) / read:.0%} of the {counted(read, 'row')} "
+            f"are broken. Fix them, or raise that share.\n{noted(SKIPPED)}"
+        )
+    if not len(corpus.rows):
+        if same := noted(SAME_SIDES, SAME_WHEN_CUT):
+            raise UserError(f"{described}, which has no pair whose two answers differ, so nothing to train.\n{same}")
+        if notes.count(CUT_AWAY):
+            cause = section.cfg.describe("tokenizer.max_seq_len")
+            raise UserError(
+                f"{cause}, and no answer in {corpus.key} starts within {max_length:,} tokens, so there is nothing to "
+                f"train. Raise it, or shorten the prompts.\n{noted(CUT_AWAY)}"
+            )
+        if read:
+            raise UserError(
+                f"{described}, which has nothing to train. A row needs text, or an assistant's answer that is not "
+                f"empty and does not have weight 0.\n{noted(EMPTY, SKIPPED, 'unused_columns')}"
+            )
+        if notes.count("filtered"):
+            raise UserError(f"{section.describe('transform')}, which left out every row. It must return the row.")
+        sliced = f" within {corpus.key}.split={section.keys.split}" if section.keys.split else ""
+        raise UserError(f"{described}, which has no rows{sliced}, so there is nothing to train.")
+    for part, column in section.keys.column_map.items():
+        if COLUMN_ALIASES.get(part, part) not in corpus.record["parts"]:
+            raise UserError(f"{section.describe('column_map')}, but no row has the column {column!r}. Correct it.")

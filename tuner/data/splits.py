@@ -1,0 +1,147 @@
+"""The rows of training, validation and test: selections from corpora, packed or not."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from tuner.core.batch import Row, TokenSequence
+from tuner.data.cache import Entry, digest_of
+from tuner.data.corpus import Corpus
+from tuner.data.notes import describe_places
+from tuner.data.packing import pack
+
+
+@dataclass
+class Selection:
+    """The examples of one corpus whose group hashes into an interval of [0, 1)."""
+
+    corpus: Corpus
+    low: float = 0.0
+    high: float = 1.0
+    weight: float = 1.0
+    pack_length: int | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self.__dataclass_fields__}
+
+    @cached_property
+    def examples(self) -> np.ndarray:
+        """Indices into the corpus's rows, in file order."""
+        return np.flatnonzero(self._chosen()).astype(np.uint32)
+
+    @cached_property
+    def sequences(self) -> np.ndarray:
+        """Indices into the corpus's sequences, in file order."""
+        return np.flatnonzero(np.repeat(self._chosen(), self.corpus.rows["count"])).astype(np.uint32)
+
+    def _chosen(self) -> np.ndarray:
+        position = self.corpus.rows["group"] >> np.uint64(11)  # 53 bits, which a float holds exactly
+        return (position >= int(self.low * 2**53)) & (position < int(self.high * 2**53))
+
+    @property
+    def packs_entry(self) -> Entry | None:
+        return (
+            Entry(digest_of(self.corpus.entry.name, self.low, self.high, self.pack_length))
+            if self.pack_length
+            else None
+        )
+
+    def form_packs(self) -> None:
+        def write(folder: Path) -> None:
+            packs = pack(self.corpus.sequences["length"][self.sequences], self.pack_length or 0)
+            self.sequences[np.argsort(packs, kind="stable")].astype("<u4").tofile(folder / "members")
+            np.concatenate([[0], np.cumsum(np.bincount(packs))]).astype("<u4").tofile(folder / "bounds")
+
+        if self.packs_entry:
+            self.packs_entry.ensure(write)
+
+    @cached_property
+    def _layout(self) -> tuple[np.ndarray, np.ndarray]:
+        """Sequences in the order of their rows, and where each row starts among them."""
+        if entry := self.packs_entry:
+            return entry.array("members", "<u4"), entry.array("bounds", "<u4")
+        bounds = np.zeros(len(self.examples) + 1, np.uint32)
+        np.cumsum(self.corpus.rows["count"][self.examples], out=bounds[1:])
+        return self.sequences, bounds
+
+    def __len__(self) -> int:
+        return len(self._layout[1]) - 1
+
+    def members(self, row: int) -> np.ndarray:
+        members, bounds = self._layout
+        return members[bounds[row] : bounds[row + 1]]
+
+    def total(self, field: str) -> int:
+        """The sum of the sequences' `length` or `trained`."""
+        return int(self.corpus.sequences[field][self.sequences].sum())
+
+    def sequence(self, index: int) -> tuple[np.ndarray, np.ndarray]:
+        start, length = (int(self.corpus.sequences[name][index]) for name in ("start", "length"))
+        return self.corpus.tokens[start : start + length], self.corpus.trained[start : start + length]
+
+    def example_of(self, sequences: np.ndarray) -> np.ndarray:
+        return np.searchsorted(self.corpus.rows["first"], sequences, side="right") - 1
+
+
+class Split:
+    """Selections end to end. A row's id is its index here."""
+
+    def __init__(self, selections: Sequence[Selection]) -> None:
+        self.selections = selections
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"selections": self.selections}
+
+    @cached_property
+    def starts(self) -> np.ndarray:
+        """The id of each selection's first row, and then the number of rows."""
+        return np.cumsum([0, *map(len, self.selections)])
+
+    @cached_property
+    def _first_sequences(self) -> np.ndarray:
+        return np.cumsum([0, *(len(selection.corpus.sequences) for selection in self.selections)])
+
+    def __len__(self) -> int:
+        return int(self.starts[-1])
+
+    def _locate(self, row: int) -> tuple[int, np.ndarray]:
+        which = int(self.starts.searchsorted(row, side="right")) - 1
+        return which, self.selections[which].members(row - self.starts[which])
+
+    def length(self, row: int) -> int:
+        which, members = self._locate(row)
+        return int(self.selections[which].corpus.sequences["length"][members].sum())
+
+    def row(self, row: int) -> Row:
+        which, members = self._locate(row)
+        first, selection = int(self._first_sequences[which]), self.selections[which]
+        return Row(row, [TokenSequence(first + index, *selection.sequence(index)) for index in members.tolist()])
+
+    def describe(self, rows: Sequence[int], most: int = 32) -> str:
+        located = [self._locate(row) for row in rows]
+        described = []
+        for which, selection in enumerate(self.selections):
+            if members := [members for owner, members in located if owner == which]:
+                places = selection.corpus.places(selection.example_of(np.concatenate(members)))
+                described.append(describe_places(sorted(set(places)), selection.corpus.files, most=most))
+        return "; ".join(described)
+
+    def fingerprint(self, dated: bool) -> str:
+        """A hash of the tokens and masks, in order.
+
+        A template that prints today's date would make the same rows look new tomorrow, so with `dated` the hash is of
+        what they were made from.
+        """
+        digest = xxhash.xxh3_128()
+        for selection in self.selections:
+            if dated:
+                digest.update(digest_of(selection.corpus.inputs_digest, selection.low, selection.high).encode())
+            else:
+                digest.update(selection.corpus.sequences["digest"][selection.sequences].data)
+            digest.update(digest_of(len(selection), float(selection.weight), selection.pack_length).encode())
+        return digest.hexdigest()

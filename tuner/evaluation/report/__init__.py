@@ -1,0 +1,1 @@
+"""`tune report`: runs compared, as data and as one page. Nothing here imports torch."""

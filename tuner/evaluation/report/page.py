@@ -1,0 +1,99 @@
+"""A comparison as one HTML page, which has no script and loads nothing."""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import jinja2
+from tqdm import tqdm
+
+from tuner.evaluation.report.charts import chart, look_of
+
+_FROM_ZERO = {
+    "lr": "Learning rate",
+    "tokens_per_second_per_gpu": "Tokens a second, per process",
+    "mfu": "Model FLOPs utilisation",
+    "peak_memory_gib": "Peak memory, GiB",
+}
+_TITLES = {"loss": "Training loss", "val_loss": "Validation loss", "grad_norm": "Gradient norm", **_FROM_ZERO}
+_LOSSES = {
+    "loss": "Training, latest",
+    "initial_val_loss": "Validation, before",
+    "val_loss": "Validation",
+    "best_val_loss": "Best validation",
+    "best_step": "Best step",
+    "test_loss": "Test",
+}
+
+
+def render(report: Mapping[str, Any]) -> bytes:
+    runs = report["runs"]
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("tuner.evaluation.report", "."),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {"number": _number, "setting": _setting, "duration": tqdm.format_interval}
+    page = environment.get_template("page.html.jinja").render(
+        report,
+        looks={run["name"]: look_of(index) for index, run in enumerate(runs)},
+        unscored=[run["name"] for run in runs if not any(map(_is_tuned, (run["evaluation"] or {}).get("models", [])))],
+        charts=list(_charts(runs)),
+        losses=_titled([run["losses"] for run in runs], _LOSSES),
+        row_sets=[each | _scores(runs, each["runs"]) for each in report["row_sets"]],
+    )
+    return page.encode(errors="backslashreplace")  # a file's name need not be Unicode
+
+
+def _titled(by_run: Sequence[Mapping[str, Any]], titles: Mapping[str, str]) -> dict[str, str]:
+    """What any run has: first what has a title, then what a recipe or an objective named."""
+    present = [name for values in by_run for name, value in values.items() if value is not None]
+    return {name: titles.get(name, name) for name in [*titles, *present] if name in present}
+
+
+def _charts(runs: Sequence[Mapping[str, Any]]) -> Iterator[tuple[str, str]]:
+    for name, title in _titled([run["curves"] for run in runs], _TITLES).items():
+        curves = {index: run["curves"][name] for index, run in enumerate(runs) if name in run["curves"]}
+        yield title, chart(curves, from_zero=name in _FROM_ZERO)
+
+
+def _scores(runs: Sequence[Mapping[str, Any]], names: Sequence[str]) -> dict[str, Any]:
+    """The table of one set of rows. A base model that several runs share, with the same scores, is listed once."""
+    evaluations = {run["name"]: run["evaluation"] for run in runs if run["name"] in names}
+    models: dict[str, dict[str, Any]] = {}
+    for name, evaluation in evaluations.items():
+        for model in evaluation["models"]:
+            identity = [model["model"], model["scores"] if model["label"] == "base" else name]
+            models.setdefault(json.dumps(identity), model | {"run": name})
+    first = evaluations[names[0]]
+    present = [name for model in models.values() for name in model["scores"]]
+    return {
+        "split": first["split"],
+        "metric": first["metric"],
+        "columns": list(dict.fromkeys([first["metric"], *present])),
+        "models": sorted(models.values(), key=_is_tuned),
+        # Only these are drawn as bars and shown in percent: a user's own score may have any range.
+        "shares": {name for name in present if all(_is_share(model["scores"].get(name)) for model in models.values())},
+    }
+
+
+def _is_tuned(model: Mapping[str, Any]) -> bool:
+    return model["label"] != "base"
+
+
+def _is_share(score: Mapping[str, Any] | None) -> bool:
+    return score is None or score["value"] is None or 0 <= score["value"] <= 1
+
+
+def _number(value: float | None, percent: bool = False) -> str:
+    if value is None:
+        return "\N{EN DASH}"
+    if percent:
+        return f"{value:.1%}"
+    return f"{value:,.0f}" if abs(value) >= 1000 or isinstance(value, int) else f"{value:#.4g}"
+
+
+def _setting(value: Any) -> str:
+    return value if isinstance(value, str) and value else json.dumps(value, ensure_ascii=False)

@@ -1,0 +1,54 @@
+"""A few held-out rows, each with the answer of every model that was asked it."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from tuner.evaluation.report.reading import RunRecord, noting
+from tuner.training.folder import RunFolder
+
+_SHOWN, _OF_THEM_RIGHT = 8, 3
+
+
+def choose_samples(runs: Sequence[RunRecord]) -> list[dict[str, Any]]:
+    """Of runs that were scored on the same rows: those that most finetuned models got wrong, then some right ones."""
+    rows: dict[str, dict[str, Any]] = {}
+    for run in runs:
+        assert run.evaluation
+        folder = RunFolder(Path(run.path)).evaluation
+        for model in run.evaluation["models"]:
+            path = folder / model["predictions"]
+            with noting(run, path):
+                if not path.resolve().is_relative_to(folder.resolve()):  # a run from someone else could name any file
+                    raise ValueError(path)
+                _add_answers(rows, path, run, model)
+
+    def mistakes(row: dict[str, Any]) -> int:
+        tuned = [answer for answer in row["answers"] if answer["label"] != "base"]
+        return sum(not answer["correct"] for answer in tuned or row["answers"])
+
+    wrong = sorted(filter(mistakes, rows.values()), key=mistakes, reverse=True)
+    right = [row for row in rows.values() if not mistakes(row)]
+    wrong = wrong[: _SHOWN - min(len(right), _OF_THEM_RIGHT)]
+    return (wrong + right)[:_SHOWN]
+
+
+def _add_answers(rows: dict[str, dict[str, Any]], path: Path, run: RunRecord, model: dict[str, Any]) -> None:
+    seen = set()
+    for text in path.read_bytes().splitlines():
+        line = json.loads(text)
+        prompt = [{"role": str(turn["role"]), "content": _content(turn)} for turn in line["prompt"]]
+        # By content, since the same rows may lie in files of different names, and runs may differ in system prompt.
+        key = json.dumps([[turn for turn in prompt if turn["role"] != "system"], line["expected"]])
+        answer = {"run": run.name, "label": model["label"], "model": model["model"]}
+        answer |= {"answer": str(line["answer"]), "correct": bool(line["correct"])}
+        if key not in seen:
+            seen.add(key)
+            row = {"row": str(line["row"]), "prompt": prompt, "expected": str(line["expected"]), "answers": []}
+            rows.setdefault(key, row)["answers"].append(answer)
+
+
+def _content(turn: dict[str, Any]) -> str:
+    calls = json.dumps(turn["tool_calls"], ensure_ascii=False) if turn.get("tool_calls") else ""
+    return "\n".join(filter(None, [str(turn.get("content") or ""), calls]))

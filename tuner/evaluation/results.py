@@ -1,0 +1,143 @@
+"""What `tune eval` writes into OUTPUT_DIR/eval, and what it prints."""
+
+import logging
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from rich import box
+from rich.console import Console
+from rich.table import Column, Table
+
+from tuner.checkpoint import files
+from tuner.config.schema import Config
+from tuner.data.notes import counted, printable
+from tuner.errors import UserError
+from tuner.evaluation.prompts import json_line
+from tuner.evaluation.scorers import summarise
+from tuner.training.folder import RunFolder
+from tuner.training.scores import record_scores
+
+log = logging.getLogger("tuner")
+
+FORMAT = 1
+_SCORES_SHOWN = 30
+_MISTAKES_SHOWN = 3
+_SHOWN_CHARACTERS = 160
+
+
+class Scored(NamedTuple):
+    model: str
+    label: str
+    predictions: list[dict[str, Any]]  # in file order
+
+
+def check_place(cfg: Config, folder: RunFolder, models: Sequence[Path]) -> None:
+    """Before any answer is generated."""
+    if any(folder.root.resolve().is_relative_to(model.resolve()) for model in models):
+        raise UserError(
+            f"{cfg.describe('output_dir')}, which lies inside a model's folder, and that is never written to.\n"
+            "Set output_dir to the run's folder, or to a new one."
+        )
+    with files.writing(folder.evaluation, UserError):
+        folder.evaluation.mkdir(parents=True, exist_ok=True)
+        if folder.scores.exists() and not _earlier(folder):
+            raise UserError(
+                f"{folder.scores} is not one that this tune wrote. Move it away, or set another output_dir."
+            )
+        probe = files.partial_path(folder.scores)
+        probe.touch()
+        probe.unlink()
+
+
+def write_results(folder: RunFolder, split: str, rows_hash: str, metric: str, results: Sequence[Scored]) -> dict:
+    """They replace those of an earlier evaluation, and no other file."""
+    replaced = {model.get("predictions") for model in _earlier(folder).get("models", [])}
+    models: list[dict[str, Any]] = []
+    with files.writing(folder.evaluation):
+        for model, label, predictions in results:
+            stem = re.sub(r"[^\w.-]+", "_", label)[:100]
+            taken = {path.name for path in folder.evaluation.iterdir()} - replaced | {m["predictions"] for m in models}
+            names = (f"{stem}{f'-{number}' * (number > 1)}.jsonl" for number in range(1, len(taken) + 2))
+            name = next(name for name in names if name not in taken)
+            lines = (json_line(each) + "\n" for each in sorted(predictions, key=lambda each: each["correct"]))
+            files.replace_file(folder.evaluation / name, "".join(lines).encode())
+            models.append(
+                {
+                    "model": model,
+                    "label": label,
+                    "rows": len(predictions),
+                    "cut_off": sum(each["cut_off"] for each in predictions),
+                    "predictions": name,
+                    "scores": summarise([each["scores"] for each in predictions]),
+                }
+            )
+        evaluation = {"format": FORMAT, "split": split, "rows_hash": rows_hash, "metric": metric, "models": models}
+        files.replace_file(folder.scores, files.json_bytes(evaluation))
+        for path in folder.evaluation.glob("*.jsonl"):
+            if path.name in replaced - {model["predictions"] for model in models}:
+                path.unlink()
+    record_scores(folder.root)
+    for each in models:
+        if each["cut_off"]:
+            cut = f"{each['label']}: {counted(each['cut_off'], 'answer')} of {each['rows']:,} did not end in time"
+            log.info("%s", printable(f"{cut}. max_new_tokens allows longer ones."))
+    log.info(f"Every answer is in {folder.evaluation}, the wrong ones first.")
+    return evaluation
+
+
+def as_json(evaluation: dict[str, Any]) -> str:
+    return json_line(
+        [
+            {key: model[key] for key in ("model", "label", "rows", "cut_off")}
+            | {name: score["value"] for name, score in model["scores"].items()}
+            | {"metric": evaluation["metric"]}
+            | {"intervals": {name: [score["low"], score["high"]] for name, score in model["scores"].items()}}
+            for model in evaluation["models"]
+        ]
+    )
+
+
+def print_results(evaluation: dict[str, Any], results: Sequence[Scored]) -> None:
+    models, metric = evaluation["models"], evaluation["metric"]
+    names = list(dict.fromkeys([metric, *(name for model in models for name in model["scores"])]))
+    headings = ["rows", *(model["label"] for model in models)]
+    columns = [Column(printable(heading), justify="right") for heading in headings]
+    table = Table("score (95% interval)", *columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for name in names[:_SCORES_SHOWN]:
+        scores = [model["scores"].get(name) for model in models]
+        shares = all(0 <= score["low"] <= score["high"] <= 1 for score in scores if score)
+        form = "{value:.1%} ({low:.0%} to {high:.0%})" if shares else "{value:.4g} ({low:.4g} to {high:.4g})"
+        rows = max((score["rows"] for score in scores if score), default=0)
+        table.add_row(_shown(name), f"{rows:,}", *(form.format(**score) if score else "" for score in scores))
+    Console(markup=False, emoji=False, highlight=False, width=400).print(table)
+    if len(names) > _SCORES_SHOWN:
+        print(f"--json has {len(names) - _SCORES_SHOWN:,} more scores.")
+
+    first, last = results[0], results[-1]
+    if len(results) > 1:
+        print()
+    for other in results[1:]:
+        pairs = [(a["correct"], b["correct"]) for a, b in zip(first.predictions, other.predictions, strict=True)]
+        gained, lost = pairs.count((False, True)), pairs.count((True, False))
+        print(printable(f"Against {first.label}, {other.label} gains {counted(gained, 'row')} and loses {lost:,}."))
+    for mistake in [each for each in last.predictions if not each["correct"]][:_MISTAKES_SHOWN]:
+        print(printable(f"\n{last.label} is wrong on {mistake['row']}"))
+        texts = {
+            "asked": mistake["prompt"][-1]["content"],
+            "expected": mistake["expected"],
+            "answer": mistake["answer"],
+        }
+        for title, text in texts.items():
+            print(f"  {title:<9} {_shown(text)}")
+
+
+def _shown(text: str) -> str:
+    line = printable(text.replace("\n", "\\n"))
+    return line if len(line) <= _SHOWN_CHARACTERS else f"{line[:_SHOWN_CHARACTERS]}..."
+
+
+def _earlier(folder: RunFolder) -> dict[str, Any]:
+    earlier = files.read_json(folder.scores)
+    return earlier if earlier.get("format") == FORMAT and "rows_hash" in earlier else {}

@@ -1,0 +1,142 @@
+"""The scores of one answer, and their means with 95% confidence intervals."""
+
+import inspect
+import math
+import statistics
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import redirect_stdout
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from tuner.config.components import resolve
+from tuner.config.schema import Config
+from tuner.data.notes import excerpt, printable
+from tuner.data.reading.sources import _failure
+from tuner.errors import UserError, did_you_mean
+from tuner.evaluation import extracting
+from tuner.evaluation.extracting import NOT_JSON, parse_json, same_json, without_reasoning
+from tuner.evaluation.held_out import Question
+
+Scores = dict[str, float]
+_Z = statistics.NormalDist().inv_cdf(0.975)
+_RESAMPLES = 2000
+_RESERVED = ("model", "label", "rows", "intervals", "metric", "cut_off")  # beside the scores, in --json
+
+
+class Scorer:
+    """Each score applies to the rows whose expected answer suits it. Rank 0 only."""
+
+    def __init__(self, cfg: Config, questions: Sequence[Question], expected: Sequence[str]) -> None:
+        self._cfg = cfg
+        self._own = resolve(cfg.eval.scorer, cfg.describe("eval.scorer")) if cfg.eval.scorer else None
+        if self._own is not None and not callable(self._own):
+            raise UserError(f"{cfg.describe('eval.scorer')}, which is not a function.")
+        self._takes_row = self._own is not None and "row" in inspect.signature(self._own).parameters
+        # A few answers that happen to end with a digit do not make a sum of the task.
+        numeric = sum(extracting.is_numeric_answer(without_reasoning(each.expected["content"])) for each in questions)
+        self._numbers = 2 * numeric > len(questions) or cfg.eval.metric == "final_number"
+        self.metric = self._choose_metric(questions, expected)
+
+    def score(self, question: Question, expected: str, answer: str) -> Scores:
+        """`expected` is the row's answer as this model would write it."""
+        return self._built_in(question, expected, answer) | self._users(question, expected, answer)
+
+    def _choose_metric(self, questions: Sequence[Question], expected: Sequence[str]) -> str:
+        """Scoring the expected answers shows which scores there are, and any fault in the user's function."""
+        names: dict[str, None] = {}
+        own: list[str] = []
+        for question, text in zip(questions, expected, strict=True):
+            own = own or list(self._users(question, text, text))
+            names |= dict.fromkeys([*self._built_in(question, text, text), *own])
+        if self._own and not own:
+            raise UserError(
+                f"{self._cfg.describe('eval.scorer')}, which returned no score for any expected answer.\n"
+                "Return a number, True or False, or a dict of those."
+            )
+        metric = self._cfg.eval.metric or [*own, "exact_match"][0]
+        if metric not in names:
+            raise UserError(
+                printable(
+                    f"{self._cfg.describe('eval.metric')}, which these rows do not have.{did_you_mean(metric, names)}\n"
+                    f"Their scores are {', '.join(list(names)[:20])}."
+                )
+            )
+        return metric
+
+    def _built_in(self, question: Question, expected: str, answer: str) -> Scores:
+        answer, expected = without_reasoning(answer), without_reasoning(expected)
+        scores: dict[str, bool] = {"exact_match": answer == expected}
+        if calls := question.expected.get("tool_calls"):
+            scores |= _tool_scores([call["function"] for call in calls], question, answer, scores["exact_match"])
+        elif isinstance(wanted := parse_json(expected), dict | list):
+            given = extracting.json_within(answer)
+            scores |= {"json_valid": parse_json(answer) is not NOT_JSON, "json_match": same_json(given, wanted)}
+            fields = dict(_fields(given))
+            scores |= {f"field.{name}": same_json(fields.get(name, NOT_JSON), value) for name, value in _fields(wanted)}
+        elif self._numbers and (number := extracting.final_number(expected)) is not None:
+            scores["final_number"] = extracting.final_number(answer) == number
+        return {name: float(value) for name, value in scores.items()}
+
+    def _users(self, question: Question, expected: str, answer: str) -> Scores:
+        if self._own is None:
+            return {}
+        opening = (
+            f"{self._cfg.describe('eval.scorer')}, which for the answer {excerpt(answer)} to {question.prompt.row}"
+        )
+        try:
+            with redirect_stdout(sys.stderr):  # its prints would break --json
+                result = self._own(answer.strip(), expected, **({"row": question.source} if self._takes_row else {}))
+        except Exception as error:
+            raise UserError(
+                printable(f"{opening} {_failure(error)}\nIt must take (answer, expected), and score any answer.")
+            ) from None
+        name = str(self._cfg.eval.scorer).replace(":", ".").rpartition(".")[2]
+        scores = {k: v for k, v in (result if isinstance(result, Mapping) else {name: result}).items() if v is not None}
+        if not all(isinstance(value, Real | np.bool_) and math.isfinite(value) for value in scores.values()):
+            raise UserError(
+                printable(f"{opening} returned {excerpt(result)}.\nReturn a number, True or False, or a dict of those.")
+            )
+        if taken := [key for key in scores if key in _RESERVED]:
+            raise UserError(f"{self._cfg.describe('eval.scorer')}, which calls a score {taken[0]}. Rename it.")
+        return {str(key): float(value) for key, value in scores.items()}
+
+
+def summarise(rows: Sequence[Scores]) -> dict[str, dict[str, Any]]:
+    """Each score's mean, over the rows that have it."""
+    names = dict.fromkeys(name for scores in rows for name in scores)
+    return {name: _mean_of([scores[name] for scores in rows if name in scores]) for name in names}
+
+
+def _mean_of(values: Sequence[float]) -> dict[str, Any]:
+    mean, n = statistics.fmean(values), len(values)
+    if set(values) <= {0.0, 1.0}:  # Wilson's interval, which is still right for few rows, and at 0 and 1
+        centre, spread = mean + _Z**2 / (2 * n), _Z * math.sqrt(mean * (1 - mean) / n + _Z**2 / (4 * n**2))
+        low, high = (min(1.0, max(0.0, (centre + side * spread) / (1 + _Z**2 / n))) for side in (-1, 1))
+    else:
+        generator, array = np.random.default_rng(0), np.array(values)
+        means = [generator.choice(array, n).mean() for _ in range(_RESAMPLES)]
+        low, high = np.quantile(means, [0.025, 0.975]).tolist()
+    return {"value": mean, "low": min(low, mean), "high": max(high, mean), "rows": n}
+
+
+def _fields(value: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, inner in value.items() if isinstance(value, dict) else ():
+        if isinstance(inner, dict) and inner:
+            yield from _fields(inner, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", inner
+
+
+def _tool_scores(wanted: list[dict[str, Any]], question: Question, answer: str, exact: bool) -> dict[str, bool]:
+    """The calls may come in any order. An answer that is exact is right in any notation, known or not."""
+    known = [*wanted, *(tool.get("function", tool) for tool in question.prompt.tools)]
+    given = extracting.tool_calls(answer, {each["name"] for each in known if isinstance(each.get("name"), str)})
+    named = sorted(name for name, _ in given) == sorted(call["name"] for call in wanted)
+    for call in wanted:
+        same = (c for c in given if c[0] == call["name"] and extracting.same_arguments(c[1], call["arguments"]))
+        if found := next(same, None):
+            given.remove(found)
+    return {"tool_name": exact or named, "tool_arguments": exact or (named and not given)}

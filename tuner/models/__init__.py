@@ -1,0 +1,1 @@
+"""The decoder, its families, and finding a model's files."""

@@ -1,0 +1,79 @@
+"""The attention block: projections, q/k norms, RoPE, and the keys that other ranks or a shared prefix hold."""
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from tuner.core.architecture import Architecture
+from tuner.core.collectives import gathered
+from tuner.core.dropout import Dropout
+from tuner.core.feed import Feed
+from tuner.core.kernels import Kernel
+from tuner.core.picking import picked
+from tuner.core.projection import Projection, apply_projection, project_together
+from tuner.models.attend import Thinning, attend, attend_spelt_out
+from tuner.models.norm import HeadNorm
+from tuner.models.rope import rotate, rotation
+
+# For each token. Past this, a shared prefix's keys are picked again in the backward pass. A GPU must stay within
+# its plan; on CPU that would cost more time than the memory is worth.
+_MOST_KEYS_KEPT = {"cuda": 1.5, "cpu": 4}
+
+
+class Attention(nn.Module):
+    def __init__(self, architecture: Architecture, window: int | None) -> None:
+        super().__init__()
+        a = self.architecture = architecture
+        queries, keys, bias = a.heads * a.head_dim, a.kv_heads * a.head_dim, a.attention_bias or a.qkv_bias
+        # A KV head and its query heads stay on one rank.
+        self.q_proj = Projection(a.hidden_size, queries, style="colwise", bias=bias, units=a.kv_heads)
+        self.k_proj = Projection(a.hidden_size, keys, style="colwise", bias=bias, units=a.kv_heads)
+        self.v_proj = Projection(a.hidden_size, keys, style="colwise", bias=bias, units=a.kv_heads)
+        self.o_proj = Projection(queries, a.hidden_size, style="rowwise", bias=a.attention_bias, units=a.kv_heads)
+        if a.qk_norm:
+            self.q_norm = HeadNorm(a.head_dim, a)
+            self.k_norm = HeadNorm(a.head_dim, a)
+        self.dropout = Dropout(a.attention_dropout)
+        self.scale = a.attention_scale or a.head_dim**-0.5
+        self.window = window
+        self.rotate = Kernel(rotate, varying=4)
+
+    def forward(self, x: Tensor, feed: Feed) -> Tensor:
+        a = self.architecture
+        q, k, v = project_together(x, feed, self.q_proj, self.k_proj, self.v_proj)
+        if a.qk_norm:
+            q, k = self.q_norm(q), self.k_norm(k)
+        q, k = self.rotate(q, k, *rotation(a, feed, bool(self.window)), a.head_dim)  # [tokens, heads, head_dim]
+        v = v.view_as(k)
+        if feed.cache is not None:
+            mixed = feed.cache.attend(self, q, k, v)
+        elif (index := feed.spans.key_index) is None:
+            mixed = self._mix(q, k, v, feed)
+        else:  # the collective stays outside the checkpoint, which only some ranks may take
+            pairs = gathered(torch.stack([k, v], dim=1), feed.cp)
+            if len(index) > _MOST_KEYS_KEPT[q.device.type] * len(pairs):
+                mixed = checkpoint(
+                    self._pick_and_mix, q, pairs, index, feed, use_reentrant=False, preserve_rng_state=False
+                )
+            else:
+                mixed = self._pick_and_mix(q, pairs, index, feed)
+        return apply_projection(self.o_proj, mixed.flatten(1), feed)
+
+    def _pick_and_mix(self, q: Tensor, pairs: Tensor, index: Tensor, feed: Feed) -> Tensor:
+        k, v = picked(pairs, index).unbind(1)
+        return self._mix(q, k, v, feed)
+
+    def _mix(self, q: Tensor, k: Tensor, v: Tensor, feed: Feed) -> Tensor:
+        cap = self.architecture.attention_cap
+        thinning = self._thinning(q.shape[1], feed) if self.training and self.dropout.p else None
+        if thinning or cap:
+            return attend_spelt_out(q, k, v, feed.spans, self.scale, self.window, cap, thinning)
+        return attend(q, k, v, feed.spans, self.scale, self.window)
+
+    def _thinning(self, head_count: int, feed: Feed) -> Thinning:
+        first_head = getattr(self.q_proj, "first_index", 0) // self.architecture.head_dim
+        heads = torch.arange(first_head, first_head + head_count, device=feed.tokens.device)
+        keys = feed.token_keys(self.dropout._name)
+        return lambda tokens, key_count: (
+            self.dropout.attention_mask(keys[tokens], heads, key_count) / (1 - self.dropout.p)
+        )

@@ -1,0 +1,208 @@
+"""The model families, each as its difference from Llama. Reading their configs needs no torch."""
+
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from tuner.core.architecture import Architecture
+from tuner.models.hf_config import HFConfig, NotNative, text_part
+
+ACTIVATIONS = ("silu", "swish", "gelu", "gelu_pytorch_tanh", "gelu_new", "relu")
+
+
+def llama(hf: HFConfig) -> Architecture:
+    hidden_size, heads = hf.size("hidden_size"), hf.size("num_attention_heads")
+    return Architecture(
+        vocab_size=hf.size("vocab_size"),
+        hidden_size=hidden_size,
+        mlp_width=hf.size("intermediate_size"),
+        layers=hf.size("num_hidden_layers"),
+        heads=heads,
+        kv_heads=hf.size("num_key_value_heads", heads),
+        head_dim=hf.size("head_dim", hidden_size // heads),
+        max_positions=hf.size("max_position_embeddings", 2048),
+        tied_embeddings=hf.get("tie_word_embeddings", False),
+        norm_eps=hf.get("rms_norm_eps", 1e-6),
+        activation=hf.get("hidden_act", "silu"),
+        attention_bias=hf.get("attention_bias", False),
+        mlp_bias=hf.get("mlp_bias", False),
+        attention_dropout=hf.get("attention_dropout", 0.0),
+        rope=hf.rope(),
+    )
+
+
+def mistral(hf: HFConfig) -> Architecture:
+    """Llama without biases, and with a sliding window if it has a size."""
+    hf = hf.with_defaults(num_key_value_heads=8, max_position_embeddings=131072, sliding_window=4096)
+    a = llama(hf)
+    windows = hf.windows([hf.get("sliding_window") is not None] * a.layers)
+    return replace(a, attention_bias=False, mlp_bias=False, windows=windows)
+
+
+def qwen2(hf: HFConfig) -> Architecture:
+    """Llama with biases on queries, keys and values, and optional windows in the later layers. Also Qwen 2.5."""
+    hf = hf.with_defaults(num_key_value_heads=32, max_position_embeddings=32768, sliding_window=4096)
+    a = llama(hf)
+    sliding = hf.get("use_sliding_window", False) and hf.get("sliding_window") is not None
+    windows = hf.windows([sliding and layer >= hf.get("max_window_layers", 28) for layer in range(a.layers)])
+    if any(windows) and not sliding:
+        raise hf.refuse("has sliding_attention in layer_types, but use_sliding_window is off. Make them agree")
+    return replace(a, attention_bias=False, qkv_bias=True, mlp_bias=False, windows=windows)
+
+
+def qwen3(hf: HFConfig) -> Architecture:
+    """Qwen 2 with queries and keys normalised per head, in place of the biases."""
+    a = qwen2(hf.with_defaults(head_dim=128))
+    return replace(a, attention_bias=hf.get("attention_bias", False), qkv_bias=False, qk_norm=True)
+
+
+def gemma(hf: HFConfig) -> Architecture:
+    """Llama with scaled embeddings, GELU, and norms whose weights start at zero."""
+    a = llama(hf.with_defaults(**_GEMMA))
+    # The first releases say "gelu", and mean its tanh approximation.
+    activation = "gelu_pytorch_tanh" if a.activation == "gelu" else a.activation
+    return replace(a, activation=activation, mlp_bias=False, embedding_scale=a.hidden_size**0.5, norm_offset=1.0)
+
+
+def gemma2(hf: HFConfig, full_every: int = 2) -> Architecture:
+    """Gemma with norms after attention and the MLP too, soft caps, and a window in every other layer."""
+    hf = hf.with_defaults(**_GEMMA2)
+    a = gemma(hf)
+    return replace(
+        a,
+        activation=hf.get("hidden_activation", "gelu_pytorch_tanh"),
+        output_norms=True,
+        attention_scale=hf.get("query_pre_attn_scalar", 256) ** -0.5,
+        attention_cap=hf.get("attn_logit_softcapping"),
+        logit_cap=hf.get("final_logit_softcapping"),
+        windows=hf.windows([(layer + 1) % full_every != 0 for layer in range(a.layers)]),
+    )
+
+
+def gemma3_text(hf: HFConfig) -> Architecture:
+    """Gemma 2 with q/k norms in place of the caps, more windowed layers, and a RoPE of their own for those."""
+    hf = hf.with_defaults(**_GEMMA3)
+    if hf.get("attn_logit_softcapping"):
+        raise hf.refuse("has attn_logit_softcapping, which Gemma 3 does not use. Set it to null")
+    by_type = hf.get("rope_parameters", {})
+    full = {**(by_type.get("full_attention") or {}), **hf.get("rope_scaling", {})}
+    if "type" in full:
+        full["rope_type"] = full["type"]
+    local = {"rope_theta": hf.get("rope_local_base_freq", 10000.0), "rope_scaling": by_type.get("sliding_attention")}
+    a = gemma2(
+        hf.with_values({**hf.values, "rope_scaling": full, "rope_parameters": None}),
+        full_every=hf.size("sliding_window_pattern", 6),
+    )
+    return replace(a, qk_norm=True, window_rope=hf.with_values(local).rope())
+
+
+def gemma3(hf: HFConfig) -> Architecture:
+    """The text part of a Gemma 3 that also sees."""
+    a = gemma3_text(hf.with_values(hf.get("text_config", {})))
+    if a.logit_cap:
+        raise hf.refuse("has final_logit_softcapping, which Gemma 3 does not use beside a vision tower. Set it to null")
+    return replace(a, tied_embeddings=hf.get("tie_word_embeddings", True))
+
+
+def phi3(hf: HFConfig) -> Architecture:
+    """Mistral with fused matrices in its files, and RoPE on a part of each head. Also Phi 3.5 and Phi 4."""
+    hf = hf.with_defaults(**_PHI3)
+    if hf.get("resid_pdrop"):
+        raise NotNative("resid_pdrop")
+    key = "rope_scaling" if hf.get("rope_scaling") else "rope_parameters"
+    rope = hf.get(key, {})
+    if rope.get("rope_type", rope.get("type")) in ("su", "yarn"):  # what the first releases called it
+        rope = {**rope, "rope_type": "longrope"}
+    a = mistral(hf.with_values({**hf.values, key: rope, "layer_types": None}))
+    return replace(a, fused_weights=True, rotary_share=a.rope.get("partial_rotary_factor", 1.0))
+
+
+# What transformers takes for a key that is absent. Gemma 3's published configs leave out even sizes.
+_GEMMA = {
+    "vocab_size": 256000,
+    "num_key_value_heads": 16,
+    "head_dim": 256,
+    "max_position_embeddings": 8192,
+    "hidden_act": "gelu_pytorch_tanh",
+    "tie_word_embeddings": True,
+}
+_GEMMA2 = {
+    "hidden_size": 2304,
+    "intermediate_size": 9216,
+    "num_hidden_layers": 26,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 4,
+    "sliding_window": 4096,
+    "attn_logit_softcapping": 50.0,
+    "final_logit_softcapping": 30.0,
+}
+_GEMMA3 = {
+    "vocab_size": 262208,
+    "max_position_embeddings": 131072,
+    "rope_theta": 1e6,
+    "attn_logit_softcapping": None,
+    "final_logit_softcapping": None,
+}
+_PHI3 = {
+    "num_key_value_heads": None,
+    "max_position_embeddings": 4096,
+    "original_max_position_embeddings": 4096,
+    "rms_norm_eps": 1e-5,
+    "sliding_window": None,
+}
+
+FAMILIES: dict[str, Callable[[HFConfig], Architecture]] = {
+    family.__name__: family for family in (llama, mistral, qwen2, qwen3, gemma, gemma2, gemma3_text, gemma3, phi3)
+}
+
+
+def architecture_of(config: Mapping[str, Any], where: str) -> Architecture:
+    """The architecture that a config.json describes. What the decoder lacks goes to transformers, or is refused."""
+    hf = HFConfig(config, where)
+    text = hf.with_values(text_part(config))
+    quantization = hf.get("quantization_config") or text.get("quantization_config")
+    # Weights that the quantize recipe wrote are read as the floats they stand for, unless inputs are rounded too.
+    if quantization and "'_type': 'IntxWeightOnlyConfig'" not in str(quantization):
+        raise hf.refuse("describes quantised weights. Set model.path to the unquantised model")
+    if hf.get("auto_map") and hf.get("model_type") in FAMILIES.keys() - {"phi3"}:  # Phi's code is now in transformers
+        raise hf.refuse("names model code of its own (auto_map), which tune does not run. Choose a model without it")
+    # Gemma 4 says "vision" where only image tokens see ahead.
+    if text.get("use_bidirectional_attention") in (True, "all") or text.get("is_causal") is False:
+        raise hf.refuse("describes bidirectional attention, which sees the token to predict. Choose a causal model")
+    try:
+        return _native(hf)
+    except NotNative as lack:
+        from tuner.models.hf_model import fallback_architecture  # imports torch
+
+        return fallback_architecture(hf, str(lack))
+
+
+def keys_read(config: Mapping[str, Any], where: str) -> set[str]:
+    """The keys that this model's family understands, present or not."""
+    hf = HFConfig(config, where)
+    with suppress(NotNative):
+        _native(hf)
+    return hf.read
+
+
+def _native(hf: HFConfig) -> Architecture:
+    model_type = hf.values.get("model_type")
+    if not isinstance(model_type, str):
+        raise hf.refuse("has no model_type. Set model.path to a model in Hugging Face format")
+    if model_type not in FAMILIES:
+        raise NotNative(f"model_type {model_type!r}")
+    if text_part(hf.values).get("per_layer_config"):
+        raise NotNative("per_layer_config")
+    a = FAMILIES[model_type](hf)
+    if a.activation not in ACTIVATIONS:
+        raise NotNative(f"the activation {a.activation!r}")
+    if a.heads % a.kv_heads:
+        raise hf.refuse(f"has {a.heads} heads, which its {a.kv_heads} KV heads do not divide")
+    for rope in (a.rope, a.window_rope or a.rope):
+        if rope.get("partial_rotary_factor", 1) != a.rotary_share:
+            raise hf.refuse("has a partial_rotary_factor, which this family does not use. Remove it")
+        pairs = a.rotary_width // 2
+        if rope["rope_type"] == "longrope" and not len(rope["short_factor"]) == len(rope["long_factor"]) == pairs:
+            raise hf.refuse(f"needs {pairs} numbers in each of short_factor and long_factor. Restore the model's own")
+    return a

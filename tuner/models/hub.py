@@ -1,0 +1,120 @@
+"""Finding a model, in a folder or on the Hugging Face hub. No weight is fetched until `fetch_weights`."""
+
+import hashlib
+import json
+import logging
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from tuner.config.schema.training import ModelConfig
+from tuner.core.source import ModelSource
+from tuner.errors import UserError
+from tuner.models import hub_client, model_folder
+from tuner.models.families import architecture_of
+
+log = logging.getLogger("tuner")
+
+_PUBLISHED = Path(__file__).with_name("published_shapes.json")
+
+
+def find_model(model: ModelConfig, *, weights: bool = True) -> ModelSource:
+    """Read a model's config on rank 0, and give every rank the result. Call it on all ranks.
+
+    For a hub model this fetches the config and the tokenizer, and checks that the weights can be had and have room on
+    the disk. With `weights=False` that check is left out.
+    """
+    from tuner.core.ranks import on_rank_zero  # imports torch, which the rest of this file does without
+
+    return on_rank_zero(lambda: _find(model, weights))
+
+
+def fetch_weights(source: ModelSource) -> list[Path]:
+    """The model's weight files, downloaded if they are not here yet. Rank 0 only."""
+    if missing := _unfetched(source):
+        log.info(f"Downloading the weights of {source.name}")
+        hub_client.download(source.name, source.revision, missing)
+    return model_folder.weight_files(source.folder)
+
+
+def weights_digest(source: ModelSource) -> str:
+    """A hash of the weights' content, equal for a hub model and any copy of it. Rank 0 only."""
+    hashes = {name: file.sha256 for name, file in _remote_weights(source).items() if file.sha256}
+    names = _weight_names(source)
+    if len(hashes) < len(names):
+        if set(_unfetched(source)) - set(hashes) or source.revision is None:
+            fetch_weights(source)
+        here = [name for name in names if name not in hashes]
+        with ThreadPoolExecutor(8) as threads:  # hashlib releases the GIL
+            hashes |= zip(here, threads.map(model_folder.sha256, [source.folder / name for name in here]), strict=True)
+    return hashlib.sha256(" ".join(hashes[name] for name in names).encode()).hexdigest()
+
+
+def describe_model(model: ModelConfig) -> dict[str, Any]:
+    """The model's config.json alone. The models of the bundled configs need neither a network nor a token."""
+    return description_at_hand(model) or model_folder.read_config(
+        hub_client.open_model(model.path, model.revision, only_config=True)
+    )
+
+
+def description_at_hand(model: ModelConfig) -> dict[str, Any] | None:
+    """The model's config.json, if that can be had without the network."""
+    if folder := _folder_of(model) or hub_client.cached_folder(model.path, model.revision):
+        return model_folder.read_config(folder)
+    return json.loads(_PUBLISHED.read_bytes()).get(model.path) if model.revision in (None, "main") else None
+
+
+def _find(model: ModelConfig, weights: bool) -> ModelSource:
+    local = _folder_of(model)
+    folder = local or hub_client.open_model(model.path, model.revision)
+    config = model_folder.read_config(folder)
+    generation = folder / "generation_config.json"
+    source = ModelSource(
+        name=model.path,
+        revision=None if local else folder.name,
+        folder=folder,
+        config=config,
+        generation_config=model_folder.read_json(generation) if generation.exists() else {},
+        architecture=architecture_of(config, f"{model.path}/config.json"),
+    )
+    if weights:
+        hub_client.check_room(source.name, folder, sum(file.size for file in _remote_weights(source).values()))
+    return source
+
+
+def _folder_of(model: ModelConfig) -> Path | None:
+    """None for a hub id."""
+    path = Path(model.path).expanduser()
+    if path.is_dir():
+        if model.revision not in (None, "main"):
+            raise UserError(
+                f"model.revision is {model.revision}, but model.path is the folder {model.path}, which has no "
+                "revisions.\nSet model.revision=null."
+            )
+        return path.absolute()
+    if path.exists():
+        raise UserError(
+            f"model.path is {model.path}, which is a file.\n"
+            "Set it to a folder that has config.json and safetensors weights, or to a hub id."
+        )
+    if not hub_client.is_hub_id(model.path):
+        raise UserError(model_folder.no_such_folder(model.path))
+    return None
+
+
+def _weight_names(source: ModelSource) -> list[str]:
+    names = model_folder.weight_names(source.folder)
+    if source.revision and names == [model_folder.WEIGHTS] and not (source.folder / names[0]).exists():
+        # With no index, and no weights here yet, only the hub knows their format.
+        return [model_folder.weights_entry(hub_client.list_files(source.name, source.revision))]
+    return names
+
+
+def _unfetched(source: ModelSource) -> list[str]:
+    if source.revision is None:
+        return []
+    return [name for name in _weight_names(source) if not (source.folder / name).exists()]
+
+
+def _remote_weights(source: ModelSource) -> dict[str, hub_client.RemoteFile]:
+    return {name: hub_client.remote_file(source.name, source.revision, name) for name in _unfetched(source)}

@@ -1,0 +1,35 @@
+"""RMS normalisation."""
+
+import torch
+from torch import Tensor, nn
+
+from tuner.core.architecture import Architecture
+from tuner.core.kernels import Kernel
+
+
+def _rms_norm(x: Tensor, weight: Tensor, eps: float, offset: float) -> Tensor:
+    if not offset:
+        return nn.functional.rms_norm(x, weight.shape, weight, eps)
+    # In fp32: in bf16, adding the offset would round most of a small weight away.
+    return nn.functional.rms_norm(x.float(), weight.shape, weight.float() + offset, eps).to(x.dtype)
+
+
+class RMSNorm(nn.Module):
+    def __init__(self, features: int, a: Architecture) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(features))
+        self.eps = a.norm_eps
+        self.offset = a.norm_offset
+        self.normalize = Kernel(_rms_norm, varying=1)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.normalize(x, self.weight, self.eps, self.offset)
+
+
+class HeadNorm(RMSNorm):
+    """Normalises each head of [tokens, heads x head_dim] with the same weights."""
+
+    acts_on_tp_share = True  # in a sharded block, each rank has its own heads' term of the gradient
+
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(x.reshape(-1, len(self.weight))).view_as(x)

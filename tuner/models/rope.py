@@ -1,0 +1,99 @@
+"""Rotary position embeddings. They hold no buffer, so none can be left unset by the meta device."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tuner.core.architecture import Architecture
+from tuner.core.feed import Feed
+from tuner.errors import UserError
+
+
+def rotation(a: Architecture, feed: Feed, windowed: bool) -> tuple[Tensor, Tensor]:
+    """The cosine and sine for each token, [tokens, 1, rotary width / 2] in fp32, computed once a micro-batch."""
+    rope = a.window_rope if windowed and a.window_rope else a.rope
+    key = "rotation", rope is a.rope
+    if key not in feed.shared:
+        _check_length(a, rope, feed)
+        frequencies, scale = _long_rope(a, rope, feed) if rope["rope_type"] == "longrope" else _frequencies(a, rope)
+        angles = feed.positions[:, None, None].float() * frequencies.to(feed.positions.device, non_blocking=True)
+        feed.shared[key] = angles.cos() * scale, angles.sin() * scale
+    return feed.shared[key]
+
+
+def rotate(queries: Tensor, keys: Tensor, cos: Tensor, sin: Tensor, head_dim: int) -> tuple[Tensor, Tensor]:
+    """From [tokens, heads x head_dim] to rotated [tokens, heads, head_dim]."""
+    half = cos.shape[-1]
+    widths = [half, half] if 2 * half == head_dim else [half, half, head_dim - 2 * half]
+
+    def turned(x: Tensor) -> Tensor:
+        first, second, *unturned = x.unflatten(1, (-1, head_dim)).split(widths, dim=2)
+        return torch.cat([first * cos - second * sin, second * cos + first * sin, *unturned], dim=-1).to(x.dtype)
+
+    return turned(queries), turned(keys)
+
+
+def _check_length(a: Architecture, rope: Mapping[str, Any], feed: Feed) -> None:
+    if rope["rope_type"] == "dynamic" and (feed.batch.positions >= a.max_positions).any():
+        raise UserError(
+            "This model has dynamic RoPE scaling, whose angles past its own limit depend on the other rows of a batch."
+            f"\nSet tokenizer.max_seq_len to {a.max_positions} or less."
+        )
+
+
+def _long_rope(a: Architecture, rope: Mapping[str, Any], feed: Feed) -> tuple[Tensor, float]:
+    """Frequencies for each token: a sequence longer than the model's first limit has its own, from its start."""
+    limit, segments = rope.get("original_max_position_embeddings", a.max_positions), feed.batch.segments
+    roots: list[int] = []  # sequences that share a prefix can only turn it one way
+    for index, segment in enumerate(segments):
+        roots.append(index if segment.parent < 0 else roots[segment.parent])
+    # A sequence's last token is a target only, so the batch holds one token fewer.
+    last_positions = feed.batch.positions[[s.start + s.length - 1 for s in segments]].tolist()
+    long_roots = {root for root, position in zip(roots, last_positions, strict=True) if position + 2 > limit}
+    long_ids = [s.sequence_id for s, root in zip(segments, roots, strict=True) if root in long_roots]
+    is_long = torch.isin(feed.sequence_ids, feed.sequence_ids.new_tensor(long_ids))
+    both = _frequencies(a, rope)[0] / torch.tensor([rope["short_factor"], rope["long_factor"]])
+    growth = max(1, rope.get("factor", a.max_positions / limit))
+    scale = rope.get("attention_factor", math.sqrt(1 + math.log(growth) / math.log(limit)))
+    return both.to(is_long.device)[is_long.long(), None], scale
+
+
+def _frequencies(a: Architecture, rope: Mapping[str, Any]) -> tuple[Tensor, float]:
+    width = a.rotary_width
+    plain = 1.0 / rope["rope_theta"] ** (torch.arange(0, width, 2, dtype=torch.float32) / width)
+    match rope["rope_type"]:
+        case "linear":
+            return plain / rope["factor"], 1.0
+        case "llama3":
+            turns = rope["original_max_position_embeddings"] * plain / (2 * math.pi)
+            kept = (turns - rope["low_freq_factor"]) / (rope["high_freq_factor"] - rope["low_freq_factor"])
+            return torch.lerp(plain / rope["factor"], plain, kept.clamp(0, 1)), 1.0
+        case "yarn":
+            stretched = _yarn_ramp(rope, width, rope.get("original_max_position_embeddings", a.max_positions))
+            return torch.lerp(plain, plain / rope["factor"], stretched), _yarn_scale(rope)
+    return plain, 1.0
+
+
+def _yarn_ramp(rope: Mapping[str, Any], width: int, trained_length: int) -> Tensor:
+    def pair_with(turns: float) -> float:
+        return width * math.log(trained_length / (turns * 2 * math.pi)) / (2 * math.log(rope["rope_theta"]))
+
+    low, high = pair_with(rope.get("beta_fast") or 32), pair_with(rope.get("beta_slow") or 1)
+    if rope.get("truncate", True):
+        low, high = math.floor(low), math.ceil(high)
+    low, high = max(low, 0), min(high, width - 1)
+    return ((torch.arange(width // 2) - low) / (high - low or 0.001)).clamp(0, 1)
+
+
+def _yarn_scale(rope: Mapping[str, Any]) -> float:
+    def growth(rate: float) -> float:
+        return 1 + 0.1 * rate * math.log(max(rope["factor"], 1))
+
+    if "attention_factor" in rope:
+        return rope["attention_factor"]
+    if rope.get("mscale") and rope.get("mscale_all_dim"):
+        return growth(rope["mscale"]) / growth(rope["mscale_all_dim"])
+    return growth(1)

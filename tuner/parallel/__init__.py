@@ -1,0 +1,1 @@
+"""Tensor, pipeline, context and data parallelism, applied to a model from outside."""

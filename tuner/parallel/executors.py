@@ -1,0 +1,114 @@
+"""Running a step's micro-batches through this rank's stages: one after another, or as a pipeline."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from tuner.core.batch import Batch
+from tuner.core.feed import Feed
+from tuner.core.stage import Stage, Stages
+from tuner.parallel.fsdp import prepare_backward
+
+
+class PlainExecutor:
+    """Each micro-batch's forward and backward pass in turn. Without grad mode, forward passes only."""
+
+    def __init__(self, stages: Stages, keep_weights: bool) -> None:
+        self._stages = stages
+        self._keep_weights = keep_weights
+        self.before_last_backward: Callable[[], None] = lambda: None  # not called in a pipeline
+        # Told of the micro-batches that are about to run together: one, or in a pipeline all.
+        self.before_forward: Callable[[Sequence[Batch]], None] = lambda batches: None
+
+    def micro_batch_count(self, wanted: int) -> int:
+        """The nearest number that this executor can run."""
+        return max(1, wanted)
+
+    def run(self, feeds: Sequence[Feed]) -> None:
+        (stage,) = self._stages
+        for feed in feeds:
+            self.before_forward([feed.batch])
+            loss = stage(None, feed)
+            if torch.is_grad_enabled():
+                prepare_backward(stage, feed is feeds[-1], self._keep_weights)
+                if feed is feeds[-1]:
+                    self.before_last_backward()
+                loss.backward()
+
+
+class PipelineExecutor(PlainExecutor):
+    """A schedule of torch.distributed.pipelining.
+
+    Its stages fix their shapes and their number of micro-batches, so they are made anew for each step, around the
+    same modules. Only what is sent between them is padded, to the step's longest micro-batch.
+    """
+
+    def micro_batch_count(self, wanted: int) -> int:
+        layout = self._stages.mesh.layout
+        count = max(wanted, layout.pp)
+        while layout.pipeline_schedule == "interleaved_1f1b" and count % (count // layout.pp):
+            count += 1  # it runs in equal rounds
+        return count
+
+    def run(self, feeds: Sequence[Feed]) -> None:
+        from torch.distributed import pipelining  # slow to import
+
+        self.before_forward([feed.batch for feed in feeds])
+        mesh, training = self._stages.mesh, torch.is_grad_enabled()
+        for feed in feeds:
+            feed.holds_graph = mesh.layout.pipeline_schedule == "gpipe" and len(feeds) > 1
+        rows = max(map(_rows, feeds))
+        sent = torch.empty(
+            rows, self._stages[0].hidden_size, dtype=mesh.compute_dtype, device=mesh.device, requires_grad=training
+        )
+        loss = torch.empty(1, device=mesh.device, requires_grad=training)
+        unused = torch.zeros(len(feeds), device=mesh.device)  # the schedule wants an input and a target to split
+        stages = [
+            pipelining.PipelineStage(
+                _Padded(stage, feeds, rows, self._keep_weights),
+                stage.index,
+                mesh.layout.stage_count,
+                mesh.device,
+                input_args=(unused[:1] if stage.is_first else sent,),
+                output_args=(loss if stage.is_last else sent,),
+                group=mesh.pp.group,
+            )
+            for stage in self._stages
+        ]
+        options = {"n_microbatches": len(feeds), "loss_fn": lambda output, _: output.sum(), "scale_grads": False}
+        schedule = {
+            "gpipe": lambda: pipelining.ScheduleGPipe(stages[0], **options),  # type: ignore[arg-type]
+            "1f1b": lambda: pipelining.Schedule1F1B(stages[0], **options),  # type: ignore[arg-type]
+            "interleaved_1f1b": lambda: pipelining.ScheduleInterleaved1F1B(stages, **options),  # type: ignore[arg-type]
+        }[mesh.layout.pipeline_schedule]()
+        inputs = (unused,) if self._stages[0].is_first else ()
+        (schedule.step if training else schedule.eval)(*inputs, target=unused, return_outputs=False)
+
+
+class _Padded(nn.Module):
+    """A stage with fixed shapes.
+
+    It also hides FSDP from the schedule, which would keep the stage's weights and gradients whole for the step.
+    """
+
+    def __init__(self, stage: Stage, feeds: Sequence[Feed], rows: int, keep_weights: bool) -> None:
+        super().__init__()
+        self._hidden_stage = (stage,)  # in a tuple, so that it is no child module
+        self._waiting = list(feeds)  # every schedule runs a stage's micro-batches in order
+        self._rows = rows
+        self._keep_weights = keep_weights
+
+    def forward(self, received: Tensor) -> Tensor:
+        (stage,), feed = self._hidden_stage, self._waiting.pop(0)
+        output = stage(None if stage.is_first else received[: _rows(feed)], feed)
+        output = output.reshape(1) if stage.is_last else nn.functional.pad(output, (0, 0, 0, self._rows - len(output)))
+        if torch.is_grad_enabled():
+            last, keep_weights = not self._waiting, self._keep_weights
+            output.requires_grad_()  # a frozen first stage is sent gradients like any other
+            output.register_hook(lambda _: prepare_backward(stage, last, keep_weights))
+        return output
+
+
+def _rows(feed: Feed) -> int:
+    return len(feed.tokens) // feed.sequence_parallel.size

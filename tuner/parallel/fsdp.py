@@ -1,0 +1,57 @@
+"""Data parallelism on FSDP2: sharded (ZeRO 3 and 2), replicated, or both. It also keeps the fp32 master weights."""
+
+import torch
+from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
+
+from tuner.config.no_decay import undecayed
+from tuner.config.schema import Config
+from tuner.core.mesh import Mesh
+from tuner.core.stage import Stage, Stages
+
+
+def needs_fsdp(mesh: Mesh, cfg: Config) -> bool:
+    """Plain fp32 replicas do without: their gradients are summed once a step, and no weight is ever copied."""
+    sums_bf16 = mesh.dp_replicate.size > 1 and mesh.precision == "bf16"
+    return mesh.fsdp.size > 1 or mesh.precision == "mixed" or sums_bf16 or cfg.fsdp_cpu_offload
+
+
+def apply_fsdp(stages: Stages, mesh: Mesh, cfg: Config) -> None:
+    """Shard each block, then each stage's other weights, over the data- and context-parallel ranks."""
+    stages.record("apply_fsdp", before="load_weights")
+    if stages[0].provenance.transformed:  # not a teacher. No later call sees the config before weights are fetched
+        undecayed(cfg, {name: spec.tied_names for name, spec in stages.specs.items()})
+    if not needs_fsdp(mesh, cfg):
+        return
+    assert mesh.device_mesh is not None
+    stages.offloaded = cfg.fsdp_cpu_offload
+    options = {
+        "mesh": mesh.device_mesh["dp_replicate", "fsdp"] if mesh.dp_replicate.size > 1 else mesh.device_mesh["fsdp"],
+        "mp_policy": MixedPrecisionPolicy(mesh.compute_dtype, reduce_dtype=torch.float32, cast_forward_inputs=False),
+        "offload_policy": CPUOffloadPolicy(mesh.device.type == "cuda") if cfg.fsdp_cpu_offload else OffloadPolicy(),
+    }
+    for stage in stages:
+        if mesh.fsdp.size == 1 and not cfg.fsdp_cpu_offload:  # with nothing to gather or cast, FSDP would only copy
+            options["ignored_params"] = {p for p in stage.parameters() if not p.requires_grad}
+        for block in stage.blocks():
+            fully_shard(block, reshard_after_forward=cfg.fsdp_reshard_after_forward, **options)  # type: ignore[call-overload]
+        # The embedding and the head stay in one group, as a tie needs. The backward pass starts with them.
+        fully_shard(stage, reshard_after_forward=False, **options)  # type: ignore[call-overload]
+    for _, module in stages.named_modules():
+        if isinstance(module, FSDPModule):
+            # The engine divides once, by the step's count. On the root alone, these would leave the blocks averaging.
+            module.set_gradient_divide_factor(1.0)
+            module.set_force_sum_reduction_for_comms(True)
+
+
+def prepare_backward(stage: Stage, last: bool, keep_weights: bool) -> None:
+    """Shards reduce each micro-batch's gradient, to keep none whole; replicas sum theirs with the last one."""
+    if isinstance(stage, FSDPModule):
+        stage.set_requires_all_reduce(last)
+        stage.set_reshard_after_backward(last or not keep_weights)
+
+
+def release_weights(stages: Stages) -> None:
+    """After passes with no backward pass, which is what otherwise frees the gathered weights."""
+    for _, module in stages.named_modules():
+        if isinstance(module, FSDPModule):
+            module.reshard()

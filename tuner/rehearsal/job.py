@@ -1,0 +1,48 @@
+"""What a rehearsal knows of a job: its recipe, its config and its models' config.json."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tuner.config import Config
+from tuner.config.layout import Layout
+from tuner.core.source import ModelSource
+from tuner.models.families import architecture_of
+from tuner.models.hub import describe_model
+from tuner.rehearsal.guessing import row_tokens
+from tuner.training.teacher import about_the_teacher, teacher_config
+
+RunRecipe = Callable[[Config], None]
+
+
+@dataclass(frozen=True)
+class Job:
+    run_recipe: RunRecipe
+    cfg: Config
+    source: ModelSource
+    teacher: ModelSource | None
+    layout: Layout
+    row_tokens: int
+
+
+def job_of(run_recipe: RunRecipe, cfg: Config, layout: Layout) -> Job:
+    source, teacher = models_of(cfg)
+    return Job(run_recipe, cfg, source, teacher, layout, row_tokens(cfg, source.architecture))
+
+
+def models_of(cfg: Config) -> tuple[ModelSource, ModelSource | None]:
+    """The model, and its teacher if it has one."""
+    source = source_of(describe_model(cfg.model), cfg.model.path)
+    if cfg.teacher is None:
+        return source, None
+    with about_the_teacher():
+        return source, source_of(describe_model(teacher_config(cfg).model), cfg.teacher.path)
+
+
+def source_of(config: Mapping[str, Any], name: str) -> ModelSource:
+    """A model known by its config.json alone."""
+    architecture = architecture_of(config, name)
+    return ModelSource(
+        name=name, revision=None, folder=Path(name), config=config, generation_config={}, architecture=architecture
+    )

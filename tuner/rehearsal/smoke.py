@@ -1,0 +1,158 @@
+"""`tune run --smoke`: a few steps of the real job on the real machine, in a scratch folder."""
+
+import logging
+import shutil
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import numpy as np
+
+from tuner import _public
+from tuner.checkpoint import files
+from tuner.config import Config
+from tuner.core import ranks
+from tuner.data import Sampler
+from tuner.data.splits import Split
+from tuner.errors import Stopped, UserError
+from tuner.rehearsal.room import GIB, memory_here
+from tuner.rehearsal.settings import replaced
+from tuner.rehearsal.tables import print_table
+from tuner.training import capacity
+from tuner.training.metrics import peak_memory_gib
+from tuner.training.run import Run
+
+log = logging.getLogger("tuner")
+
+# The first step compiles and warms up. The last meets the longest rows again, with the optimizer's state in place.
+_STEPS, _ORDINARY_STEPS, _SAVED_STEP = 4, (2, 3), 3
+_STEPS_SAMPLED = 100
+_OFF = dict.fromkeys(["metric_logger", "profiler", "max_time", "early_stopping_patience"])
+
+
+def smoke_test(run_recipe: Callable[[Config], None], cfg: Config) -> None:
+    """Call it on every rank, in place of the recipe."""
+    if cfg.recipe and cfg.recipe.name == "quantize":
+        raise UserError("--smoke tries a few steps of training, and the recipe quantize has none. Leave it out.")
+    scratch = ranks.on_rank_zero(lambda: _scratch_beside(cfg))
+    log.info(f"Smoke test: {_STEPS} steps in {scratch}, which is removed afterwards.")
+    # The config keeps its length, so that the disk is checked and kernels are chosen as for the real run.
+    changes = _OFF | {"output_dir": str(scratch), "resume_from_checkpoint": "auto"}
+    try:
+        with patch.multiple(_public, Sampler=_SmokeSampler, Run=_SmokeRun):
+            run_recipe(replaced(cfg, changes, "set by --smoke"))
+    except Stopped as stop:
+        raise Stopped(stop.signal, "The smoke test was stopped. Nothing of it is kept.") from None
+    finally:
+        if ranks.rank() == 0:
+            shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _scratch_beside(cfg: Config) -> Path:
+    """On the disk that the run will write to, which all its machines share."""
+    wanted = Path(cfg.output_dir).expanduser().resolve()
+    parent = wanted if wanted.is_mount() else next(folder for folder in wanted.parents if folder.exists())
+    with files.writing(parent, UserError):
+        return Path(tempfile.mkdtemp(prefix=f"{wanted.name}.smoke-", dir=parent))
+
+
+def _row_lengths(split: Split) -> np.ndarray:
+    lengths = []
+    for selection in split.selections:
+        members, bounds = selection._layout
+        ends = np.concatenate([[0], np.cumsum(selection.corpus.sequences["length"][members], dtype=np.int64)])
+        lengths.append(np.diff(ends[bounds]))
+    return np.concatenate(lengths)
+
+
+class _SmokeSampler(Sampler):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.real_steps, self.total_steps = self.total_steps, _STEPS
+        self.lengths = {name: _row_lengths(split) for name, split in self.data.splits.items()}
+
+    def rows_of(self, step: int) -> list[int]:
+        if step in _ORDINARY_STEPS:
+            return super().rows_of((step - _ORDINARY_STEPS[0]) % self.real_steps + 1)
+        return self.longest("train")
+
+    def held_out_rows(self, name: str) -> list[Any]:
+        return [self.longest(name)]
+
+    def longest(self, name: str) -> list[int]:
+        return np.argsort(-self.lengths[name], kind="stable")[: self.rows_per_step].tolist()
+
+    def tokens_of(self, step: int) -> int:
+        return int(self.lengths["train"][self.rows_of(step)].sum())
+
+    def real_tokens(self) -> float:
+        steps = range(1, self.real_steps + 1, -(-self.real_steps // _STEPS_SAMPLED))
+        return self.real_steps * float(np.mean([self.lengths["train"][Sampler.rows_of(self, s)].sum() for s in steps]))
+
+
+class _SmokeRun(Run):
+    _sampler: _SmokeSampler
+
+    def __init__(self, cfg: Config, *args: Any, **kwargs: Any) -> None:
+        super().__init__(cfg, *args, **kwargs)
+        if not isinstance(self._sampler, _SmokeSampler):
+            raise UserError("--smoke chooses the rows through tuner.Sampler, which the recipe does not use.")
+        self._seconds: dict[str, float] = {}
+        saves = capacity.saves_periodically(cfg)
+        self._saving.due = lambda step, in_seconds=0.0: saves and step == _SAVED_STEP  # type: ignore[method-assign]
+        self._saving.export = self._timing("export")(self._saving.export)  # type: ignore[method-assign]
+
+    def __exit__(self, kind: type[BaseException] | None, *details: Any) -> None:
+        super().__exit__(kind, *details)
+        if kind is None and self.step == _STEPS:
+            peak = max(ranks.from_all_ranks(peak_memory_gib(self._engine.mesh.device)))
+            if ranks.rank() == 0:
+                self._print_report(peak)
+
+    def _validate(self) -> float:
+        with self._timing("validation"):
+            return super()._validate()
+
+    def _save(self, *, wait: bool) -> None:
+        if "save" not in self._seconds:  # one is enough, and may be a terabyte
+            with self._timing("save"):
+                super()._save(wait=wait)
+
+    @contextmanager
+    def _timing(self, name: str) -> Iterator[None]:
+        began = time.perf_counter()
+        yield
+        self._seconds[name] = time.perf_counter() - began
+
+    def _print_report(self, peak_gib: float) -> None:
+        cfg, sampler, seconds, device = self._cfg, self._sampler, self._seconds, self._engine.mesh.device.type
+        step_seconds, steps = self._history.series("step_time_s"), sampler.real_steps
+        per_token = sum(map(step_seconds.__getitem__, _ORDINARY_STEPS)) / sum(map(sampler.tokens_of, _ORDINARY_STEPS))
+        total = training = per_token * sampler.real_tokens()
+        room = f" of {memory_here(device, 1) / GIB:.1f}" if device == "cuda" else ""
+        rows = [
+            ("peak memory", f"{peak_gib:.2f}{room} GiB, on the fullest rank"),
+            ("longest row", f"{sampler.lengths['train'].max():,} tokens"),
+            ("a step", f"{training / steps:.2f} s; of the longest rows, {step_seconds[_STEPS]:.2f} s"),
+        ]
+        if "validation" in seconds:
+            lengths, every = sampler.lengths["val"], cfg.run_val_every_n_steps
+            whole = seconds["validation"] * lengths.sum() / lengths[sampler.longest("val")].sum()
+            total += whole * (1 + (-(-steps // every) if every else 1))
+            rows.append(("a validation", f"{whole:.2f} s"))
+        if "save" in seconds:
+            written = self._saving.saver.longest_seconds
+            by_clock = training / (60 * cfg.save_every_n_minutes) if cfg.save_every_n_minutes else 0
+            by_step = steps / cfg.save_every_n_steps if cfg.save_every_n_steps else 0
+            total += int(max(by_clock, by_step)) * seconds["save"] + written * cfg.save_at_end
+            rows.append(("a save", f"{written:.2f} s, holding training up for {seconds['save']:.2f} s"))
+        if "export" in seconds:
+            total += seconds["export"] * (1 + capacity.keeps_best(cfg))
+            rows.append(("the export", f"{seconds['export']:.2f} s"))
+        rows.append(("projected time", f"{timedelta(seconds=round(total))} for {steps:,} steps, after loading"))
+        print_table(["smoke test", "passed"], rows)

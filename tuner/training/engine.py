@@ -1,0 +1,161 @@
+"""One training step: forward, backward, update. The same code runs every layout."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from tuner.config.objective_checks import refuse_teacher
+from tuner.config.schema import Config
+from tuner.core import ranks
+from tuner.core.batch import Batch
+from tuner.core.feed import Feed
+from tuner.core.head import Head
+from tuner.core.mesh import Mesh
+from tuner.core.randomness import key_of
+from tuner.core.stage import Stages
+from tuner.errors import UserError
+from tuner.objectives.objective import Objective
+from tuner.parallel.context import make_feed
+from tuner.training.assembly import check_assembly
+from tuner.training.flops import peak_flops
+from tuner.training.passes import executor_for, filled, inference, speaks
+from tuner.training.schedule import lr_factor
+from tuner.training.teacher import Teacher
+from tuner.training.updates import Update, UpdateInBackward
+
+
+class Engine:
+    """Every rank makes the same calls in the same order, and gets the same numbers back."""
+
+    def __init__(
+        self,
+        stages: Stages,
+        objective: Objective,
+        optimizer: Optimizer,
+        mesh: Mesh,
+        cfg: Config,
+        *,
+        teacher: Teacher | None = None,
+    ) -> None:
+        ranks.on_every_rank(lambda: check_assembly(stages, optimizer, cfg))
+        if teacher is None:
+            refuse_teacher(cfg)
+        self.stages = stages
+        self.objective = objective
+        self.optimizer = optimizer
+        self.mesh = mesh
+        self.lr = cfg.optimizer.lr
+        self.tokens = 0  # the last step's trained tokens, on all ranks
+        self.input_tokens = 0
+        self._flops = 0
+        self._peak_flops = peak_flops(cfg, mesh)
+        self.metrics: dict[str, float] = {}  # what the objective named, in the last step
+        self.held_out_metrics: dict[str, float] = {}  # likewise, in the last `evaluate`
+        self.skipped = False  # the last step was not finite, and did not reach the weights
+        self._cfg = cfg
+        self._peak_lrs = [float(group["lr"]) for group in optimizer.param_groups]
+        self._step_key = key_of(cfg.seed, 0)
+        self._loss = 0.0
+        self._executor = executor_for(stages, cfg)
+        self._teacher_stages = teacher.stages if teacher else None
+        if teacher is not None:
+            self._executor.before_forward = teacher.read
+        self._update = (UpdateInBackward if cfg.optimizer_in_bwd else Update)(stages, optimizer, cfg.clip_grad_norm)
+
+    def begin_step(self, step: int, total_steps: int) -> None:
+        """Set the learning rate and all randomness from the step's number alone."""
+        factor = lr_factor(self._cfg.lr_scheduler, step, total_steps)
+        self.lr = self._cfg.optimizer.lr * factor
+        for group, peak in zip(self.optimizer.param_groups, self._peak_lrs, strict=True):
+            if isinstance(group["lr"], Tensor):  # compiled optimizers keep it in one
+                group["lr"].fill_(peak * factor)
+            else:
+                group["lr"] = peak * factor
+        self._step_key = key_of(self._cfg.seed, step)
+        torch.manual_seed(self._step_key)
+
+    def forward_backward(self, micro_batches: Sequence[Batch]) -> float:
+        """Compute the whole step's gradient from this rank's micro-batches, and return the step's loss."""
+        self.optimizer.zero_grad()
+        counts, sums = self._run(micro_batches)
+        self._update.after_backward()
+        self.tokens, self.input_tokens, self._flops = counts["targets"], counts["inputs"], counts["flops"]
+        self.metrics = {name: total / (counts["divisor"] or 1) for name, total in sums.items()}
+        self._loss = self.metrics.pop("loss")
+        return self._loss
+
+    def update_weights(self) -> float:
+        """Clip, and step the optimizer unless something is not finite. Returns the norm before clipping."""
+        norm = self._update.finish(loss_is_finite=math.isfinite(self._loss))
+        self.skipped = not (math.isfinite(norm) and math.isfinite(self._loss))
+        return norm
+
+    def evaluate(self, rounds: Iterable[Sequence[Batch]]) -> float:
+        """The mean loss over all ranks' batches, without dropout. Every rank brings as many rounds."""
+        totals, count = {"loss": 0.0}, 0
+        with inference(self.stages):
+            for micro_batches in rounds:
+                counts, sums = self._run(micro_batches)
+                _add(totals, sums)
+                count += counts["divisor"]
+        self.held_out_metrics = {name: total / count if count else math.nan for name, total in totals.items()}
+        return self.held_out_metrics.pop("loss")
+
+    def _utilisation(self, seconds: float) -> dict[str, float]:
+        """Of the last step, for its line of metrics."""
+        rate = self._flops / seconds / self.mesh.layout.world_size
+        return {"tflops_per_gpu": rate / 1e12} | ({"mfu": rate / self._peak_flops} if self._peak_flops else {})
+
+    def _run(self, micro_batches: Sequence[Batch]) -> tuple[Counter[str], dict[str, float]]:
+        """The counts and the named sums of these micro-batches and all other ranks'."""
+        mesh, speaking = self.mesh, speaks(self.stages)
+        own = Counter(
+            divisor=sum(self.objective.count(batch) for batch in micro_batches),
+            targets=sum(batch.target_count for batch in micro_batches),
+            inputs=sum(len(batch.tokens) for batch in micro_batches),
+            flops=sum(map(self.stages.work.of, micro_batches)),
+        )
+        reports = ranks.from_all_ranks((mesh.dp_rank, speaking, own, [batch.row_ids for batch in micro_batches]))
+        _check_same_rows([(dp_rank, rows) for dp_rank, _, _, rows in reports])
+        counts = sum((counted for _, speaker, counted, _ in reports if speaker), Counter[str]())
+
+        batches = filled(micro_batches, self._executor, max(len(rows) for *_, rows in reports))
+        sums: dict[str, Tensor] = {}
+        self._executor.before_last_backward = lambda: self._update.before_last_backward(sums["loss"], len(batches))
+        self._executor.run([self._feed(batch, 1 / (counts["divisor"] or 1), sums) for batch in batches])
+
+        totals: dict[str, float] = {}
+        for report in ranks.from_all_ranks({name: total.item() for name, total in sums.items()} if speaking else {}):
+            _add(totals, report)
+        return counts, totals
+
+    def _feed(self, batch: Batch, scale: float, sums: dict[str, Tensor]) -> Feed:
+        def score(head: Head) -> Tensor:
+            # An objective need not cope with no targets; the head still gives every weight its zero gradient.
+            result = self.objective.loss_sum(head, batch) if batch.target_count else head.nll_sum()
+            loss, named = result if isinstance(result, tuple) else (result, {})
+            for name, value in {**named, "loss": loss}.items():
+                sums[name] = sums.get(name, 0.0) + torch.as_tensor(value).detach().double()
+            return loss.float() * scale
+
+        feed = make_feed(batch, self.mesh)
+        feed.score, feed.loss_scale, feed.step_key = score, scale, self._step_key
+        return feed
+
+
+def _add(totals: dict[str, float], sums: dict[str, float]) -> None:
+    for name, total in sums.items():
+        totals[name] = totals.get(name, 0.0) + total
+
+
+def _check_same_rows(reports: list[tuple[int, list[tuple[int, ...]]]]) -> None:
+    first: dict[int, list[tuple[int, ...]]] = {}
+    if any(first.setdefault(dp_rank, rows) != rows for dp_rank, rows in reports):
+        raise UserError(
+            "The ranks of one TP, CP or pipeline group were given different rows.\n"
+            "Build the sampler with dp_rank=mesh.dp_rank and dp_size=mesh.dp_size, not the global rank and size."
+        )

@@ -1,0 +1,53 @@
+"""Reasons to stop at the end of a step: a signal, or the approach of `max_time`."""
+
+import os
+import signal
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from types import FrameType
+
+import psutil
+
+from tuner.core import ranks
+
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1)
+OUT_OF_TIME = signal.SIGALRM  # never sent; it gives `max_time` an exit status of its own
+
+_SLOW_DISK = 100e6  # bytes a second for each rank, assumed until a save has been timed
+_MARGIN = 1.5
+
+
+class StopRequest:
+    """This rank's own reason to stop. The run has the ranks agree."""
+
+    def __init__(self, max_seconds: float | None, checkpoint_bytes: int) -> None:
+        self._received = 0
+        self._max_seconds = max_seconds
+        self._launched = time.monotonic() - (time.time() - psutil.Process().create_time())
+        self._guessed_save_seconds = checkpoint_bytes / ranks.world_size() / _SLOW_DISK
+
+    @contextmanager
+    def listening(self) -> Iterator[None]:
+        ignored = {signal.SIGHUP} if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else set()  # under nohup
+        before = {number: signal.signal(number, self._note) for number in STOP_SIGNALS if number not in ignored}
+        try:
+            yield
+        finally:
+            if not self._received:  # otherwise a repeat of the signal must not cut the way out short
+                for number, handler in before.items():
+                    signal.signal(number, handler)
+
+    def reason(self, step_seconds: float, save_seconds: float) -> int:
+        """A signal's number, or 0. Time is up when another step and a save might not fit."""
+        if self._received or self._max_seconds is None:
+            return self._received
+        reserve = _MARGIN * (step_seconds + (save_seconds or self._guessed_save_seconds))
+        return OUT_OF_TIME if time.monotonic() - self._launched + reserve >= self._max_seconds else 0
+
+    def _note(self, number: int, frame: FrameType | None) -> None:
+        if not self._received and ranks.rank() == 0:
+            # Not through logging, which may be what was interrupted. The terminal may be gone, too.
+            with suppress(OSError):
+                os.write(2, f"\n{signal.Signals(number).name}: saving at the end of this step.\n".encode())
+        self._received = self._received or number

@@ -1,0 +1,187 @@
+"""The teacher of a distillation: a second, frozen list of stages on the student's mesh."""
+
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+
+import tokenizers
+import torch
+from torch import Tensor
+
+from tuner.config.layout import Layout
+from tuner.config.objective_checks import require_teacher
+from tuner.config.schema import Config
+from tuner.config.schema.data import TokenizerConfig
+from tuner.config.schema.training import ModelConfig
+from tuner.core import ranks
+from tuner.core.architecture import Architecture
+from tuner.core.batch import Batch
+from tuner.core.head import Head
+from tuner.core.mesh import Mesh
+from tuner.core.source import ModelSource
+from tuner.core.stage import Stages
+from tuner.data import Data
+from tuner.data.notes import excerpt
+from tuner.data.tokenizer import Tokenizer
+from tuner.data.vocabulary import differing_ids, first_in_use
+from tuner.errors import UserError
+from tuner.models.hub import find_model
+from tuner.parallel.compiling import apply_compile
+from tuner.parallel.context import apply_context_parallel
+from tuner.parallel.fsdp import apply_fsdp
+from tuner.parallel.tensor import apply_tensor_parallel
+from tuner.training.assembly import build_meta_model, check_tp_plan, load_weights, split_pipeline
+from tuner.training.passes import executor_for, read_heads
+
+log = logging.getLogger("tuner")
+
+
+@dataclass(frozen=True, kw_only=True)
+class TeacherSource(ModelSource):
+    """A teacher that suits the student and the layout, before any weight is read."""
+
+    tp_plan: Mapping[str, str]
+    width: int  # both models have logits for the ids below this
+    unshared: Sequence[int] = ()  # of those, the ones that mean different tokens; no row holds any
+    trained_share: float = 1.0
+
+
+class Teacher:
+    """It keeps the last hidden states of the micro-batches in progress, and makes logits of a few at a time."""
+
+    def __init__(self, stages: Stages, source: TeacherSource, cfg: Config) -> None:
+        self.stages = stages
+        self._executor = executor_for(stages, cfg)
+        self._heads: dict[int, tuple[Batch, Head]] = {}
+        self._shared: slice | Tensor = slice(source.width)
+        if source.unshared:
+            self._shared = torch.tensor(sorted({*range(source.width)} - {*source.unshared}), device=stages.mesh.device)
+
+    def read(self, batches: Sequence[Batch]) -> None:
+        """The engine calls this before the student's forward pass."""
+        self._heads.clear()
+        # Its head stays gathered afterwards, as FSDP leaves a stage's own weights until a backward pass.
+        scored = read_heads(self.stages, self._executor, batches, lambda head: head)
+        self._heads.update((id(batch), (batch, head)) for batch, head in scored)
+
+    def logits(self, batch: Batch, index: Tensor) -> Tensor:
+        """The teacher's logits of the shared tokens, for the targets that `Head.map_logits` has named."""
+        if id(batch) not in self._heads:
+            raise UserError("The recipe's loss uses a teacher that the engine does not run. Pass it teacher=teacher.")
+        return self.shared(self._heads[id(batch)][1]._frozen_logits(index))
+
+    def shared(self, logits: Tensor) -> Tensor:
+        """Of either model's logits, those of the tokens that both have."""
+        return logits[:, self._shared]
+
+
+def find_teacher(cfg: Config, data: Data, layout: Layout) -> TeacherSource:
+    """Find `teacher.path`, and check that it reads the rows' tokens and suits the layout. Call it on all ranks."""
+    own = teacher_config(cfg)
+    with about_the_teacher():
+        source = find_model(own.model)
+    tp_plan = check_teacher_plan(cfg, source.architecture, layout)
+    unshared = ranks.on_rank_zero(lambda: _check_tokens(cfg, source, data))
+    width = min(source.architecture.vocab_size, max(data.architecture.vocab_size, data.vocab_size))
+    longest = max(int(corpus.sequences["length"].max()) for corpus in data.corpora)
+    if longest > (limit := source.architecture.max_positions):
+        log.warning(f"Rows have up to {longest:,} tokens, but the teacher was made for {limit:,}.")
+    return TeacherSource(
+        **vars(source),
+        tp_plan=tp_plan,
+        width=width,
+        unshared=[index for index in unshared if index < width],
+        trained_share=data.trained_share,
+    )
+
+
+def load_teacher(source: TeacherSource, mesh: Mesh, cfg: Config) -> Teacher:
+    """Build, shard and load the teacher, in the forward pass's precision."""
+    log.info(f"Loading the teacher, {source.name}.")
+    with about_the_teacher():
+        stages = teacher_stages(source, mesh, cfg)
+        load_weights(stages, source, mesh)
+    return Teacher(stages, source, cfg)
+
+
+def teacher_stages(source: TeacherSource, mesh: Mesh, cfg: Config) -> Stages:
+    """Sharded, and still on the meta device."""
+    stages = split_pipeline(build_meta_model(source), mesh, source.trained_share)
+    for stage in stages:
+        stage.requires_grad_(False).eval()
+        for parameter in stage.parameters():
+            parameter.data = parameter.data.to(mesh.compute_dtype)
+    apply_tensor_parallel(stages, mesh, source.tp_plan)
+    apply_context_parallel(stages, mesh)
+    apply_compile(stages, cfg)
+    apply_fsdp(stages, mesh, cfg)
+    return stages
+
+
+def check_teacher_plan(cfg: Config, architecture: Architecture, layout: Layout) -> Mapping[str, str]:
+    """Always `auto`: the config's plan names the student's modules."""
+    try:
+        return check_tp_plan(teacher_config(cfg), architecture, layout)
+    except UserError as error:
+        raise UserError(f"{cfg.describe('teacher.path')}, and the teacher shares the layout.\n{error}") from None
+
+
+def teacher_config(cfg: Config) -> Config:
+    """The config with the teacher as its model."""
+    require_teacher(cfg)
+    assert cfg.teacher is not None
+    origins = {key.replace("teacher.", "model."): at for key, at in cfg.origins.items() if key.startswith("teacher.")}
+    model = ModelConfig(path=cfg.teacher.path, revision=cfg.teacher.revision)
+    return replace(
+        cfg, model=model, tokenizer=TokenizerConfig(), tensor_parallel_plan="auto", origins=cfg.origins | origins
+    )
+
+
+@contextmanager
+def about_the_teacher() -> Iterator[None]:
+    """The code that finds and loads a model names the student's keys."""
+    try:
+        yield
+    except UserError as error:
+        message = str(error).replace("model.path", "teacher.path").replace("model.revision", "teacher.revision")
+        raise UserError(message) from None
+
+
+def _check_tokens(cfg: Config, source: ModelSource, data: Data) -> list[int]:
+    """The ids that the two models do not share. Releases of one family often differ in a few special tokens."""
+    opening = cfg.describe("teacher.path")
+    ours = theirs = tokenizers.Tokenizer.from_buffer(data.tokenizer_files.files["tokenizer.json"])
+    if (source.folder / "tokenizer.json").exists():
+        with about_the_teacher():
+            theirs = Tokenizer(teacher_config(cfg), source).backend
+    elif cfg.tokenizer.path:
+        log.warning(f"{opening}, which has no tokenizer.json, so it is taken to read the tokens of tokenizer.path.")
+    else:
+        raise UserError(
+            f"{opening}, which has no tokenizer.json, so its tokens cannot be checked against the model's.\n"
+            "Copy its tokenizer's files into that folder, or name the tokenizer of both in tokenizer.path."
+        )
+
+    def contrast(index: int) -> str:
+        student, teacher = (excerpt(token) if (token := each.id_to_token(index)) else "none" for each in (ours, theirs))
+        return f"token {index} is {student} to the model, and {teacher} to the teacher"
+
+    ordinary, added = differing_ids(ours, theirs)
+    if ordinary:
+        raise UserError(
+            f"{opening}, whose tokenizer has other tokens than the model's: {len(ordinary):,} differ; "
+            f"{contrast(ordinary[0])}.\nChoose a teacher with the same tokenizer, such as a larger model of its family."
+        )
+    if (used := first_in_use(added, data.corpora)) is not None:
+        raise UserError(
+            f"{opening}, whose tokenizer lacks a token that the rows use: {contrast(used)}.\n"
+            "Use a chat template and tokenizer.add_tokens that both know, or a teacher that was trained with it."
+        )
+    rows = source.architecture.vocab_size
+    if (used := first_in_use(list(range(rows, data.vocab_size)), data.corpora)) is not None:
+        raise UserError(
+            f"{opening}, which has embeddings for {rows:,} tokens, but the rows use token {used}.\n"
+            "Choose a teacher that was trained with the model's tokens."
+        )
+    return added

@@ -1,0 +1,56 @@
+"""Changes to how a model's projections hold and multiply their weights. They fill slots, and never wrap or rename."""
+
+import logging
+from collections.abc import Collection, Mapping
+
+from tuner.config.schema import Config
+from tuner.core.projection import Projection
+from tuner.core.stage import Stage
+from tuner.errors import UserError
+from tuner.transforms.adapting import adapt
+from tuner.transforms.float8 import Float8
+from tuner.transforms.lora import Lora
+
+log = logging.getLogger("tuner")
+
+
+def transforms_wanted(cfg: Config) -> str:
+    """The first setting that asks for a transform, described; empty if none does."""
+    return next((cfg.describe(key) for key in ("lora", "qat", "enable_fp8_training") if getattr(cfg, key)), "")
+
+
+def linears_of(model: Stage) -> dict[str, Projection]:
+    """All but the head."""
+    return {name: m for name, m in model.named_modules() if isinstance(m, Projection) and m.style != "vocab"}
+
+
+def apply_transforms(model: Stage, cfg: Config, new_tokens: Collection[int] = ()) -> None:
+    """Apply the transforms that the config turns on, to the whole model on the meta device."""
+    if model.provenance.transformed:
+        raise UserError("The recipe calls tuner.apply_transforms twice. Remove one call.")
+    model.provenance.transformed = True
+    linears, kind = linears_of(model), Lora
+    if cfg.enable_fp8_training:
+        for linear in linears.values():
+            linear.use_format(Float8())
+    if cfg.qat:
+        from tuner.transforms.qat import FakeQuantized, RoundedLora  # torchao is slow to import
+
+        check_groups(cfg, linears)
+        kind = RoundedLora
+        for linear in linears.values():
+            linear.use_format(FakeQuantized(cfg.quantization))
+    if cfg.lora:
+        adapt(model, cfg, linears, new_tokens, kind)
+
+
+def check_groups(cfg: Config, linears: Mapping[str, Projection]) -> None:
+    from tuner.transforms.qat import group_of
+
+    size = cfg.quantization.group_size
+    if uneven := next((name for name, linear in linears.items() if linear.in_features % size), None):
+        features = linears[uneven].in_features
+        log.warning(
+            f"qat.group_size is {size}, which does not divide the {features} inputs of {uneven}. Such layers get the "
+            f"largest groups that divide both: here, {group_of(cfg.quantization, features)}."
+        )

@@ -1,0 +1,64 @@
+"""The layers that `lora.targets` names, as peft knows them."""
+
+import logging
+from collections.abc import Collection, Mapping
+from fnmatch import fnmatchcase
+
+from tuner.config.schema import Config
+from tuner.config.schema.transforms import ALL_LINEARS, LoraConfig
+from tuner.core.architecture import Architecture
+from tuner.core.stage import Stage
+from tuner.errors import UserError, did_you_mean
+
+log = logging.getLogger("tuner")
+_FUSED = {"q_proj": "qkv_proj", "k_proj": "qkv_proj", "v_proj": "qkv_proj"}
+_FUSED |= {"gate_proj": "gate_up_proj", "up_proj": "gate_up_proj"}
+
+
+def peft_name(model: Stage, name: str) -> str:
+    """A module's name in the model that AutoModelForCausalLM loads. For Gemma, that includes any vision tower."""
+    config = model.provenance.config
+    if config.get("text_config") and config["model_type"].startswith("gemma") and name.startswith("model."):
+        name = name.replace("model.", "model.language_model.", 1)
+    parent, dot, last = name.rpartition(".")
+    return parent + dot + _FUSED.get(last, last) if model.provenance.source.architecture.fused_weights else name
+
+
+def targeted(cfg: Config, model: Stage, linears: Collection[str]) -> dict[str, list[str]]:
+    """Each targeted layer, with its projections. Every target must match, whether or not another does."""
+    assert cfg.lora is not None
+    layers: dict[str, list[str]] = {}
+    for name in linears:
+        layers.setdefault(peft_name(model, name), []).append(name)
+    found: set[str] = set()
+    for target in cfg.lora.targets:
+        names = {name for name in (*layers, *linears) if target == ALL_LINEARS or _ends_with(name, target)}
+        if not names:
+            endings = list(dict.fromkeys(name.rpartition(".")[2] for name in layers))
+            raise UserError(
+                f"{cfg.describe('lora.targets')}, but {target} matches no linear layer in the model's blocks."
+                f"{did_you_mean(target, [*endings, ALL_LINEARS, *layers])}\nChoose among {', '.join(endings)}."
+            )
+        found |= names
+    chosen = {layer: parts for layer, parts in layers.items() if found & {layer, *parts}}
+    if widened := [layer for layer, parts in chosen.items() if layer not in found and not found >= set(parts)]:
+        log.warning(f"{cfg.describe('lora.targets')}, but {widened[0]} is one matrix, so all of it is adapted.")
+    return chosen
+
+
+def peft_targets(model: Stage, layers: Mapping[str, list[str]]) -> list[str]:
+    """Last names alone where they match nothing else, and whole names otherwise."""
+    endings = {layer.rpartition(".")[2] for layer in layers}
+    names = {peft_name(model, name) for name, _ in model.named_modules()}
+    exact = {name for name in names if name.rpartition(".")[2] in endings} == layers.keys()
+    return sorted(endings) if exact and not model.provenance.config.get("text_config") else list(layers)
+
+
+def adapter_parameters(lora: LoraConfig, a: Architecture) -> int:
+    """With every linear layer a target: enough to size the disk before there is a model."""
+    attention = 4 * a.hidden_size + 2 * (a.heads + a.kv_heads) * a.head_dim
+    return (lora.rank + lora.use_dora) * a.layers * (attention + 3 * (a.hidden_size + a.mlp_width))
+
+
+def _ends_with(name: str, target: str) -> bool:
+    return fnmatchcase(f".{name}", f"*.{target}")
