@@ -1,0 +1,245 @@
+"""Finding and downloading models, against a hub of our own on loopback."""
+
+import hashlib
+import json
+import os
+import shutil
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from types import SimpleNamespace
+from urllib.parse import urlsplit
+
+import pytest
+from huggingface_hub import constants, hf_api
+
+from tests.support.command import free_port
+from tests.support.tiny import make_model
+from tuner.cli.main import main
+from tuner.config.schema.training import ModelConfig
+from tuner.errors import UserError
+from tuner.models import hub_client
+from tuner.models.hub import describe_model, fetch_weights, find_model, weights_digest
+
+COMMIT = "a" * 40
+TOKEN = "let-me-in"
+
+
+class Hub(BaseHTTPRequestHandler):
+    """Serves the same files as acme/open and acme/gated."""
+
+    def do_GET(self):
+        parts = urlsplit(self.path).path.removeprefix("/api/models").strip("/").split("/", 4)
+        name, revision, file = "/".join(parts[:2]), (parts[3:4] or ["main"])[0], "".join(parts[4:])
+        files = self.server.files
+        if name not in ("acme/open", "acme/gated"):
+            return self.answer(401, {"X-Error-Code": "RepoNotFound"})
+        if revision not in ("main", COMMIT):
+            return self.answer(404, {"X-Error-Code": "RevisionNotFound"})
+        if self.path.startswith("/api"):
+            listing = {"id": name, "sha": COMMIT, "siblings": [{"rfilename": file} for file in files]}
+            return self.answer(200, {}, json.dumps(listing).encode())
+        if name == "acme/gated" and self.headers["Authorization"] != f"Bearer {TOKEN}":
+            return self.answer(401, {"X-Error-Code": "GatedRepo"})
+        if file not in files:
+            return self.answer(404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": COMMIT})
+        content = files[file]
+        large = file.endswith(".safetensors")
+        etag = hashlib.sha256(content) if large else hashlib.sha1(b"blob %d\0" % len(content) + content)
+        if self.command == "GET":
+            self.server.fetched.append(file)
+        return self.answer(200, {"ETag": f'"{etag.hexdigest()}"', "X-Repo-Commit": COMMIT}, content)
+
+    do_HEAD = do_GET
+
+    def answer(self, status, headers, content=b""):
+        self.send_response(status)
+        for name, value in (headers | {"Content-Length": len(content)}).items():
+            self.send_header(name, value)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(content)
+
+    def log_message(self, *arguments):
+        pass
+
+
+@pytest.fixture(scope="module")
+def sharded(tmp_path_factory):
+    return make_model(tmp_path_factory.mktemp("sharded"), shard_size="80KB")
+
+
+@pytest.fixture
+def hub(sharded, tmp_path, monkeypatch):
+    server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
+    server.files = {file.name: file.read_bytes() for file in sharded.iterdir()}
+    server.files |= {"original/consolidated.pth": b"x", "consolidated.safetensors": b"x", "LICENSE": b"free"}
+    server.fetched = []
+    threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+    point_at(monkeypatch, server.server_port)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+    monkeypatch.chdir(tmp_path)
+    hub_client.remote_file.cache_clear()
+    yield server
+    server.shutdown()
+    server.server_close()
+
+
+def point_at(monkeypatch, port):
+    endpoint = f"http://127.0.0.1:{port}"
+    monkeypatch.setattr(constants, "ENDPOINT", endpoint)
+    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", endpoint + "/{repo_id}/resolve/{revision}/{filename}")
+    monkeypatch.setattr(hf_api.api, "endpoint", endpoint)
+
+
+def find(path, revision=None):
+    return find_model(ModelConfig(path=str(path), revision=revision))
+
+
+def shards(folder):
+    return sorted(file.name for file in folder.glob("model-*.safetensors"))
+
+
+def test_only_what_is_needed_is_fetched_and_only_once(hub, sharded):
+    source = find("acme/open")
+    assert (source.revision, source.architecture.layers) == (COMMIT, 3)
+    digest = weights_digest(source)
+    assert sorted(hub.fetched) == sorted(file.name for file in sharded.glob("*.json"))
+
+    assert [file.name for file in fetch_weights(source)] == shards(sharded)
+    assert len(shards(sharded)) > 1
+    fetch_weights(find("acme/open"))
+    assert sorted(hub.fetched) == sorted(file.name for file in sharded.iterdir())
+    assert digest == weights_digest(source) == weights_digest(find(sharded))
+
+
+def test_the_digest_follows_content(sharded, tmp_path):
+    copy = shutil.copytree(sharded, tmp_path / "copy")
+    assert weights_digest(find(copy)) == weights_digest(find(sharded))
+    file = copy / shards(copy)[-1]
+    file.write_bytes(file.read_bytes()[:-4] + b"1234")
+    assert weights_digest(find(copy)) != weights_digest(find(sharded))
+
+
+def test_without_a_network_the_cache_serves(hub, monkeypatch, caplog):
+    digest = weights_digest(source := find("acme/open"))
+    fetch_weights(source)
+    point_at(monkeypatch, free_port())
+    assert weights_digest(find("acme/open")) == digest
+    assert "the copy in the cache is used" in caplog.text
+    with pytest.raises(UserError, match=r"cannot be reached .*\n.*tune download acme/gated"):
+        find("acme/gated")
+
+
+@pytest.mark.parametrize(
+    ("path", "revision", "expected"),
+    [
+        ("acme/gated", None, "Accept its licence at https://huggingface.co/acme/gated, then log in"),
+        ("acme/opne", None, "neither a folder here nor a model that the hub lets you read"),
+        ("acme/open", "v9", "has no revision v9"),
+        ("models/frist", None, "Did you mean models/first?"),
+        ("./nowhere", None, "no such folder"),
+        ("models", None, "Did you mean .*models/first?"),
+        ("models/first/config.json", None, "which is a file"),
+        ("models/first", "v1", "Set model.revision=null"),
+    ],
+)
+def test_a_model_that_cannot_be_had_says_how(hub, sharded, path, revision, expected):
+    shutil.copytree(sharded, "models/first")
+    with pytest.raises(UserError, match=expected):
+        find(path, revision)
+
+
+def test_weights_that_will_not_fit_or_are_missing_are_refused_first(hub, monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=50_000))
+    with pytest.raises(UserError, match=r"acme/open needs .* free"):
+        find("acme/open")
+    assert not any(file.endswith(".safetensors") for file in hub.fetched)
+    hub.files = {"config.json": hub.files["config.json"], "model.gguf": b"x"}
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", "another_cache")
+    with pytest.raises(UserError, match="no safetensors weights"):
+        find("acme/open")
+
+
+def test_a_broken_folder_is_named(sharded, tmp_path):
+    copy = shutil.copytree(sharded, tmp_path / "copy")
+    file = copy / shards(copy)[0]
+    file.write_text("version https://git-lfs.github.com/spec/v1\n")
+    with pytest.raises(UserError, match="git lfs pull"):
+        fetch_weights(find(copy))
+    file.unlink()
+    with pytest.raises(UserError, match=f"{file.name} is missing"):
+        weights_digest(find(copy))
+    (copy / "config.json").write_text('{"a": 1,}')
+    with pytest.raises(UserError, match=r"config\.json is not valid JSON: .* line 1"):
+        find(copy)
+
+
+def test_a_description_takes_the_config_alone(hub):
+    assert describe_model(ModelConfig(path="meta-llama/Llama-3.3-70B-Instruct"))["num_hidden_layers"] == 80
+    assert describe_model(ModelConfig(path="acme/open"))["num_hidden_layers"] == 3
+    assert hub.fetched == ["config.json"]
+
+
+def test_download_makes_a_folder_and_replaces_nothing(hub, sharded, capsys):
+    command = ["download", "acme/gated", "--output-dir", "model", "--hf-token", TOKEN]
+    assert main(command[:-2]) == 2
+    assert main([*command, "--ignore-patterns", "*.safetensors,LICENSE"]) == 0
+    assert not shards(Path("model"))
+    assert main(command) == 0
+    assert {file.name for file in Path("model").glob("[!.]*")} == {"LICENSE", *(f.name for f in sharded.iterdir())}
+    assert weights_digest(find("model")) == weights_digest(find(sharded))
+
+    Path("model/LICENSE").write_text("mine")
+    assert main(command) == 2
+    assert "model/LICENSE already exists" in capsys.readouterr().err
+    assert Path("model/LICENSE").read_text() == "mine"
+
+
+@pytest.mark.parametrize(
+    ("there", "said"),
+    [
+        ("config.json", "already holds config.json"),
+        ("model.safetensors", "already holds model.safetensors"),  # the download's weights have other names
+        ("a link", "is a link to another folder"),
+        ("a file", "cannot be written"),
+        ("another user's", "belongs to another user"),
+    ],
+)
+def test_download_links_into_no_folder_but_its_own(hub, monkeypatch, capsys, there, said):
+    monkeypatch.setattr("tuner.compat.stock.DOWNLOADS", Path("downloads").absolute())
+    folder = Path("downloads/open")
+    Path("downloads/mine").mkdir(parents=True)
+    if there == "a link":
+        folder.symlink_to("mine")
+    elif there == "a file":
+        folder.write_text("mine")
+    elif there == "another user's":
+        folder.mkdir()
+        monkeypatch.setattr(os, "geteuid", lambda: folder.stat().st_uid + 1)
+    else:
+        folder.mkdir()
+        (folder / there).write_text("mine")
+
+    def contents():
+        return {path: path.is_file() and path.read_bytes() for path in Path("downloads").rglob("*")}
+
+    before = contents()
+    assert main(["download", "acme/open"]) == 0
+    out, err = capsys.readouterr()
+    assert said in err and f"checkpointer.checkpoint_dir={out.strip()}" in err
+    assert contents() == before
+
+
+def test_download_fills_the_cache_for_offline_runs(hub, sharded, monkeypatch, capsys):
+    monkeypatch.setattr("tuner.compat.stock.DOWNLOADS", Path("downloads").absolute())
+    assert main(["download", "acme/open", "--ignore-patterns", "*.safetensors"]) == 0
+    capsys.readouterr()
+    assert main(["download", "acme/open", "--source", "huggingface"]) == 0
+    assert weights_digest(find("downloads/open")) == weights_digest(find(sharded))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    source = find("acme/open")
+    assert capsys.readouterr().out == f"{source.folder}\n"
+    assert [file.name for file in fetch_weights(source)] == shards(sharded)

@@ -1,0 +1,59 @@
+import gc
+import os
+import sys
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests.support.tiny import make_chats, make_model
+
+# Tiny models gain nothing from threads, and idle ones spin on cores that other tests' ranks need.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    suppress_health_check=[HealthCheck.too_slow],  # a busy machine is no fault
+    max_examples=40,
+    database=None,
+)
+settings.load_profile("seeded")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """What the test files import lasts, and each search of it for garbage would take half a second."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_cache(tmp_path_factory):
+    os.environ["TUNE_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(autouse=True)
+def _forget_users_modules(tmp_path_factory):
+    """A module that a test wrote, imported or not, would stand in for the next test's module of the same name."""
+    known, scratch = set(sys.modules), str(tmp_path_factory.getbasetemp())
+    yield
+    sys.path[:] = [folder for folder in sys.path if not folder.startswith(scratch)]
+    for name in sys.modules.keys() - known:
+        if str(getattr(sys.modules[name], "__dict__", {}).get("__file__")).startswith(scratch):
+            del sys.modules[name]
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    """Tied, with heads, MLP width and vocabulary that neither 2 nor 3 divides. Read-only."""
+    return make_model(tmp_path_factory.mktemp("tiny_model"))
+
+
+@pytest.fixture(scope="session")
+def chats(tmp_path_factory):
+    """24 conversations. Read-only."""
+    return make_chats(tmp_path_factory.mktemp("chats") / "chats.jsonl")

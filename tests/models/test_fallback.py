@@ -1,0 +1,167 @@
+"""Models that train through transformers, against a plain transformers loop."""
+
+from dataclasses import replace
+from functools import cache
+
+import pytest
+import torch
+
+from tests.models import zoo
+from tests.support.parity import (
+    assert_same_tensors,
+    assert_same_training,
+    config_for,
+    make_steps,
+    our_training,
+    plain_training,
+    with_engine,
+)
+from tests.support.ranks import run_ranks
+from tuner.config.layout import check_layout
+from tuner.core.batch import Batch, Segment
+from tuner.errors import UserError
+from tuner.models.hub import find_model
+from tuner.parallel.context import make_feed
+from tuner.training.assembly import check_tp_plan
+
+STEPS = make_steps(sizes=(3, 1))  # ranks get different numbers of rows, and then one gets none
+FSDP, DDP, RECOMPUTE = (
+    "data_parallel_shard_dim=2",
+    "data_parallel_replicate_dim=2",
+    "enable_activation_checkpointing=true",
+)
+MAIN = ["qwen3.5-vision", "gemma4-vision", "qwen3-moe", "gpt-oss", "gpt2"]
+CASES = [*((name, FSDP) for name in MAIN), ("gemma4-vision", f"{FSDP} {RECOMPUTE}"), ("qwen3-moe", DDP), ("phi2", FSDP)]
+EXPORTED = ["qwen3.5-vision", "gemma4-vision", "qwen3-moe"]
+LORA = "lora.rank=2 lora.dropout=0.2"
+MIXED = ["gemma4-vision", "gpt-oss"]
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    dropping = {"dropping": ("gpt2", zoo.GPT2)}  # GPT-2 drops a tenth of its values by default
+    return zoo.folders_of(zoo.FALLBACK | dropping, tmp_path_factory)
+
+
+@pytest.fixture(scope="module")
+def oracle(folder):
+    return cache(lambda name: zoo.in_our_names(plain_training(folder(name), STEPS, change=zoo.text_only), folder(name)))
+
+
+@pytest.fixture(scope="module")
+def on_two_ranks(folder, tmp_path_factory):
+    exports = tmp_path_factory.mktemp("exports")
+    jobs = {(name, settings): (folder(name), settings, STEPS) for name, settings in CASES}
+    jobs |= {name: (folder(name), FSDP, STEPS, exports / name) for name in EXPORTED}
+    jobs |= {("mixed", name): (folder(name), f"{FSDP} dtype=mixed", STEPS) for name in MIXED}
+    jobs["dropping"] = (folder("dropping"), f"{FSDP} {RECOMPUTE}", STEPS)
+    jobs["lora"] = (folder("gemma4-vision"), f"{FSDP} {RECOMPUTE} {LORA}", STEPS)
+    return dict(zip(jobs, run_ranks(2, zoo.run_jobs, list(jobs.values()))[0], strict=True)) | {"exports": exports}
+
+
+@pytest.mark.parametrize("name", ["phi2", "granite", "bloom"])
+def test_one_process(name, folder, oracle):
+    assert_same_training(our_training(folder(name), "", STEPS), oracle(name))
+
+
+@pytest.mark.parametrize(("name", "settings"), CASES)
+def test_two_ranks(name, settings, on_two_ranks, oracle):
+    assert_same_training(on_two_ranks[name, settings], oracle(name))
+
+
+@pytest.mark.parametrize("name", MIXED)
+def test_mixed_precision(name, on_two_ranks, oracle):
+    losses = [step.loss for step in on_two_ranks["mixed", name].steps]
+    assert losses == pytest.approx([step.loss for step in oracle(name).steps], rel=0.01)
+
+
+@pytest.mark.parametrize("name", EXPORTED)
+def test_export(name, on_two_ranks, folder, oracle):
+    zoo.assert_export_is(on_two_ranks["exports"] / name, folder(name), oracle(name))
+
+
+def test_dropout_is_the_same_on_two_ranks(on_two_ranks, folder, oracle):
+    alone = our_training(folder("dropping"), "", STEPS)
+    assert abs(alone.steps[0].loss - oracle("gpt2").steps[0].loss) > 1e-4
+    assert_same_training(on_two_ranks["dropping"], alone)
+
+
+def test_lora_is_the_same_on_two_ranks(on_two_ranks, folder):
+    assert_same_training(on_two_ranks["lora"], our_training(folder("gemma4-vision"), LORA, STEPS))
+
+
+@pytest.mark.parametrize("name", ["gpt2", "qwen3.5-vision"])
+def test_lora_gradients_follow_from_the_full_ones(name, folder, oracle):
+    """While b is zero, its gradient is scale * the weight's gradient @ a.T, and a's is zero."""
+    ours = our_training(folder(name), "lora.rank=2 lora.alpha=6 optimizer.weight_decay=0", STEPS[:1])
+    full = oracle(name).steps[0].gradients
+    expected = {
+        key: 3 * full[key.replace("adapter.b", "weight")] @ ours.weights[key.replace("adapter.b", "adapter.a")].T
+        for key in ours.weights
+        if key.endswith("adapter.b")
+    }
+    assert len(expected) >= 8
+    assert_same_tensors({key: ours.steps[0].gradients[key] for key in expected}, expected, 1e-4, "gradient")
+
+
+def test_a_shared_prefix_reaches_recurrent_layers(folder):
+    tokens, none = torch.arange(10, 22), torch.zeros(8, dtype=torch.int64)
+    batch = replace(
+        Batch.from_rows([]),
+        tokens=tokens,
+        positions=torch.tensor([0, 1, 2, 3, 4, 5, 6, 7, 4, 5, 6, 7]),
+        segments=(Segment(0, 4), Segment(4, 4, 0), Segment(8, 4, 0)),
+        target_positions=torch.arange(4, 12),
+        target_tokens=none,
+    )
+
+    def logits(engine):
+        feed = make_feed(batch, engine.mesh)
+        feed.score = lambda head: head.map_logits(lambda logits, _: logits)
+        return engine.stages[0](None, feed).detach()
+
+    model = zoo.load(folder("qwen3.5-vision"))
+    expected = [model(torch.cat([tokens[:4], ending])[None]).logits[0, 4:] for ending in tokens[4:].chunk(2)]
+    ours = with_engine(folder("qwen3.5-vision"), "", logits)
+    torch.testing.assert_close(ours, torch.cat(expected), atol=2e-5, rtol=0)
+
+
+@pytest.mark.parametrize("key", ["tensor_parallel_dim", "context_parallel_dim", "pipeline_parallel_dim"])
+def test_other_layouts_are_refused(key, folder):
+    cfg = config_for(folder("gpt2"), f"{key}=2")
+    with pytest.raises(UserError, match=rf"(?s){key} is 2.*model_type 'gpt2'.*DDP and FSDP only.*Set {key}=1"):
+        check_tp_plan(cfg, find_model(cfg.model).architecture, check_layout(cfg, 2))
+
+
+def test_logits_unlike_those_of_transformers_are_refused(folder, monkeypatch):
+    from transformers import GPT2LMHeadModel
+
+    forward = GPT2LMHeadModel.forward
+
+    def sharpened(*arguments, **options):
+        output = forward(*arguments, **options)
+        output.logits *= 1.01
+        return output
+
+    monkeypatch.setattr(GPT2LMHeadModel, "forward", sharpened)
+    with pytest.raises(UserError, match="differ from transformers' own"):
+        our_training(folder("gpt2"), "", STEPS)
+
+
+def test_a_model_that_sees_ahead_is_refused(tmp_path):
+    sizes = {"vocab_size": 263, "hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    encoder = zoo.make(tmp_path, "bert-generation", sizes, intermediate_size=16, initializer_range=0.5)
+    with pytest.raises(UserError, match="a token sees those after it"):
+        our_training(encoder, "", STEPS)
+
+
+def test_a_missing_expert_is_refused(folder, tmp_path):
+    broken = zoo.with_tensors(folder("qwen3-moe"), tmp_path, {"model.layers.1.mlp.experts.3.up_proj.weight": None})
+    with pytest.raises(UserError, match=r"has 21 tensors for model.layers.1.mlp.experts.gate_up_proj"):
+        our_training(broken, "", STEPS)
+
+
+def test_added_tokens_grow_both_of_gemma_4s_embeddings(folder):
+    steps = make_steps(sizes=(3,), vocab_size=400)
+    weights = our_training(folder("gemma4-vision"), "", steps, {"vocab_size": 400}).weights
+    assert len(weights["model.embed_tokens.weight"]) == len(weights["model.embed_tokens_per_layer.weight"]) == 400

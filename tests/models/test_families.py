@@ -1,0 +1,122 @@
+"""Each native family against transformers, on rows longer than its window."""
+
+import json
+from functools import cache
+
+import pytest
+import torch
+
+from tests.models import zoo
+from tests.support.depth import more
+from tests.support.parity import assert_same_training, make_steps, our_training, plain_training
+from tests.support.ranks import run_ranks
+
+STEPS = make_steps(sizes=(4, 1))
+TOKENS = torch.randint(0, 259, (23,), generator=torch.Generator().manual_seed(0))
+TP_PP = "tensor_parallel_dim=2 pipeline_parallel_dim=2"
+LAYOUTS = {
+    "tp2 pp2": (TP_PP, list(zoo.NATIVE)),
+    "cp2 fsdp2": ("context_parallel_dim=2 data_parallel_shard_dim=2", ["mistral", *more("gemma2", "phi4-mini")]),
+    "tp2 sp cp2 ac": (
+        "tensor_parallel_dim=2 sequence_parallel=true context_parallel_dim=2 enable_activation_checkpointing=true",
+        ["gemma3", *more("qwen3", "gemma2")],
+    ),
+    "tp2 fsdp2": ("tensor_parallel_dim=2 data_parallel_shard_dim=2", more("qwen3")),
+}
+CASES = [(layout, family) for layout, (_, families) in LAYOUTS.items() for family in families]
+EXPORTED = ["gemma3-vision", "phi4-mini"]  # from several ranks; the others from one
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return zoo.folders_of(zoo.NATIVE, tmp_path_factory)
+
+
+@pytest.fixture(scope="module")
+def oracle(folder):
+    return cache(lambda name: zoo.in_our_names(plain_training(folder(name), STEPS, change=zoo.text_only), folder(name)))
+
+
+@pytest.fixture(scope="module")
+def dropping(tmp_path_factory):
+    return zoo.make(tmp_path_factory.mktemp("dropping"), *zoo.NATIVE["gemma2"], attention_dropout=0.3)
+
+
+@pytest.fixture(scope="module")
+def on_four_ranks(folder, dropping, tmp_path_factory):
+    exports = tmp_path_factory.mktemp("exports")
+    jobs = {(layout, family): (folder(family), LAYOUTS[layout][0], STEPS) for layout, family in CASES}
+    jobs["dropout"] = (dropping, LAYOUTS["tp2 sp cp2 ac"][0], STEPS)
+    jobs |= {family: (folder(family), TP_PP, STEPS, exports / family) for family in EXPORTED}
+    return dict(zip(jobs, run_ranks(4, zoo.run_jobs, list(jobs.values()))[0], strict=True)) | {"exports": exports}
+
+
+@pytest.mark.parametrize("family", zoo.NATIVE)
+def test_logits(family, folder):
+    ours, theirs = zoo.our_logits(folder(family), TOKENS), zoo.their_logits(folder(family), TOKENS)
+    torch.testing.assert_close(ours, theirs, atol=2e-5, rtol=0)
+
+
+@pytest.mark.parametrize("family", zoo.NATIVE)
+def test_gradients_in_one_process(family, folder, oracle):
+    assert_same_training(our_training(folder(family), "", STEPS), oracle(family))
+
+
+@pytest.mark.parametrize("family", zoo.NATIVE)
+def test_export(family, folder, oracle, tmp_path):
+    export = tmp_path / "export"
+    zoo.train_and_export(folder(family), "", STEPS, export)
+    zoo.assert_export_is(export, folder(family), oracle(family))
+    logits = zoo.their_logits(export, TOKENS)
+    torch.testing.assert_close(zoo.our_logits(export, TOKENS), logits, atol=2e-5, rtol=0)
+
+    # What transformers 4 reads of config.json must describe the same model.
+    config = json.loads((export / "config.json").read_text())
+    del config.get("text_config", config)["rope_parameters"]
+    (export / "config.json").write_text(json.dumps(config))
+    assert torch.equal(zoo.their_logits(export, TOKENS), logits)
+    torch.testing.assert_close(zoo.our_logits(export, TOKENS), logits, atol=2e-5, rtol=0)
+
+
+@pytest.mark.parametrize(("layout", "family"), CASES)
+def test_layout(layout, family, on_four_ranks, oracle):
+    assert_same_training(on_four_ranks[layout, family], oracle(family))
+
+
+@pytest.mark.parametrize("family", EXPORTED)
+def test_export_from_ranks(family, on_four_ranks, folder, oracle):
+    zoo.assert_export_is(on_four_ranks["exports"] / family, folder(family), oracle(family))
+
+
+def test_dropout_within_a_window_is_the_same_on_ranks(on_four_ranks, dropping, oracle):
+    alone = our_training(dropping, "", STEPS)
+    assert abs(alone.steps[0].loss - oracle("gemma2").steps[0].loss) > 1e-4
+    assert_same_training(on_four_ranks["dropout"], alone)
+
+
+@pytest.mark.parametrize("family", ["mistral", "gemma2"])
+def test_rows_longer_than_a_tile_of_queries(family, folder, oracle, monkeypatch):
+    monkeypatch.setattr("tuner.models.attend._QUERIES_AT_ONCE", 4)
+    assert_same_training(our_training(folder(family), "", STEPS), oracle(family))
+
+
+class ThroughLogProbs:
+    def count(self, batch):
+        return batch.target_count
+
+    def loss_sum(self, head, batch):
+        return -head.log_probs().sum()
+
+
+class ThroughLogits(ThroughLogProbs):
+    def loss_sum(self, head, batch):
+        def losses(logits, index):
+            return torch.nn.functional.cross_entropy(logits, head.tokens[index], reduction="none")
+
+        return head.map_logits(losses).sum()
+
+
+@pytest.mark.parametrize("objective", [ThroughLogProbs, ThroughLogits])
+def test_every_path_of_the_head_has_the_soft_cap(objective, folder, oracle, monkeypatch):
+    monkeypatch.setattr("tuner.core.logits._CHUNK_LOGITS", {"cpu": 263 * 7})
+    assert_same_training(our_training(folder("gemma2"), "", STEPS, {"objective": objective()}), oracle("gemma2"))

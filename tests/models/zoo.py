@@ -1,0 +1,254 @@
+"""A tiny random model of each family, made and saved by transformers, and the plumbing that their tests share."""
+
+import json
+import shutil
+from functools import cache
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file, save_file
+
+from tests.support.parity import our_training, with_engine
+from tests.support.tiny import write_tokenizer
+
+WINDOW = 5  # rows have up to 23 tokens
+SIZES = {
+    "vocab_size": 263,
+    "hidden_size": 48,
+    "intermediate_size": 40,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 3,  # which TP 2 must pad
+    "max_position_embeddings": 512,
+    "initializer_range": 0.1,
+    "pad_token_id": None,
+    "bos_token_id": None,
+    "eos_token_id": 258,
+}
+ALTERNATING = {"sliding_window": WINDOW, "layer_types": ["sliding_attention", "full_attention", "sliding_attention"]}
+GEMMA3 = SIZES | ALTERNATING | {"head_dim": 16, "query_pre_attn_scalar": 11}
+GEMMA3["rope_parameters"] = {
+    "full_attention": {"rope_type": "linear", "factor": 4.0, "rope_theta": 500.0},
+    "sliding_attention": {"rope_type": "default", "rope_theta": 30.0},
+}
+LONGROPE = {"rope_type": "longrope", "short_factor": [1.0, 1.2, 1.5], "long_factor": [1.1, 3.0, 9.0]}
+TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+NATIVE = {
+    "mistral": ("mistral", SIZES | {"sliding_window": WINDOW}),
+    "qwen2": ("qwen2", SIZES | {"use_sliding_window": True, "sliding_window": WINDOW, "max_window_layers": 1}),
+    "qwen3": ("qwen3", SIZES | ALTERNATING | {"head_dim": 16, "use_sliding_window": True, "tie_word_embeddings": True}),
+    "gemma": ("gemma", SIZES | {"head_dim": 16}),
+    "gemma2": (
+        "gemma2",
+        SIZES
+        | {"head_dim": 16, "sliding_window": WINDOW, "query_pre_attn_scalar": 11}
+        | {"attn_logit_softcapping": 0.7, "final_logit_softcapping": 1.5},  # low enough to bend every value
+    ),
+    "gemma3": ("gemma3_text", GEMMA3),
+    "gemma3-vision": (
+        "gemma3",
+        {"text_config": GEMMA3, "vision_config": TOWER | {"image_size": 8, "patch_size": 4}, "mm_tokens_per_image": 4},
+    ),
+    "phi3": ("phi3", SIZES | {"sliding_window": WINDOW}),
+    "phi4-mini": (
+        "phi3",
+        SIZES
+        | {"original_max_position_embeddings": 12, "tie_word_embeddings": True}  # some rows are longer
+        | {"rope_parameters": LONGROPE | {"partial_rotary_factor": 0.75}},
+    ),
+}
+
+QWEN35 = SIZES | {
+    "head_dim": 16,
+    "layer_types": ["linear_attention", "full_attention"],
+    "num_hidden_layers": 2,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 8,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+}
+GEMMA4 = SIZES | {
+    "head_dim": 8,
+    "global_head_dim": 16,
+    "sliding_window": WINDOW,
+    "num_hidden_layers": 4,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "num_kv_shared_layers": 2,
+    "vocab_size_per_layer_input": 263,
+    "hidden_size_per_layer_input": 8,
+    "final_logit_softcapping": 1.5,
+    "pad_token_id": 262,
+}
+EXPERTS = SIZES | {"num_hidden_layers": 2, "num_experts_per_tok": 2, "head_dim": 8}
+NO_DROPOUT = {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}
+GPT2 = {"vocab_size": 263, "n_embd": 24, "n_layer": 2, "n_head": 2, "bos_token_id": 258, "eos_token_id": 258}
+FALLBACK = {
+    "qwen3.5-vision": (
+        "qwen3_5",
+        {
+            "text_config": QWEN35,
+            "vision_config": {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2}
+            | {"out_hidden_size": 48, "patch_size": 2, "num_position_embeddings": 4},
+        },
+    ),
+    "gemma4-vision": (
+        "gemma4",
+        {
+            "text_config": GEMMA4,
+            "vision_config": TOWER | {"num_key_value_heads": 2, "head_dim": 8, "position_embedding_size": 4},
+        },
+    ),
+    "qwen3-moe": ("qwen3_moe", EXPERTS | {"num_experts": 11, "moe_intermediate_size": 16}),  # 10 sorts before 2
+    "gpt-oss": ("gpt_oss", EXPERTS | {"num_local_experts": 4, "sliding_window": WINDOW}),
+    "gpt2": ("gpt2", GPT2 | NO_DROPOUT),
+    "phi2": ("phi", SIZES | {"num_hidden_layers": 1}),  # its head has a bias
+    "granite": ("granite", SIZES | {"num_hidden_layers": 1, "logits_scaling": 4.0}),
+    "bloom": ("bloom", GPT2),  # its blocks return tuples
+}
+
+
+def auto_class(config):
+    import transformers
+
+    sees = getattr(config, "vision_config", None) is not None
+    return transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
+
+
+def make(folder, model_type, settings, **changes):
+    """Norms, biases and stored buffers are random too, so that losing one shows."""
+    from transformers import AutoConfig
+
+    config = AutoConfig.for_model(model_type, **json.loads(json.dumps(settings | changes)))
+    torch.manual_seed(0)
+    model = auto_class(config).from_config(config)
+    for tensor in model.state_dict().values():
+        if tensor.ndim == 1:
+            tensor.add_(0.1 * torch.randn_like(tensor))
+    model.save_pretrained(folder)
+    write_tokenizer(Path(folder))
+    return Path(folder)
+
+
+def folders_of(table, tmp_path_factory):
+    return cache(lambda name: make(tmp_path_factory.mktemp(name), *table[name]))
+
+
+def load(folder):
+    """With transformers, which must find every weight and no other."""
+    from transformers import AutoConfig
+
+    auto = auto_class(AutoConfig.from_pretrained(folder))
+    model, report = auto.from_pretrained(
+        folder, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
+    )
+    assert not any(report.values()), report
+    return model
+
+
+def text_only(model):
+    """For the plain loop: freeze the vision tower."""
+    if any("language_model" in name for name, _ in model.named_parameters()):
+        for name, parameter in model.named_parameters():
+            parameter.requires_grad_("language_model" in name or name.startswith("lm_head"))
+
+
+def in_our_names(training, folder):
+    """The plain loop's result, with Phi's matrices apart, GPT-2's turned, and nothing of a vision tower."""
+    config = json.loads((folder / "config.json").read_text())
+
+    def renamed(tensors):
+        found = {}
+        for name, tensor in tensors.items():
+            if any("language_model" in other for other in tensors) and not ("language_model" in name or "lm_" in name):
+                continue
+            name = name.replace("language_model.", "")
+            if config["model_type"] == "phi3" and "qkv_proj" in name:
+                found |= {name.replace("qkv", n): t for n, t in zip("qkv", tensor.split([48, 24, 24]), strict=True)}
+            elif config["model_type"] == "phi3" and "gate_up" in name:
+                found |= {name.replace("gate_up", n): t for n, t in zip(["gate", "up"], tensor.chunk(2), strict=True)}
+            else:
+                found[name] = (
+                    tensor.T if config["model_type"] == "gpt2" and ".c_" in name and tensor.ndim == 2 else tensor
+                )
+        return found
+
+    training.weights = renamed(training.weights)
+    for step in training.steps:
+        step.gradients = renamed(step.gradients)
+    return training
+
+
+def our_logits(folder, tokens, settings="", **options):
+    """For all but the last token, [tokens - 1, vocabulary]."""
+    from tuner.core.batch import Batch, Row, TokenSequence
+    from tuner.parallel.context import make_feed
+
+    def forward(engine):
+        sequence = TokenSequence(0, tokens.numpy(), torch.ones_like(tokens).bool().numpy())
+        feed = make_feed(Batch.from_rows([Row(0, [sequence])]), engine.mesh)
+        feed.score = lambda head: head.map_logits(lambda logits, _: logits)
+        with torch.no_grad():
+            return engine.stages[0](None, feed)
+
+    return with_engine(folder, settings, forward, **options)
+
+
+def their_logits(folder, tokens):
+    with torch.no_grad():
+        return load(folder)(tokens[None]).logits[0, :-1]
+
+
+def train_and_export(folder, settings, steps, destination):
+    """Call on every rank."""
+    from tests.support.parity import micro_batches
+    from tuner.checkpoint.export import Export, export_model
+    from tuner.checkpoint.model_files import model_files
+    from tuner.core.source import TokenizerFiles
+
+    def run(engine):
+        for number, rows in enumerate(steps, 1):
+            engine.begin_step(number, len(steps))
+            engine.forward_backward(micro_batches(rows, engine.mesh))
+            engine.update_weights()
+        stages = engine.stages
+        files = model_files(stages.config, {}, TokenizerFiles(files={}, vocab_size=259, end_token_ids=()))
+        export = Export(files=files, names=stages.exported_names, dtype="fp32", shard_gib=1)
+        export_model(stages, destination, export, lambda: None)
+
+    return with_engine(folder, settings, run)
+
+
+def run_jobs(jobs):
+    """Trainings, and exports where a job ends with a folder."""
+    return [train_and_export(*job) if isinstance(job[-1], Path) else our_training(*job) for job in jobs]
+
+
+def stored_tensors(folder):
+    return {name: tensor for file in folder.glob("*.safetensors") for name, tensor in load_file(file).items()}
+
+
+def assert_export_is(export, source, expected):
+    """It has the source's form, transformers finds the plain loop's weights in it, and the rest is untouched."""
+    from tests.support.parity import Training, assert_same_tensors
+
+    before, after = stored_tensors(source), stored_tensors(export)
+    assert {name: t.shape for name, t in after.items()} == {name: t.shape for name, t in before.items()}
+    for name in before:
+        if "vision" in name or "visual" in name or "layer_scalar" in name:
+            assert torch.equal(after[name], before[name]), name
+    loaded = Training(weights={name: p.detach() for name, p in load(export).named_parameters()})
+    assert_same_tensors(in_our_names(loaded, export).weights, expected.weights, 1e-4, "exported weight")
+
+
+def edit_config(folder, *, without=(), **changes):
+    config = json.loads((folder / "config.json").read_text()) | changes
+    (folder / "config.json").write_text(json.dumps({key: config[key] for key in config if key not in without}))
+    return folder
+
+
+def with_tensors(source, folder, changes):
+    """A copy of a model with these tensors replaced or added; None removes one."""
+    shutil.copytree(source, folder, dirs_exist_ok=True)
+    tensors = {name: tensor for name, tensor in (stored_tensors(source) | changes).items() if tensor is not None}
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    return folder

@@ -1,0 +1,72 @@
+"""Which recipe a config implies, and that no recipe ignores another's keys."""
+
+import json
+
+import pytest
+
+from tests.objectives.helpers import job_of
+from tuner.cli.main import _status_of
+from tuner.cli.recipes import recipe_for
+from tuner.config import bundled, load_config
+from tuner.errors import UserError
+
+SUPERVISED = "full_finetune_distributed"
+
+
+def choose(recipe, settings):
+    return recipe_for(recipe, load_config(None, f"model.path=m dataset.path=d output_dir=o {settings}".split())).name
+
+
+@pytest.mark.parametrize(
+    ("settings", "recipe"),
+    [("", SUPERVISED), ("dpo.beta=0.1", "dpo"), ("dataset.format=preference", "dpo"), ("teacher.path=t", "distill")],
+)
+def test_the_config_implies_a_recipe(settings, recipe):
+    assert choose(None, settings) == recipe
+
+
+@pytest.mark.parametrize(
+    ("recipe", "settings", "message"),
+    [
+        (SUPERVISED, "dpo.beta=0.1", "dpo.beta is 0.1.*does not train on preference pairs"),
+        (SUPERVISED, "teacher.path=t", "teacher.path is t.*uses no teacher"),
+        (SUPERVISED, "kd_ratio=0.5", "kd_ratio is 0.5.*no teacher"),
+        ("dpo", "teacher.path=t", "teacher.path is t.*this run is DPO"),
+        ("dpo", "dataset.packed=true", "dataset.packed is true"),
+        ("dpo", "dataset.train_on_input=true", "dataset.train_on_input is true"),
+        ("dpo", "dataset.format=alpaca", "dataset.format is alpaca"),
+        ("distill", "", "teacher.path is not set"),
+        ("distill", "dpo.label_smoothing=0.1", "dpo.label_smoothing is 0.1"),
+    ],
+)
+def test_a_key_of_another_recipe_is_refused(recipe, settings, message):
+    with pytest.raises(UserError, match=message):
+        choose(recipe, settings)
+
+
+@pytest.mark.parametrize("key", ["dpo.beta=0.2", "teacher.path=t"])
+def test_the_calls_of_a_copied_recipe_refuse_it_too(student, files, tmp_path, key):
+    source = bundled.recipes()[SUPERVISED].read_text()
+    (tmp_path / "old.py").write_text(source.replace("import tuner", "import tuner as t").replace("tuner.", "t."))
+    job = job_of(student, files / "chats_train.jsonl", tmp_path / "run", key)
+    job.attempt(recipe=tmp_path / "old.py").ended(UserError, key.replace("=", " is "), "the recipe old")
+    assert not job.out.exists()
+
+
+def test_the_saved_config_of_a_run_without_dpo_keys_implies_dpo(student, files, tmp_path):
+    job = job_of(student, files / "pairs_train.jsonl", tmp_path / "run", "max_steps=1")
+    job.train(recipe="dpo")
+    assert recipe_for(None, load_config(job.out / "config.yaml")).name == "dpo"
+
+
+def test_tune_validate_checks_the_teacher_against_the_layout(student, capsys):
+    overrides = f"teacher.path={student}", "pipeline_parallel_dim=5"
+    assert _status_of(["validate", "llama1b_distill", *overrides]) == 2
+    assert "the teacher shares the layout" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("choice", ["--recipe=dpo", "dpo.beta=0.1"])
+def test_tune_data_shows_pairs(student, files, capsys, choice):
+    rows = f"dataset.path={files / 'pairs_val.jsonl'}"
+    assert _status_of(["data", "--json", choice, f"model.path={student}", rows]) == 0
+    assert [json.loads(line)["side"] for line in capsys.readouterr().out.splitlines()] == ["chosen", "rejected"] * 3

@@ -1,0 +1,155 @@
+import json
+import os
+import sys
+
+import pytest
+
+from tests.run.harness import at_step, edited_recipe
+from tuner.errors import UserError
+
+TOKEN = "hf_" + "a1B2" * 9
+
+
+@pytest.fixture
+def offline(monkeypatch, tmp_path):
+    for name in [name for name in os.environ if name.startswith(("WANDB_", "MLFLOW_"))]:
+        monkeypatch.delenv(name)
+    settings = {
+        "WANDB_MODE": "offline",
+        "WANDB_ERROR_REPORTING": "false",
+        **{f"WANDB_{kind}_DIR": str(tmp_path / "wandb_home") for kind in ("CONFIG", "CACHE", "DATA")},
+        "MLFLOW_DISABLE_TELEMETRY": "true",
+        "MLFLOW_ALLOW_FILE_STORE": "true",
+        "DO_NOT_TRACK": "true",
+    }
+    for name, value in settings.items():
+        monkeypatch.setenv(name, value)
+
+
+def test_each_step_has_its_line_at_once(job):
+    job.train("log_every_n_steps=4", faults=[at_step(4, lambda: _has_steps(job, [1, 2, 3]))])
+    for line in job.lines():
+        assert line["tokens_per_second_per_gpu"] == pytest.approx(line["tokens"] / line["step_time_s"])
+        assert 0.05 < line["peak_memory_gib"] < 50 and line["grad_norm"] > 0
+    answers = [m["content"] for row in job.data.open() for m in json.loads(row)["messages"] if m["role"] == "assistant"]
+    assert sum(job.column("tokens")) == job.summary()["tokens"] == sum(len(answer) + 1 for answer in answers)
+
+
+def _has_steps(job, steps):
+    assert job.column("step") == steps
+
+
+def test_plain_lines_and_a_summary_with_a_curve(job, held_out):
+    log = job.train("log_every_n_steps=4", f"dataset_val.path={held_out}").log
+    progress = [line for line in log.splitlines() if line.startswith("step ")]
+    assert [line.split()[1] for line in progress] == ["4/6", "6/6"]
+    assert f"loss {job.column('loss')[3]:.4f}" in progress[0] and "tokens/s" in progress[0] and "left" in progress[0]
+    assert "\r" not in log and "\x1b" not in log
+    curve = [line for line in log.splitlines() if any("\u2800" < character <= "\u28ff" for character in line)]
+    assert len(curve) > 3
+    assert f"{job.column('loss')[0]:.4f} -> {job.column('loss')[-1]:.4f}" in log and str(job.out / "final") in log
+
+
+def test_a_recipes_own_metrics_and_unread_settings(job, tmp_path):
+    recipe = edited_recipe(tmp_path / "mine.py", ("loss=loss,", "loss=loss, doubled=cfg.custom.factor * loss,"))
+    log = job.train("custom.factor=2", "custom.fator=3", "max_steps=2", recipe=recipe).log
+    assert job.column("doubled") == [2 * loss for loss in job.column("loss")]
+    assert log.count("has not read it") == 1 and "custom.fator" in log
+
+
+@pytest.mark.parametrize(
+    ("edit", "phrase"),
+    [
+        (("run.finish_step(", "dict("), "did not call run.finish_step()"),
+        (("loss=loss,", "loss=loss, lr=1,"), "a metric named lr"),
+    ],
+)
+def test_a_recipe_that_misuses_the_run_is_told(job, tmp_path, edit, phrase):
+    job.attempt(recipe=edited_recipe(tmp_path / "mine.py", edit)).ended(UserError, phrase)
+
+
+def _fail():
+    raise ZeroDivisionError
+
+
+def _interrupted_run(job, *settings, **how):
+    """Step 3 is logged by both launches."""
+    job = job.plus("save_every_n_steps=2", *settings)
+    with pytest.raises(ZeroDivisionError):
+        job.attempt(faults=[at_step(4, _fail)], **how)
+    job.train(**how)
+    return dict(enumerate(job.column("loss"), start=1))
+
+
+def test_tensorboard_shows_one_point_a_step(job, held_out):
+    reading = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
+    losses = _interrupted_run(job, "metric_logger.name=tensorboard", f"dataset_val.path={held_out}")
+    events = reading.EventAccumulator(str(job.out / "logs" / "tensorboard")).Reload()
+    assert {event.step: event.value for event in events.Scalars("loss")} == pytest.approx(losses)
+    assert [event.step for event in events.Scalars("val_loss")] == [0, 6]
+
+
+def test_mlflow_continues_one_run(job, offline):
+    mlflow = pytest.importorskip("mlflow")
+    losses = _interrupted_run(job, "metric_logger.name=mlflow", "metric_logger.project=trial")
+    client = mlflow.MlflowClient((job.out / "logs" / "mlflow").as_uri())
+    (run,) = client.search_runs([client.get_experiment_by_name("trial").experiment_id])
+    assert (run.info.status, run.info.run_name, run.data.params["optimizer.lr"]) == ("FINISHED", "out", "0.003")
+    assert {point.step: point.value for point in client.get_metric_history(run.info.run_id, "loss")} == losses
+
+
+def test_wandb_continues_one_run(job, offline):
+    pytest.importorskip("wandb")
+    losses = _interrupted_run(job, "metric_logger.name=wandb", "metric_logger.run_name=mine")
+    files = sorted((job.out / "logs" / "wandb").glob("offline-run-*/*.wandb"))
+    assert len({file.name for file in files}) == 1
+    records = [record for file in files for record in _wandb_records(file)]
+    assert {record.run.display_name for record in records if record.HasField("run")} == {"mine"}
+    items = [record.history.item for record in records if record.HasField("history")]
+    rows = [{item.key or item.nested_key[0]: json.loads(item.value_json) for item in row} for row in items]
+    assert {row["step"]: row["loss"] for row in rows} == losses
+
+
+def _wandb_records(file):
+    """W&B's file is a LevelDB log: blocks of 32 KiB, in which each piece has a header of 7 bytes."""
+    from wandb.proto.wandb_internal_pb2 import Record
+
+    content, at, pieces = file.read_bytes(), 7, b""
+    while at < len(content):
+        length, kind = int.from_bytes(content[at + 4 : at + 6], "little"), content[at + 6]
+        pieces += content[at + 7 : at + 7 + length]
+        at += 7 + length
+        at += -at % 32768 if -at % 32768 < 7 else 0
+        if kind in (1, 4):  # whole, or last
+            yield Record.FromString(pieces)
+            pieces = b""
+
+
+def test_tokens_reach_no_file_or_message(job, offline, monkeypatch):
+    for name in ("tensorboard", "wandb", "mlflow"):
+        pytest.importorskip(name)
+    monkeypatch.setenv("HF_TOKEN", TOKEN)
+    settings = ["custom.hf_token=${oc.env:HF_TOKEN}", "custom.api_key=spelt-out-secret"]
+    monkeypatch.setattr(sys, "argv", ["tune", "run", *settings])
+    log = job.train("metric_logger.name=[tensorboard,wandb,mlflow]", "max_steps=1", *settings).log
+    written = {path: path.read_bytes() for path in job.out.rglob("*") if path.is_file()} | {"log": log.encode()}
+    assert not [path for path, text in written.items() if TOKEN.encode() in text or b"spelt-out-secret" in text]
+
+
+def test_a_missing_logger_is_refused_and_a_failing_one_dropped(job, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setitem(sys.modules, "wandb", None)
+        job.attempt("metric_logger.name=wandb").ended(UserError, "pip install wandb")
+    writing = pytest.importorskip("torch.utils.tensorboard")
+    monkeypatch.setattr(writing.SummaryWriter, "add_scalar", lambda *_: _fail())
+    assert job.train("metric_logger.name=tensorboard", "max_steps=2").log.count("tensorboard failed") == 1
+
+
+def test_the_profiler_records_the_steps_asked_for_on_each_rank(job):
+    job.attempt("profiler.wait_steps=6").ended(UserError, "nothing would be recorded")
+    job = job.plus("profiler.wait_steps=1", "profiler.active_steps=2", "max_steps=5")
+    job.stop_after(4, ranks=2)
+    job.train()  # too little is left to record, and that must not block the resume
+    for rank in (0, 1):
+        events = json.loads((job.out / "logs" / "profile" / f"steps_2-3_rank_{rank}.json").read_text())["traceEvents"]
+        assert sum(event["name"].startswith("Optimizer.step#") for event in events) == 2

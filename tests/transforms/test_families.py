@@ -1,0 +1,85 @@
+"""Models whose layers peft knows by other names or shapes: fused, beside a vision tower, or transformers' own."""
+
+import pytest
+import torch
+
+from tests.models import zoo
+from tests.run.harness import Job, assert_same_weights
+from tests.support.depth import more
+from tests.support.parity import assert_same_tensors, make_steps, our_training
+from tests.transforms.oracles import assert_same_logits, load, make_adapter, their_training, with_adapter
+from tests.transforms.test_runs import tune_export
+from tuner.errors import UserError
+
+STEPS = make_steps(sizes=(3,))
+
+
+@pytest.fixture(scope="module")
+def folders(tmp_path_factory):
+    return zoo.folders_of(zoo.NATIVE | zoo.FALLBACK, tmp_path_factory)
+
+
+def fused(gradients):
+    """Ours, as Phi has them. The first part of a matrix has the one `a`."""
+    gradients = dict(gradients)
+    for whole, parts in {"qkv_proj": ["q_proj", "k_proj", "v_proj"], "gate_up_proj": ["gate_proj", "up_proj"]}.items():
+        for name in [name for name in gradients if f".{parts[0]}." in name]:
+            names = [other for part in parts if (other := name.replace(parts[0], part)) in gradients]
+            gradients[name.replace(parts[0], whole)] = torch.cat([gradients.pop(other) for other in names])
+    return gradients
+
+
+@pytest.mark.parametrize("family", ["phi3", "gpt2", "granite"])
+def test_gradients_are_pefts(family, folders, tmp_path):
+    options = {"use_dora": True, "fan_in_fan_out": family == "gpt2"}
+    tokens = sorted({int(sequence.tokens[0]) for row in STEPS[0] for sequence in row.sequences})
+    adapter = make_adapter(folders(family), tmp_path, trainable_token_indices=tokens, **options)
+    (wanted,) = their_training(folders(family), STEPS, adapter).steps
+    (found,) = our_training(folders(family), f"lora.adapter={adapter} lora.tokens=[]", STEPS).steps
+    gradients = fused(found.gradients) if family == "phi3" else found.gradients
+    gradients.pop("lm_head.adapter.rows", None)  # we train a token's row in an untied head too
+    assert found.loss == pytest.approx(wanted.loss, rel=1e-5)
+    assert_same_tensors(gradients, wanted.gradients, 1e-4, "gradient")
+
+
+@pytest.mark.parametrize(
+    "family", ["phi3", "gemma3-vision", "qwen3-moe", *more("gpt2", "qwen3.5-vision", "gemma4-vision")]
+)
+def test_peft_loads_the_adapter(family, folders, chats, tmp_path):
+    job = Job(folders(family), chats, tmp_path / "out").plus("max_steps=1", "global_batch_size=1", "save_at_end=true")
+    targets = "[q_proj,down_proj]" if family == "phi3" else "[all-linear]"
+    log = job.train("lora.rank=2", "lora.use_dora=true", "lora.tokens=[258]", f"lora.targets={targets}").log
+    assert ("qkv_proj is one matrix" in log) == (family == "phi3")
+    final = job.out / "final"
+    assert_same_logits(load(final), with_adapter(load(job.model), final / "adapter"))
+    assert_same_weights(tune_export(job.checkpoint(1), tmp_path / "export"), final)
+
+
+def test_a_heads_bias_grows_alike_in_the_run_in_a_later_export_and_in_peft(folders, chats, tmp_path):
+    from peft import AutoPeftModelForCausalLM
+
+    job = Job(folders("phi2"), chats, tmp_path / "out").plus("max_steps=1", "global_batch_size=1", "save_at_end=true")
+    job.train("lora.rank=2", "tokenizer.add_tokens=[<a>,<b>,<c>,<d>,<e>,<f>]")
+    final = job.out / "final"
+    assert_same_weights(tune_export(job.checkpoint(1), tmp_path / "export"), final)
+    assert len(load(final).lm_head.bias) == 265
+    assert_same_logits(load(final), AutoPeftModelForCausalLM.from_pretrained(final / "adapter"))
+
+
+@pytest.mark.parametrize("family", ["phi3", "gpt2"])
+def test_qlora_exports_what_it_trained(family, folders, chats, tmp_path):
+    from tests.run.harness import transformers_loss
+
+    job = Job(folders(family), chats, tmp_path / "out").plus("max_steps=1", "save_at_end=true", "save_best=false")
+    job.train("lora.quantize_base=true", "lora.dropout=0.1", f"dataset_val.path={chats}", "run_val_every_n_steps=1")
+    assert job.column("val_loss") == [pytest.approx(transformers_loss(job.out / "final", chats), rel=1e-5)]
+    assert_same_weights(tune_export(job.checkpoint(1), tmp_path / "export"), job.out / "final")
+
+
+def test_quantize_takes_fused_layers_and_refuses_those_that_transformers_would_not_load(folders, chats, tmp_path):
+    Job(folders("phi3"), chats, tmp_path).train("qat.weight_bits=8", "qat.group_size=8", recipe="quantize")
+    weights = (
+        load(folder).model.layers[0].self_attn.qkv_proj.weight for folder in (tmp_path / "quantized", folders("phi3"))
+    )
+    torch.testing.assert_close(next(weights).dequantize(), next(weights), rtol=0, atol=2e-3)
+    Job(folders("gpt2"), chats, tmp_path / "gpt2").attempt(recipe="quantize").ended(UserError, "TorchAoConfig")
