@@ -1,0 +1,82 @@
+"""What the benchmarks share: the reference job, and running `tune` until it has taken enough steps."""
+
+import json
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+ROWS_PER_STEP = 8
+STEPS = 6
+WARM_STEPS = 2
+LR = 2e-5
+Line = dict[str, Any]
+
+
+def reference_settings(gsm8k: Path, rows: int = ROWS_PER_STEP) -> list[str]:
+    """GSM8K's training rows in file order, as user and assistant turns; fp32, AdamW, clipping at 1."""
+    return [
+        *(f"model.path={MODEL}", f"dataset.path={gsm8k}", "shuffle=false", f"global_batch_size={rows}"),
+        *("device=cpu", "dtype=fp32", f"optimizer.lr={LR}", "lr_scheduler.name=constant", "clip_grad_norm=1"),
+    ]
+
+
+def run_tune(settings: Sequence[str], *, steps: int = STEPS) -> list[Line]:
+    """The real command's metrics for its first steps. It is then killed, since no benchmark here needs its export."""
+    with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile("w+") as errors:
+        command = [sys.executable, "-m", "tuner", "run", *settings, f"output_dir={folder}/run"]
+        process = subprocess.Popen([*command, f"max_steps={steps + 1}"], stderr=errors)
+        metrics = Path(folder, "run", "logs", "metrics.jsonl")
+        try:
+            while not metrics.exists() or metrics.read_text().count("\n") < steps:
+                if process.poll() is not None:
+                    errors.seek(0)
+                    raise RuntimeError(f"tune ended with status {process.returncode}:\n{errors.read()}")
+                time.sleep(0.25)
+            return [json.loads(line) for line in metrics.read_text().splitlines()[:steps]]
+        finally:
+            process.kill()
+            process.wait()
+            time.sleep(1)  # for its workers to follow
+
+
+def run_script(*arguments: object) -> list[Line]:
+    """A peer, in a process of its own. The last line that it prints is its metrics, in the form of ours."""
+    done = subprocess.run([sys.executable, *map(str, arguments)], capture_output=True, text=True)
+    if done.returncode:
+        raise RuntimeError(f"{arguments[0]} ended with status {done.returncode}:\n{done.stderr[-4000:]}")
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+def matmul_rate(threads: int) -> float:
+    """The best fp32 FLOP/s over a few products, in torch's default library and in the one that tune chooses."""
+    import torch
+
+    from tuner.core.matmul import multiply
+
+    torch.set_num_threads(threads)
+    best = 0.0
+    for rows, inner, columns in [(1024, 576, 576), (1024, 1024, 1024), (2048, 2048, 2048)]:
+        a, b, out = torch.randn(rows, inner), torch.randn(inner, columns), torch.empty(rows, columns)
+        for product in [torch.mm, multiply] * 4:
+            start = time.perf_counter()
+            product(a, b, out=out)
+            best = max(best, 2 * rows * inner * columns / (time.perf_counter() - start))
+    return best
+
+
+def peak_gib(lines: Sequence[Line]) -> float:
+    return max(line["peak_memory_gib"] for line in lines)
+
+
+def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
+    """As Markdown, ready for the docs."""
+    return "\n".join("| " + " | ".join(map(str, row)) + " |" for row in [header, ["---"] * len(header), *rows])
+
+
+def print_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
+    print(table(header, rows))

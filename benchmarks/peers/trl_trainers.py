@@ -1,0 +1,71 @@
+"""The benchmark's jobs in TRL's SFTTrainer and DPOTrainer."""
+
+import argparse
+import json
+import os
+from typing import Any
+
+import torch
+from common import LORA_RANK, LR, MODEL, arguments, end_step
+from datasets import Dataset
+from transformers import AutoModelForCausalLM, TrainerCallback
+
+
+def turn(role: str, content: str | None) -> list[dict[str, str]]:
+    return [{"role": role, "content": content}] if content else []
+
+
+def settings(args: argparse.Namespace) -> dict[str, Any]:
+    ranks = int(os.environ.get("WORLD_SIZE", 1))
+    return {
+        "output_dir": str(args.out),
+        "per_device_train_batch_size": args.at_a_time,
+        "gradient_accumulation_steps": args.rows_per_step // args.at_a_time // ranks,
+        "gradient_checkpointing": args.checkpointing,
+        "torch_compile": args.compile,
+        "train_sampling_strategy": "sequential",
+        "num_train_epochs": 1,
+        "max_length": args.max_length,
+        **{"learning_rate": LR, "lr_scheduler_type": "constant", "max_grad_norm": 1.0, "bf16": False, "use_cpu": True},
+        **{"save_strategy": "no", "report_to": "none", "disable_tqdm": True},
+        **({"ddp_backend": "gloo", "ddp_find_unused_parameters": False} if ranks > 1 else {}),
+    }
+
+
+def main() -> None:
+    parser = arguments(__doc__)
+    parser.add_argument("--dpo", action="store_true")
+    parser.add_argument("--max-length", type=int, default=2048)
+    args = parser.parse_args()
+    rows = list(map(json.loads, args.rows.read_text().splitlines()))
+
+    class Steps(TrainerCallback):
+        def on_step_end(self, *_: Any, **__: Any) -> None:
+            end_step(args.out)
+
+    options: dict[str, Any] = {"callbacks": [Steps()]}
+    if args.lora:
+        from peft import LoraConfig
+
+        options["peft_config"] = LoraConfig(r=LORA_RANK, lora_alpha=2 * LORA_RANK, target_modules="all-linear")
+    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+    if args.dpo:
+        from trl import DPOConfig, DPOTrainer
+
+        reference = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+        DPOTrainer(
+            model, reference, DPOConfig(**settings(args)), train_dataset=Dataset.from_list(rows), **options
+        ).train()
+        return
+    from trl import SFTConfig, SFTTrainer
+
+    # As prompt and completion, so that TRL too trains the answer alone.
+    system = turn("system", args.system_prompt)
+    rows = [
+        {"prompt": system + turn("user", r["question"]), "completion": turn("assistant", r["answer"])} for r in rows
+    ]
+    SFTTrainer(model, SFTConfig(**settings(args)), train_dataset=Dataset.from_list(rows), **options).train()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,19 @@
+"""The bundled recipe, with each micro-batch sent through the whole pipeline before the next starts."""
+
+from collections.abc import Sequence
+
+import tuner
+from tuner.cli.recipes import find_recipe, import_recipe
+from tuner.core.feed import Feed
+from tuner.parallel.executors import PipelineExecutor
+
+
+def main(cfg: tuner.Config) -> None:
+    run_together = PipelineExecutor.run
+
+    def run_in_turn(executor: PipelineExecutor, feeds: Sequence[Feed]) -> None:
+        for feed in feeds:
+            run_together(executor, [feed])
+
+    PipelineExecutor.run = run_in_turn
+    import_recipe(find_recipe("full_finetune_distributed")).main(cfg)
