@@ -2,7 +2,7 @@
 
     python benchmarks/speed.py GSM8K_TRAIN_JSONL DPO_EN_DEMO_JSON --torchtune PYTHON [--jobs reference,lora]
 
-PYTHON is an interpreter that has torchtune 0.6.1. It needs Linux, and an estimated 8 GiB and two hours on two cores.
+PYTHON is an interpreter that has torchtune 0.6.1. It needs Linux, about 8 GiB, and up to three hours on two cores.
 """
 
 import argparse
