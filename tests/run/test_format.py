@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.fixtures.make_checkpoint import KINDS
+from tests.fixtures.make_checkpoint import FAMILIES, KINDS, METHODS
 from tests.run.harness import Job, transformers_loss
 from tuner.checkpoint import store
 from tuner.cli.main import main
@@ -32,6 +32,21 @@ def test_every_format_exports_and_resumes(version, kind, tmp_path):
     job.train("device=cpu", f"resume_from_checkpoint={fixture / 'step_2'}")
     # The last two need the optimizer's state. Another processor's rounding may move a quantised value by one code.
     assert job.column("loss") == pytest.approx(unbroken["losses"], rel=2e-4 if quantised else 1e-5)
+
+
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_runs_that_began_through_transformers_export_and_resume(family, method, tmp_path):
+    root, export = FIXTURES / "format_1", tmp_path / "model"
+    fixture, base, data = root / family / method, root / family / "base", root / "chats.jsonl"
+    unbroken = json.loads((fixture / "unbroken.json").read_text())
+    frozen = ["--model", str(base)] if method == "lora" else []
+    assert main(["export", str(fixture / "step_2"), str(export), *frozen]) == 0
+    assert transformers_loss(export, data) == pytest.approx(unbroken["losses"][2], rel=1e-5)
+
+    job = Job(base, data, tmp_path / "out", tuple(unbroken["settings"]))
+    job.train("device=cpu", f"resume_from_checkpoint={fixture / 'step_2'}")
+    assert job.column("loss") == pytest.approx(unbroken["losses"], rel=1e-5)
 
 
 def test_a_newer_format_is_refused_and_not_taken_for_damage(stopped):
