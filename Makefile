@@ -35,7 +35,7 @@ check-tests:
 	"$(BIN)/python" -m pytest $(PYTEST_ARGS)
 
 docs: $(VENV)/.has-test
-	"$(BIN)/python" -m tuner.config.reference docs/config.md
+	"$(BIN)/python" -m tuner.config.reference_page docs/config.md
 
 # After trying newer releases in the environment, and seeing `make check` pass.
 pins:

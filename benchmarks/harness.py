@@ -56,7 +56,7 @@ def matmul_rate(threads: int) -> float:
     """The best fp32 FLOP/s over a few products, in torch's default library and in the one that tune chooses."""
     import torch
 
-    from tuner.core.matmul import multiply
+    from tuner.core.ops.matmul import multiply
 
     torch.set_num_threads(threads)
     best = 0.0

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 import tuner
-from tuner.cli.recipes import find_recipe, import_recipe
-from tuner.core.feed import Feed
+from tuner.core.model_inputs import Feed
+from tuner.launch.recipe_loader import find_recipe, import_recipe
 from tuner.parallel.executors import PipelineExecutor
 
 

@@ -22,14 +22,14 @@ from unittest.mock import patch
 import torch
 from torch.profiler import ProfilerActivity, profile, record_function
 
+from tuner.assembly import build
 from tuner.cli.main import main as tune
-from tuner.cli.worker import run_recipe
 from tuner.config import load_config
 from tuner.core import ranks
-from tuner.parallel import mesh
-from tuner.rehearsal.processes import CpuJob, run_jobs, warm_up
-from tuner.training import assembly
-from tuner.training.run import Run
+from tuner.launch.worker import run_recipe
+from tuner.parallel import process_groups
+from tuner.rehearsal.verify.spawn import CpuJob, run_jobs, warm_up
+from tuner.run.run import Run
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LLAMA1B, LLAMA8B = "meta-llama/Llama-3.2-1B-Instruct", "meta-llama/Llama-3.1-8B-Instruct"
@@ -101,7 +101,7 @@ def measured(processes: int, overrides: list[str], folder: Path) -> float:
 
 def _train(overrides: list[str]) -> None:
     # Between the profiler's records, memory that is kept for reuse splinters into several times the tensors' size.
-    with patch.object(Run, "export"), patch.object(mesh, "tune_allocator"):
+    with patch.object(Run, "export"), patch.object(process_groups, "tune_allocator"):
         run_recipe(None, load_config(None, overrides, ranks.world_size()))
 
 
@@ -111,7 +111,7 @@ def _peak_on_cuda(overrides: list[str]) -> int:
 
 
 def _peak_on_cpu(overrides: list[str]) -> int:
-    reading = patch.object(assembly, "read_weights", record_function("reading")(assembly.read_weights))
+    reading = patch.object(build, "read_weights", record_function("reading")(build.read_weights))
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler, reading:
         _train(overrides)
     events = [event for event in profiler.profiler.kineto_results.events() if event.name() in ("[memory]", "reading")]

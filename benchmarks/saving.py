@@ -21,9 +21,9 @@ from typing import Any
 
 def measure(overrides: list[str], scratch: str | None) -> tuple[list[float], list[float], int]:
     """The hold-up at each save, each step's time, and a checkpoint's size."""
-    from tuner.cli.worker import run_recipe
     from tuner.config import load_config
-    from tuner.training.saving import Saving
+    from tuner.launch.worker import run_recipe
+    from tuner.run.checkpointer import Saving
 
     save, hold_ups = Saving.save, []
 

@@ -10,9 +10,9 @@ from pathlib import Path
 import pytest
 
 from tests.support.command import ROOT
-from tuner.cli import torchrun
 from tuner.cli.main import main
 from tuner.config import bundled, load_config
+from tuner.launch import torchrun
 
 LEAST = ["model.path=m", "dataset.path=d.jsonl", "output_dir=out"]
 

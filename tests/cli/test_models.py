@@ -209,7 +209,7 @@ def test_download_makes_a_folder_and_replaces_nothing(hub, sharded, capsys):
     ],
 )
 def test_download_links_into_no_folder_but_its_own(hub, monkeypatch, capsys, there, said):
-    monkeypatch.setattr("tuner.compat.stock.DOWNLOADS", Path("downloads").absolute())
+    monkeypatch.setattr("tuner.compat.stock_configs.DOWNLOADS", Path("downloads").absolute())
     folder = Path("downloads/open")
     Path("downloads/mine").mkdir(parents=True)
     if there == "a link":
@@ -234,7 +234,7 @@ def test_download_links_into_no_folder_but_its_own(hub, monkeypatch, capsys, the
 
 
 def test_download_fills_the_cache_for_offline_runs(hub, sharded, monkeypatch, capsys):
-    monkeypatch.setattr("tuner.compat.stock.DOWNLOADS", Path("downloads").absolute())
+    monkeypatch.setattr("tuner.compat.stock_configs.DOWNLOADS", Path("downloads").absolute())
     assert main(["download", "acme/open", "--ignore-patterns", "*.safetensors"]) == 0
     capsys.readouterr()
     assert main(["download", "acme/open", "--source", "huggingface"]) == 0

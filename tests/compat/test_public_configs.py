@@ -15,10 +15,10 @@ from tests.compat.helpers import metrics, translated, tune, write_rows
 from tests.models import zoo
 from tests.support.depth import ALL
 from tests.support.tiny import public_data
-from tuner.compat.migrating import without_defaults
-from tuner.compat.stock import stock_config
+from tuner.compat.migration import without_defaults
+from tuner.compat.stock_configs import stock_config
 from tuner.config import load_config
-from tuner.config.writing import dump
+from tuner.config.writer import dump
 from tuner.errors import UserError
 
 MODEL_TYPES = {"qwen2_5": "qwen2", "phi4": "phi3"}

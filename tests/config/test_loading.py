@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from tuner.config import bundled, load_config, to_dict, to_yaml
 from tuner.config.components import resolve
 from tuner.config.interpolation import escape
-from tuner.config.reference import with_reference
+from tuner.config.reference_page import with_reference
 from tuner.errors import UserError
 
 BASE = "model: {path: m}\ndataset: {path: d.jsonl}\noutput_dir: out\n"

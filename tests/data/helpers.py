@@ -12,7 +12,7 @@ from tokenizers import Tokenizer
 from tests.support.tiny import CHATML, write_tokenizer
 from tuner.config import load_config
 from tuner.core.architecture import Architecture
-from tuner.core.source import ModelSource
+from tuner.core.model_source import ModelSource
 from tuner.data import prepare_data
 from tuner.errors import UserError
 

@@ -11,10 +11,10 @@ import pytest
 from tests.data.helpers import answers, decoded, make_tokenizer, prepare, refusal, tokenizer_for, write_rows
 from tests.support.ranks import run_ranks
 from tests.support.tiny import CHATML
-from tuner.data import transfer
-from tuner.data.cache import cache_folder
-from tuner.data.chat import rendering
-from tuner.data.tokenizing import Tokenizing
+from tuner.data import cache_transfer
+from tuner.data.chat import renderer
+from tuner.data.token_cache import cache_folder
+from tuner.data.tokenization import Tokenizing
 
 
 @pytest.fixture
@@ -58,7 +58,7 @@ def test_a_template_that_prints_the_date_can_resume_tomorrow(chats, tmp_path, pa
     model = tokenizer_for(tmp_path / "model", "llama3_2")
     today = prepare(model, chats)
     text = decoded(today)
-    monkeypatch.setattr(rendering, "datetime", type("Later", (), {"now": lambda: datetime(2099, 1, 1)}))
+    monkeypatch.setattr(renderer, "datetime", type("Later", (), {"now": lambda: datetime(2099, 1, 1)}))
     assert decoded(prepare(model, chats)) == text
     shutil.rmtree(cache_folder())
     elsewhere = prepare(model, chats)
@@ -89,7 +89,7 @@ def test_a_cache_that_cannot_be_written_names_the_variable(model, chats, monkeyp
 
 def _prepare_on_rank(folder, model, chats):
     rank = int(os.environ["RANK"])
-    transfer._PIECE_BYTES = 1000
+    cache_transfer._PIECE_BYTES = 1000
     os.environ["TUNE_CACHE_DIR"] = str(folder / ("second" if rank else "first"))
     not_a_folder = chats
     if rank:

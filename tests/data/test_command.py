@@ -9,7 +9,7 @@ from tokenizers import Tokenizer
 
 from tests.data.helpers import chatml, prepare, write_rows
 from tuner.cli.main import main
-from tuner.data.report import print_report
+from tuner.data.inspection import print_report
 
 PAIRS = [("Q1", "é😀"), ("Q2", "same"), ("Q2", "same"), ("Q3", "yes"), ("q3 ", "no"), ("Q4", "")]
 

@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.data.helpers import answers, assistant, call, chatml, decoded, prepare, refusal, user, write_rows
-from tuner.data.reading import json_rows, limits, text
+from tuner.data.readers import json_rows, limits, text
 
 PAIRS = [("Où est le café, José?", "Là; “tout droit” €5"), ('Say "hi"\nthen go', "007"), ("Price?", "1.50")]
 ROWS = [{"question": question, "answer": answer} for question, answer in PAIRS]

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.data.helpers import config_of, prepare, source_of, write_rows
-from tuner.data import Sampler, balance, prepare_data
+from tuner.data import Sampler, load_balance, prepare_data
 
 ROWS = 23
 LENGTHS = st.lists(st.integers(1, 200), max_size=40)
@@ -95,7 +95,7 @@ def test_a_pipeline_starts_and_ends_on_its_shortest_micro_batches(samplers):
 
 @given(LENGTHS, st.integers(1, 6))
 def test_no_rank_is_heavier_than_another_by_more_than_its_shortest_row(lengths, hands):
-    dealt = balance.deal(lengths, hands)
+    dealt = load_balance.deal(lengths, hands)
     assert sorted(row for rows in dealt for row in rows) == list(range(len(lengths)))
     loads = [sum(lengths[row] for row in rows) for rows in dealt]
     assert all(
@@ -105,7 +105,7 @@ def test_no_rank_is_heavier_than_another_by_more_than_its_shortest_row(lengths, 
 
 @given(LENGTHS, st.integers(1, 500), st.sampled_from([None, 1, 2, 5]), st.integers(1, 8))
 def test_micro_batches_keep_every_limit(lengths, tokens, most_rows, fewest):
-    groups = balance.micro_batches(lengths, tokens, most_rows, fewest)
+    groups = load_balance.micro_batches(lengths, tokens, most_rows, fewest)
     assert sorted(row for rows in groups for row in rows) == list(range(len(lengths)))
     assert len(groups) >= min(fewest, len(lengths))
     for rows in groups:

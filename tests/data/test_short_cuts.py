@@ -13,10 +13,10 @@ from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_to
 
 from tests.data.helpers import assistant, user
 from tuner.data import encoder
-from tuner.data.chat.rendering import Renderer
+from tuner.data.chat.renderer import Renderer
 from tuner.data.encoder import PieceEncoder, choose_encoder
 from tuner.data.notes import RowError
-from tuner.data.reading.messages import read_messages
+from tuner.data.readers.messages import read_messages
 
 ADDED = ["<|im_end|>", "<|im", "<a b>", "  x"]
 FRAGMENTS = [

@@ -17,7 +17,7 @@ from tests.data.helpers import (
     user,
     write_chats,
 )
-from tuner.data.chat.rendering import Renderer
+from tuner.data.chat.renderer import Renderer
 
 NAMES = sorted(path.stem for path in TEMPLATES.glob("*.jinja") if not path.stem.endswith("_training"))
 TURNS = [user("First question?"), assistant("Réponse <one> & 1."), user("Second question?"), assistant("Answer two.")]

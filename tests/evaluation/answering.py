@@ -8,9 +8,9 @@ import torch
 from tests.models import zoo
 from tests.support.tiny import CHATML
 from tuner.config import load_config
-from tuner.evaluation.finding import find_generator
-from tuner.evaluation.generator import open_generator
-from tuner.evaluation.requests import Request
+from tuner.generation.request import Request
+from tuner.inference.generator import open_generator
+from tuner.inference.generator_source import find_generator
 
 END = 258
 

@@ -13,11 +13,11 @@ from markdown_it import MarkdownIt
 from tests.run.harness import Job, transformers_loss
 from tests.support.scores import write_scores
 from tests.support.tiny import CHATML
-from tuner.checkpoint.files import write_files
 from tuner.cli.main import main
+from tuner.core.atomic_files import write_files
 from tuner.errors import Finished, UserError
-from tuner.training import markdown
-from tuner.training.scores import record_scores
+from tuner.run.publish import markdown
+from tuner.run.publish.eval_scores import record_scores
 
 PROMPT = 'It\'s "$HOME" `id` $(id) \\n é\n```\nJSON\n\n## Scores\n\n<b>x</b> | \x1b[31m\u2028'
 PARSER = MarkdownIt("commonmark").enable("table")
@@ -154,16 +154,16 @@ def test_an_earlier_models_scores_never_pass_for_a_later_ones(copy, removed):
 
 
 def test_scores_of_a_model_that_was_replaced_meanwhile_are_dropped(copy, monkeypatch, capsys):
-    from tuner.evaluation import evaluating
+    from tuner.evaluation import evaluator
 
-    answer = evaluating._answers
+    answer = evaluator._answers
 
     def slowly(*arguments):
         answers = answer(*arguments)
         copy.train("max_steps=3")
         return answers
 
-    monkeypatch.setattr(evaluating, "_answers", slowly)
+    monkeypatch.setattr(evaluator, "_answers", slowly)
     assert main(["eval", *copy.overrides("max_new_tokens=2"), "--model", "final"]) == 1
     assert "while it was being scored" in capsys.readouterr().err and "evaluation" not in copy.summary()
 

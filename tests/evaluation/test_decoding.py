@@ -11,7 +11,7 @@ from tests.evaluation.answering import END, our_tokens, run_jobs, their_tokens
 from tests.models import zoo
 from tests.support.ranks import run_ranks
 from tuner.errors import RunError
-from tuner.evaluation.sampling import Sampling
+from tuner.generation.sampling import Sampling
 
 NATIVE = {"llama": ("llama", zoo.SIZES | {"attention_bias": True}), **zoo.NATIVE}
 _RANDOM = random.Random(0)

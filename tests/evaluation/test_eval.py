@@ -13,8 +13,8 @@ from tests.support.tiny import make_model, write_tokenizer
 from tuner.cli.main import main
 from tuner.config import load_config
 from tuner.data.notes import describe_places
-from tuner.data.preparing import read_data
-from tuner.evaluation.held_out import read_questions
+from tuner.data.preparation import read_data
+from tuner.evaluation.questions import read_questions
 from tuner.models.hub import find_model
 
 

@@ -13,7 +13,7 @@ from tests.support.command import ROOT
 from tests.support.scores import write_scores
 from tuner.cli.main import main
 from tuner.errors import RunError
-from tuner.training.scores import record_scores
+from tuner.run.publish.eval_scores import record_scores
 
 MARKUP = "<script>alert(1)<img src=x onerror=alert(2)>\"'&amp;{{7*7}}$x^$"
 

@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 from tests.evaluation.answering import asked
 from tuner.config import load_config
 from tuner.data.tokenizer import Tokenizer
-from tuner.evaluation.extracting import final_number, json_within, same_arguments, tool_calls
-from tuner.evaluation.held_out import Question
+from tuner.evaluation.answer_parser import final_number, json_within, same_arguments, tool_calls
+from tuner.evaluation.questions import Question
 from tuner.evaluation.scorers import Scorer, summarise
-from tuner.evaluation.wording import Prompt, Wording
+from tuner.generation.prompt import Prompt, Wording
 from tuner.models.hub import find_model
 
 LEAST = ["model.path=m", "dataset.path=d", "output_dir=o"]

@@ -8,8 +8,8 @@ import torch
 from tests.gpu.test_cuda import assert_close
 from tests.models import zoo
 from tests.support.parity import assert_same_training, make_steps, our_training, plain_training
-from tuner.core.feed import Spans
-from tuner.models.attend import attend, attend_spelt_out
+from tuner.core.model_inputs import Spans
+from tuner.models.attention_kernels import attend, attend_spelt_out
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 STEPS = make_steps(sizes=(4, 3), longest=60)

@@ -17,12 +17,12 @@ from tests.support.parity import (
     with_engine,
 )
 from tests.support.ranks import run_ranks
+from tuner.assembly.build import check_tp_plan
 from tuner.config.layout import check_layout
 from tuner.core.batch import Batch, Segment
 from tuner.errors import UserError
 from tuner.models.hub import find_model
-from tuner.parallel.context import make_feed
-from tuner.training.assembly import check_tp_plan
+from tuner.parallel.context_parallel import make_feed
 
 STEPS = make_steps(sizes=(3, 1))  # ranks get different numbers of rows, and then one gets none
 FSDP, DDP, RECOMPUTE = (

@@ -96,7 +96,7 @@ def test_dropout_within_a_window_is_the_same_on_ranks(on_four_ranks, dropping, o
 
 @pytest.mark.parametrize("family", ["mistral", "gemma2"])
 def test_rows_longer_than_a_tile_of_queries(family, folder, oracle, monkeypatch):
-    monkeypatch.setattr("tuner.models.attend._QUERIES_AT_ONCE", 4)
+    monkeypatch.setattr("tuner.models.attention_kernels._QUERIES_AT_ONCE", 4)
     assert_same_training(our_training(folder(family), "", STEPS), oracle(family))
 
 
@@ -118,5 +118,5 @@ class ThroughLogits(ThroughLogProbs):
 
 @pytest.mark.parametrize("objective", [ThroughLogProbs, ThroughLogits])
 def test_every_path_of_the_head_has_the_soft_cap(objective, folder, oracle, monkeypatch):
-    monkeypatch.setattr("tuner.core.logits._CHUNK_LOGITS", {"cpu": 263 * 7})
+    monkeypatch.setattr("tuner.core.ops.output_layer._CHUNK_LOGITS", {"cpu": 263 * 7})
     assert_same_training(our_training(folder("gemma2"), "", STEPS, {"objective": objective()}), oracle("gemma2"))

@@ -142,7 +142,7 @@ def test_gemma_3_under_each_published_prefix(prefix, tmp_path):
 
 
 def test_an_initializer_that_fills_nothing_is_refused(tiny_model):
-    from tuner.training.changes import initialize
+    from tuner.assembly.model_edits import initialize
 
     with pytest.raises(UserError, match=f"leaves {NORM} uninitialised"):
         zoo.our_logits(tiny_model, TOKENS, change=lambda model: initialize(model, NORM, torch.zeros_like))

@@ -181,7 +181,7 @@ def in_our_names(training, folder):
 def our_logits(folder, tokens, settings="", **options):
     """For all but the last token, [tokens - 1, vocabulary]."""
     from tuner.core.batch import Batch, Row, TokenSequence
-    from tuner.parallel.context import make_feed
+    from tuner.parallel.context_parallel import make_feed
 
     def forward(engine):
         sequence = TokenSequence(0, tokens.numpy(), torch.ones_like(tokens).bool().numpy())
@@ -203,7 +203,7 @@ def train_and_export(folder, settings, steps, destination):
     from tests.support.parity import micro_batches
     from tuner.checkpoint.export import Export, export_model
     from tuner.checkpoint.model_files import model_files
-    from tuner.core.source import TokenizerFiles
+    from tuner.core.model_source import TokenizerFiles
 
     def run(engine):
         for number, rows in enumerate(steps, 1):

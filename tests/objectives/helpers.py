@@ -39,9 +39,9 @@ def job_of(model, data, out, *settings):
 
 def observed(job):
     """Run it in this process, on each rank. Rank 0 gets each step's gradients."""
-    from tuner.cli.worker import run_recipe
     from tuner.config import load_config
-    from tuner.rehearsal.observing import observe
+    from tuner.launch.worker import run_recipe
+    from tuner.rehearsal.verify.observer import observe
 
     return observe(partial(run_recipe, None), load_config(None, job.overrides()))
 

@@ -6,9 +6,9 @@ import pytest
 
 from tests.objectives.helpers import job_of
 from tuner.cli.main import _status_of
-from tuner.cli.recipes import recipe_for
 from tuner.config import bundled, load_config
 from tuner.errors import UserError
+from tuner.launch.recipe_loader import recipe_for
 
 SUPERVISED = "full_finetune_distributed"
 

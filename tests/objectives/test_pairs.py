@@ -22,7 +22,7 @@ from tests.data.helpers import (
     write_rows,
 )
 from tests.support.tiny import public_data
-from tuner.data import prepare_pairs, report
+from tuner.data import inspection, prepare_pairs
 from tuner.errors import UserError
 
 PAIR = [chatml(("Q", "good")), chatml(("Q", "bad"))]
@@ -158,8 +158,8 @@ def test_supervised_training_refuses_pairs_even_once_they_are_cached(read, model
 
 def test_the_report_names_the_sides(read, capsys):
     data = read([{"prompt": "Q", **SIDES}])
-    assert [json.loads(line)["side"] for line in report.json_lines(data, None)] == ["chosen", "rejected"]
-    report.print_report(data, 1, Console(soft_wrap=True, color_system=None))
+    assert [json.loads(line)["side"] for line in inspection.json_lines(data, None)] == ["chosen", "rejected"]
+    inspection.print_report(data, 1, Console(soft_wrap=True, color_system=None))
     assert re.search(r"1 pair, .*line 1, chosen.*\[\[good.*line 1, rejected.*\[\[bad", capsys.readouterr().out, re.S)
 
 

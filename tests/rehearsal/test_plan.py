@@ -10,9 +10,9 @@ from benchmarks import plan_accuracy
 from tests.support.command import ROOT
 from tests.support.depth import ALL
 from tuner.cli.main import main
-from tuner.cli.worker import run_recipe
 from tuner.config import bundled, load_config
-from tuner.rehearsal import room
+from tuner.launch.worker import run_recipe
+from tuner.rehearsal.plan import fit_check
 
 GIB = 2**30
 LLAMA_70B = 70_553_706_496  # parameters
@@ -125,8 +125,8 @@ def test_the_text_says_whether_it_fits_and_bad_flags_are_refused(deep_model, cap
 def test_a_run_is_warned_only_if_it_cannot_fit(deep_model, monkeypatch, caplog):
     cfg = load_config(None, small(deep_model, "device=cpu", "output_dir=unused"))
     caplog.set_level("INFO", "tuner")
-    room.warn_if_too_large(partial(run_recipe, None), cfg)
+    fit_check.warn_if_too_large(partial(run_recipe, None), cfg)
     assert not caplog.messages  # not even that it is tracing
-    monkeypatch.setattr(room, "memory_here", lambda *_: 2**24)
-    room.warn_if_too_large(partial(run_recipe, None), cfg)
+    monkeypatch.setattr(fit_check, "memory_here", lambda *_: 2**24)
+    fit_check.warn_if_too_large(partial(run_recipe, None), cfg)
     assert "will not fit if its rows reach 512 tokens" in caplog.messages[-1]

@@ -10,8 +10,8 @@ from tests.support.ranks import start_fork_server
 from tuner.cli.main import main
 from tuner.config.layout import Layout
 from tuner.models.families import architecture_of
-from tuner.rehearsal import miniature
 from tuner.rehearsal.job import source_of
+from tuner.rehearsal.verify import tiny_model
 
 RECIPE = (ROOT / "recipes" / "full_finetune_distributed.py").read_text()
 SHAPES = json.loads((ROOT / "tuner" / "models" / "published_shapes.json").read_text())
@@ -120,7 +120,7 @@ def test_refusals_keep_their_status(verify):
 )
 def test_the_small_model_divides_as_the_real_one_does(name, layout):
     source = source_of(SHAPES[name], name)
-    real, small = source.architecture, architecture_of(miniature.shrunk(source, layout, 1), name)
+    real, small = source.architecture, architecture_of(tiny_model.shrunk(source, layout, 1), name)
     for size in ("hidden_size", "mlp_width", "vocab_size", "heads", "kv_heads", "head_dim"):
         for degree in (layout.tp, layout.dp_shard * layout.cp):
             assert getattr(small, size) % degree == getattr(real, size) % degree
@@ -132,5 +132,5 @@ def test_the_small_model_divides_as_the_real_one_does(name, layout):
 def test_layers_that_a_plan_names_are_kept():
     kinds = ["sliding_attention", "sliding_attention", "full_attention"] * 10
     source = source_of(SHAPES["HuggingFaceTB/SmolLM2-135M-Instruct"] | {"layer_types": kinds}, "model")
-    assert miniature.layers_needed(source, "model.layers.*.mlp.up_proj") == 3
-    assert miniature.layers_needed(source, "model.layers.7.mlp model.layers.1?.mlp") == 11
+    assert tiny_model.layers_needed(source, "model.layers.*.mlp.up_proj") == 3
+    assert tiny_model.layers_needed(source, "model.layers.7.mlp model.layers.1?.mlp") == 11

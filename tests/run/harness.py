@@ -80,8 +80,8 @@ class Job:
 
 
 def _launch(overrides, recipe, faults):
-    from tuner.cli.worker import run_recipe
     from tuner.config import load_config
+    from tuner.launch.worker import run_recipe
 
     log, messages = logging.getLogger("tuner"), []
     handler = logging.Handler()

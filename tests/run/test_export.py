@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 from tests.run.harness import assert_same_weights, contents, edited_recipe, transformers_loss, weights
 from tests.support.tiny import make_model
-from tuner.checkpoint.weight_files import write_weight_files
+from tuner.checkpoint.weight_writer import write_weight_files
 from tuner.cli.main import main
 from tuner.errors import RunError
 

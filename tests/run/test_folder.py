@@ -10,9 +10,9 @@ from types import SimpleNamespace
 import pytest
 
 from tests.run.harness import assert_same_weights, at_step, contents, edited_recipe
-from tuner.checkpoint.files import write_files
+from tuner.core.atomic_files import write_files
 from tuner.errors import RunError, UserError
-from tuner.training.capacity import available_memory
+from tuner.run.output.disk_space import available_memory
 
 
 def _forbid_loading(patch):
@@ -54,8 +54,8 @@ def test_a_folder_that_a_live_run_holds_is_refused(job, unbroken):
 
 
 def _impatient(patch):
-    patch.setattr("tuner.training.output._LOCK_PATIENCE", 0.1)
-    patch.setattr("tuner.training.output._SHARING_PATIENCE", 0.5)
+    patch.setattr("tuner.run.output.claim._LOCK_PATIENCE", 0.1)
+    patch.setattr("tuner.run.output.claim._SHARING_PATIENCE", 0.5)
 
 
 def _own_working_folder(parent, patch):
@@ -76,7 +76,7 @@ def test_a_run_that_saved_nothing_yields_to_a_corrected_command(job, tmp_path):
 
 
 def _drop_root(patch):
-    import tuner.training.output as output
+    import tuner.run.output.claim as output
 
     lock = output._lock
 
@@ -169,7 +169,7 @@ def test_free_memory_is_within_the_limit_of_any_enclosing_cgroup(tmp_path, line,
 
 def test_without_memory_to_stage_a_save_training_waits_for_it(job, unbroken, monkeypatch):
     monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=100_000))
-    monkeypatch.setattr("tuner.checkpoint.saver.Saver._stage", lambda *_: pytest.fail("a copy was staged"))
+    monkeypatch.setattr("tuner.checkpoint.async_writer.Saver._stage", lambda *_: pytest.fail("a copy was staged"))
     assert "training will wait for each save" in job.train("save_every_n_steps=2").log
     assert job.saved_steps() == [4, 6]
     assert_same_weights(job.out / "final", unbroken.out / "final")
@@ -178,10 +178,10 @@ def test_without_memory_to_stage_a_save_training_waits_for_it(job, unbroken, mon
 def test_training_goes_on_during_a_save_which_holds_its_own_step(job, unbroken, monkeypatch, tmp_path):
     import threading
 
-    from tuner.checkpoint import saver
+    from tuner.checkpoint import async_writer
     from tuner.cli.main import main
 
-    write_boxes, next_save_is_near = saver.write_boxes, threading.Event()
+    write_boxes, next_save_is_near = async_writer.write_boxes, threading.Event()
 
     def slow_disk(*arguments):
         assert next_save_is_near.wait(60)
@@ -191,7 +191,7 @@ def test_training_goes_on_during_a_save_which_holds_its_own_step(job, unbroken, 
         assert job.column("step") == [1, 2, 3] and job.saved_steps() == []
         next_save_is_near.set()
 
-    monkeypatch.setattr(saver, "write_boxes", slow_disk)
+    monkeypatch.setattr(async_writer, "write_boxes", slow_disk)
     job.train("save_every_n_steps=2", "keep_last_n_checkpoints=null", faults=[at_step(4, release)])
     assert job.saved_steps() == [2, 4, 6]
     for name, run in {"slow": job, "quick": unbroken}.items():

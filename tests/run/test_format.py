@@ -9,7 +9,7 @@ import pytest
 
 from tests.fixtures.make_checkpoint import FAMILIES, KINDS, METHODS
 from tests.run.harness import Job, transformers_loss
-from tuner.checkpoint import store
+from tuner.checkpoint import checkpoint_format
 from tuner.cli.main import main
 from tuner.errors import UserError
 
@@ -17,7 +17,7 @@ FIXTURES = Path(__file__).parents[1] / "fixtures"
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("version", range(1, store.FORMAT + 1))
+@pytest.mark.parametrize("version", range(1, checkpoint_format.FORMAT + 1))
 def test_every_format_exports_and_resumes(version, kind, tmp_path):
     fixture, export = FIXTURES / f"format_{version}" / kind, tmp_path / "model"
     unbroken, data = json.loads((fixture / "unbroken.json").read_text()), fixture.parent / "chats.jsonl"
@@ -27,7 +27,7 @@ def test_every_format_exports_and_resumes(version, kind, tmp_path):
     assert json.loads((export / "tune.json").read_text()) == {"format": 1, "system_prompt": None}
 
     quantised = "bit" in kind
-    assert ('"coarse"' in (fixture / "step_2" / store.MANIFEST).read_text()) == quantised
+    assert ('"coarse"' in (fixture / "step_2" / checkpoint_format.MANIFEST).read_text()) == quantised
     job = Job(base or export, data, tmp_path / "out", tuple(unbroken["settings"]))
     job.train("device=cpu", f"resume_from_checkpoint={fixture / 'step_2'}")
     # The last two need the optimizer's state. Another processor's rounding may move a quantised value by one code.
@@ -50,9 +50,9 @@ def test_runs_that_began_through_transformers_export_and_resume(family, method, 
 
 
 def test_a_newer_format_is_refused_and_not_taken_for_damage(stopped):
-    manifest = stopped.checkpoint(3) / store.MANIFEST
-    manifest.write_text(json.dumps({"format": store.FORMAT + 1}))
-    stopped.attempt().ended(UserError, f"format {store.FORMAT + 1}", "Upgrade")
+    manifest = stopped.checkpoint(3) / checkpoint_format.MANIFEST
+    manifest.write_text(json.dumps({"format": checkpoint_format.FORMAT + 1}))
+    stopped.attempt().ended(UserError, f"format {checkpoint_format.FORMAT + 1}", "Upgrade")
     assert stopped.saved_steps() == [2, 3]
 
 
@@ -80,8 +80,8 @@ class _MakesAFolder:
 def test_a_checkpoint_cannot_run_code(tmp_path, capsys):
     folder = shutil.copytree(FIXTURES / "format_1" / "full" / "step_2", tmp_path / "step_2")
     (folder / ".metadata").write_bytes(pickle.dumps(_MakesAFolder(tmp_path / "made")))
-    manifest = store.read_manifest(folder).manifest
-    manifest["files"][".metadata"] = store.describe_file(folder / ".metadata")
-    store.write_manifest(folder, manifest)
+    manifest = checkpoint_format.read_manifest(folder).manifest
+    manifest["files"][".metadata"] = checkpoint_format.describe_file(folder / ".metadata")
+    checkpoint_format.write_manifest(folder, manifest)
     assert main(["export", str(folder), str(tmp_path / "model")]) == 2
     assert "which tune never writes" in capsys.readouterr().err and not (tmp_path / "made").exists()

@@ -11,11 +11,11 @@ from torch.profiler import ProfilerActivity, profile
 from tests.run.harness import Job, _launch, assert_same_weights, at_step
 from tests.support.ranks import run_ranks
 from tests.support.tiny import make_model
-from tuner.checkpoint.boxes import BoxReader
+from tuner.checkpoint.dcp_chunks import BoxReader
 from tuner.checkpoint.export import DTYPES
 from tuner.core.params import local
 from tuner.errors import Stopped
-from tuner.training.saving import Saving
+from tuner.run.checkpointer import Saving
 
 TP_FSDP = ("tensor_parallel_dim=2", "data_parallel_shard_dim=2")
 LEAN = {

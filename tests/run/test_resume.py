@@ -143,8 +143,8 @@ def test_a_finished_run_says_so_and_changes_nothing(finished):
 
 def test_the_saved_config_repeats_the_run(finished):
     assert main(["validate", str(finished.out / "config.yaml")]) == 0
-    from tuner.cli.worker import run_recipe
     from tuner.config import load_config
+    from tuner.launch.worker import run_recipe
 
     with pytest.raises(Finished):
         run_recipe(None, load_config(str(finished.out / "config.yaml"), [f"output_dir={finished.out}"]))

@@ -94,37 +94,37 @@ def config_for(folder, settings=""):
 
 def with_engine(folder, settings, use, objective=None, change=None, skip=(), **model_arguments):
     """Assemble the model as the recipe does, less the calls in `skip`, and hand the engine to `use`."""
+    from tuner.assembly import build
     from tuner.config.layout import check_layout
     from tuner.core.ranks import world_size
     from tuner.models.hub import find_model
     from tuner.objectives.next_token import NextTokenLoss
-    from tuner.parallel import activations, compiling, context, fsdp, tensor
-    from tuner.parallel.mesh import open_mesh
-    from tuner.training import assembly
+    from tuner.optim.optimizer import build_optimizer
+    from tuner.parallel import activation_checkpoint, compilation, context_parallel, fsdp, tensor_parallel
+    from tuner.parallel.process_groups import open_mesh
     from tuner.training.engine import Engine
-    from tuner.training.optimizer import build_optimizer
     from tuner.transforms import apply_transforms
 
     cfg = config_for(folder, settings)
     layout, source = check_layout(cfg, world_size()), find_model(cfg.model)
-    plan = assembly.check_tp_plan(cfg, source.architecture, layout)
+    plan = build.check_tp_plan(cfg, source.architecture, layout)
     with open_mesh(layout, cfg) as mesh:
-        model = assembly.build_meta_model(source, **model_arguments)
+        model = build.build_meta_model(source, **model_arguments)
         if change:
             change(model)
         if "apply_transforms" not in skip:
             apply_transforms(model, cfg)
-        stages = assembly.split_pipeline(model, mesh)
+        stages = build.split_pipeline(model, mesh)
         for call, *arguments in [
-            (tensor.apply_tensor_parallel, mesh, plan),
-            (context.apply_context_parallel, mesh),
-            (activations.apply_activation_checkpointing, cfg),
-            (compiling.apply_compile, cfg),
+            (tensor_parallel.apply_tensor_parallel, mesh, plan),
+            (context_parallel.apply_context_parallel, mesh),
+            (activation_checkpoint.apply_activation_checkpointing, cfg),
+            (compilation.apply_compile, cfg),
             (fsdp.apply_fsdp, mesh, cfg),
         ]:
             if call.__name__ not in skip:
                 call(stages, *arguments)
-        assembly.load_weights(stages, source, mesh, seed=cfg.seed)
+        build.load_weights(stages, source, mesh, seed=cfg.seed)
         return use(Engine(stages, objective or NextTokenLoss(), build_optimizer(stages, cfg), mesh, cfg))
 
 

@@ -16,7 +16,7 @@ for name in [
     "pytest",
     "hypothesis",
     "tuner._public",
-    "tuner.cli.worker",
+    "tuner.launch.worker",
 ]:
     import_module(name)
 gc.freeze()  # a collection in a rank would copy every page that the fork shares

@@ -11,12 +11,12 @@ from tests.support.parity import assert_same_training, make_steps, our_training,
 from tests.support.ranks import run_ranks
 from tests.support.tiny import make_model
 from tests.training.test_prefixes import branching_steps
+from tuner.assembly.flops import known_peak
 from tuner.core.batch import Batch, Row, TokenSequence
-from tuner.core.feed import Spans
+from tuner.core.model_inputs import Spans
 from tuner.errors import UserError
-from tuner.models.attend_short import attend_short
-from tuner.parallel.compiling import compile_for_length
-from tuner.training.flops import known_peak
+from tuner.models.short_attention import attend_short
+from tuner.parallel.compilation import compile_for_length
 
 
 @settings(max_examples=15)

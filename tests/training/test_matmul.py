@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from tuner.core import matmul
+from tuner.core.ops import matmul
 
 
 @pytest.mark.parametrize(("rows", "inner", "columns"), [(0, 5, 3), (4, 0, 3), (1, 64, 64), (300, 576, 512)])

@@ -21,7 +21,7 @@ from tuner.checkpoint.gather import gather_tensors
 from tuner.core.randomness import mix
 from tuner.errors import RunError, UserError
 from tuner.objectives.next_token import NextTokenLoss
-from tuner.training.lean_adamw import round_stochastically
+from tuner.optim.low_bit_adamw import round_stochastically
 
 STEPS = make_steps()
 TP_FSDP = "tensor_parallel_dim=2 data_parallel_shard_dim=2"

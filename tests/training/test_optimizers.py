@@ -5,12 +5,12 @@ import torch
 
 import tuner
 from tests.support.parity import assert_same_training, config_for, make_steps, our_training, plain_training, with_engine
-from tuner.cli.worker import run_recipe
+from tuner.assembly import build
 from tuner.config.schema.training import ScheduleConfig
-from tuner.core import logits
-from tuner.training import assembly
-from tuner.training.optimizer import check_optimizer
-from tuner.training.schedule import lr_factor
+from tuner.core.ops import output_layer
+from tuner.launch.worker import run_recipe
+from tuner.optim.lr_scheduler import lr_factor
+from tuner.optim.optimizer import check_optimizer
 
 STEPS = make_steps()
 
@@ -67,11 +67,11 @@ def test_an_optimizer_of_whole_matrices_is_refused_where_they_are_sharded():
 
 
 def test_a_wrong_no_decay_pattern_is_refused_before_weights_are_read(tiny_model, monkeypatch):
-    monkeypatch.delattr(assembly, "read_weights")
+    monkeypatch.delattr(build, "read_weights")
     with pytest.raises(tuner.UserError, match=r"nrom matches no parameter. Did you mean norm"):
         with_engine(tiny_model, "optimizer.no_decay=[nrom]", print)
 
 
 def test_a_head_in_many_chunks_gives_the_same_gradients(tiny_model, monkeypatch):
-    monkeypatch.setitem(logits._CHUNK_LOGITS, "cpu", 1000)
+    monkeypatch.setitem(output_layer._CHUNK_LOGITS, "cpu", 1000)
     assert_same_training(our_training(tiny_model, "", STEPS), plain_training(tiny_model, STEPS))

@@ -18,8 +18,8 @@ from tests.support.parity import (
 )
 from tests.support.ranks import run_ranks
 from tuner.core.batch import Batch
-from tuner.parallel.context import deal_pieces
-from tuner.parallel.stages import balanced_cuts
+from tuner.parallel.context_parallel import deal_pieces
+from tuner.parallel.pipeline_split import balanced_cuts
 
 ATTENTION = {f"model.layers.*.self_attn.{p}_proj": "rowwise" if p == "o" else "colwise" for p in "qkvo"}
 MLP = {f"model.layers.*.mlp.{p}_proj": "rowwise" if p == "down" else "colwise" for p in ("gate", "up", "down")}

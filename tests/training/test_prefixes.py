@@ -14,9 +14,9 @@ from tests.support.ranks import run_ranks
 from tests.support.tiny import make_model
 from tuner.core.batch import Batch, Row, TokenSequence
 from tuner.core.prefixes import Sharing
-from tuner.data import Sampler, balance, prepare_data
+from tuner.data import Sampler, load_balance, prepare_data
 from tuner.models.hub import find_model
-from tuner.training.passes import settle
+from tuner.training.forward_pass import settle
 
 # Few tokens, so that sequences share much, end inside one another, and repeat.
 SEQUENCES = st.lists(st.lists(st.tuples(st.integers(0, 1), st.booleans()), min_size=1, max_size=9), max_size=9)
@@ -58,7 +58,7 @@ def test_micro_batches_count_a_shared_beginning_once(sequences, most_tokens, mos
     rows = rows_of(sequences)
     if paths := Sharing().paths([row.sequences[0].inputs for row in rows]):
         rows = [rows[index] for index in paths]
-        groups = balance.sharing_micro_batches(list(paths.values()), most_tokens, most_rows, fewest)
+        groups = load_balance.sharing_micro_batches(list(paths.values()), most_tokens, most_rows, fewest)
         assert [index for group in groups for index in group] == list(range(len(rows)))
         assert len(groups) >= min(fewest, len(rows))
         for group in groups:

@@ -13,7 +13,7 @@ from tests.run.harness import Job, _launch, assert_same_weights, edited_recipe, 
 from tests.support.ranks import run_ranks
 from tests.training.test_layouts import settings_of
 from tests.transforms.oracles import assert_same_logits, dequantise_base, load, logits, with_adapter
-from tuner.checkpoint.boxes import BoxReader
+from tuner.checkpoint.dcp_chunks import BoxReader
 from tuner.cli import export
 from tuner.errors import UserError
 

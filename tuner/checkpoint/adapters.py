@@ -10,17 +10,17 @@ import torch
 from torch import Tensor
 
 from tuner.checkpoint.gather import gather_tensors
-from tuner.checkpoint.source_files import FLOAT_TYPES, SourceFiles
+from tuner.checkpoint.weight_reader import FLOAT_TYPES, SourceFiles
 from tuner.core.adaptation import Adaptation
-from tuner.core.source import ModelSource
+from tuner.core.model_source import ModelSource
 from tuner.core.stage import Stage, Stages
-from tuner.core.stored import StoredForm
+from tuner.core.state_dict_adapter import StoredForm
 from tuner.data.tokenizer import FILE_PATTERNS
 from tuner.errors import RunError
 from tuner.models.fallback import FallbackStage
 from tuner.models.hub import fetch_weights
-from tuner.models.naming import decoder_groups
-from tuner.transforms.merging import as_held, merged
+from tuner.models.weight_names import decoder_groups
+from tuner.transforms.lora_merge import as_held, merged
 from tuner.transforms.peft_files import peft_files
 
 ADAPTER = "adapter"  # the subfolder of an export

@@ -11,19 +11,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tuner.checkpoint import files
 from tuner.checkpoint.adapters import ADAPTER, describe_adapters, gather_apart, read_apart
-from tuner.checkpoint.boxes import BoxReader
+from tuner.checkpoint.checkpoint_format import Checkpoint
+from tuner.checkpoint.dcp_chunks import BoxReader
 from tuner.checkpoint.folds import apply_folds, find_folds, name_folds
 from tuner.checkpoint.model_files import labelled
-from tuner.checkpoint.source_files import find_origin, origin_of, processor_files, untrained_tensors
-from tuner.checkpoint.state import WEIGHTS
-from tuner.checkpoint.store import Checkpoint
-from tuner.checkpoint.weight_files import write_weight_files
-from tuner.core import ranks
-from tuner.core.source import ModelSource
+from tuner.checkpoint.state_dict import WEIGHTS
+from tuner.checkpoint.weight_reader import find_origin, origin_of, processor_files, untrained_tensors
+from tuner.checkpoint.weight_writer import write_weight_files
+from tuner.core import atomic_files, ranks
+from tuner.core.model_source import ModelSource
 from tuner.core.stage import Stages
-from tuner.core.stored import StoredForm
+from tuner.core.state_dict_adapter import StoredForm
 from tuner.errors import RunError, UserError
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -114,17 +113,17 @@ def _write_folder(
     if source and form.kept:
         stored, others = chain(stored, untrained_tensors(source, form.kept)), {**processor_files(source), **others}
     others = labelled(others, str(DTYPES[export.dtype]).removeprefix("torch."))
-    with files.writing(folder), files.assembling(folder) as partial:
+    with atomic_files.writing(folder), atomic_files.assembling(folder) as partial:
         model = partial
         if export.adapter_on_top:
             inside, model = [name for name in others if name.startswith(f"{ADAPTER}/")], partial / _MERGED
-            files.write_files(partial, {name.removeprefix(f"{ADAPTER}/"): others.pop(name) for name in inside})
+            atomic_files.write_files(partial, {name.removeprefix(f"{ADAPTER}/"): others.pop(name) for name in inside})
         if export.names or not export.adapter_on_top:
-            files.write_files(model, others)
+            atomic_files.write_files(model, others)
         if export.names:  # none, where only an adapter is exported
             write_weight_files(model, stored, form.stored_names(export.names), export.shard_gib * 2**30)
         make_room()
-        files.publish(partial, folder)
+        atomic_files.publish(partial, folder)
 
 
 def _checked(tensors: Iterable[tuple[str, Tensor]], export: Export) -> Iterator[tuple[str, Tensor]]:

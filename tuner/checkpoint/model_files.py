@@ -4,8 +4,8 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from tuner.checkpoint.files import json_bytes
-from tuner.core.source import TokenizerFiles
+from tuner.core.atomic_files import json_bytes
+from tuner.core.model_source import TokenizerFiles
 
 _TOKEN_KEYS = ("bos_token_id", "eos_token_id", "pad_token_id")
 

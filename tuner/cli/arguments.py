@@ -3,16 +3,16 @@
 import argparse
 from pathlib import Path
 
-from tuner.cli.recipes import find_recipe, generates
-from tuner.compat.serving import recipe_of
-from tuner.compat.stock import stock_config
-from tuner.compat.translating import is_torchtune_config, translate
+from tuner.compat.inference_keys import recipe_of
+from tuner.compat.stock_configs import stock_config
+from tuner.compat.translator import is_torchtune_config, translate
 from tuner.config import Config, bundled
-from tuner.config.generating import NO_ROWS, fit_for_generating, implied_recipe
+from tuner.config.generation_keys import NO_ROWS, fit_for_generating, implied_recipe
 from tuner.config.layers import apply_override, read_layers
-from tuner.config.loading import config_of
+from tuner.config.loader import config_of
 from tuner.config.tree import Node, read_yaml
 from tuner.errors import UserError
+from tuner.launch.recipe_loader import find_recipe, generates
 
 
 def add_config_arguments(parser: argparse.ArgumentParser, *, positional: bool = False) -> None:

@@ -4,7 +4,7 @@ import argparse
 
 from tuner.cli.arguments import add_config_arguments, config_from
 from tuner.config import to_dict
-from tuner.config.writing import dump
+from tuner.config.writer import dump
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

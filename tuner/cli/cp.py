@@ -5,13 +5,13 @@ import shlex
 from itertools import takewhile
 from pathlib import Path
 
-from tuner.cli.console import say
-from tuner.compat.recipes import our_recipe
-from tuner.compat.stock import stock_config
+from tuner.compat.recipe_names import our_recipe
+from tuner.compat.stock_configs import stock_config
 from tuner.config import bundled
 from tuner.config.layers import read_layers
-from tuner.config.writing import dump, in_reading_order
+from tuner.config.writer import dump, in_reading_order
 from tuner.errors import UserError, did_you_mean
+from tuner.launch.console import say
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -6,7 +6,7 @@ import logging
 import sys
 
 from tuner.cli.arguments import add_config_arguments, config_from
-from tuner.cli.recipes import recipe_for
+from tuner.launch.recipe_loader import recipe_for
 
 _SAMPLE_ROWS = 3
 
@@ -26,21 +26,21 @@ def run(args: argparse.Namespace) -> None:
 
     from rich.console import Console
 
-    from tuner.data import report
-    from tuner.data.preparing import read_data
+    from tuner.data import inspection
+    from tuner.data.preparation import read_data
     from tuner.models.hub import find_model
 
     data = read_data(cfg, find_model(cfg.model, weights=False))
     rows = None if args.rows == "all" else args.rows
     if args.json:
-        for text in report.problems(data):
+        for text in inspection.problems(data):
             logging.getLogger("tuner").warning("%s", text)
-        for line in report.json_lines(data, rows):
+        for line in inspection.json_lines(data, rows):
             print(line)
     else:
         if isinstance(sys.stdout, io.TextIOWrapper):
             sys.stdout.reconfigure(errors="backslashreplace")  # rows hold any character, and a locale may not
-        report.print_report(data, _SAMPLE_ROWS if args.rows is None else rows, Console(soft_wrap=True))
+        inspection.print_report(data, _SAMPLE_ROWS if args.rows is None else rows, Console(soft_wrap=True))
 
 
 def _row_count(text: str) -> int | str:

@@ -7,7 +7,7 @@ import os
 from fnmatch import fnmatch
 from pathlib import Path
 
-from tuner.compat import stock
+from tuner.compat import stock_configs
 from tuner.errors import UserError
 from tuner.models import hub_client
 from tuner.models.model_folder import BIN, BIN_INDEX, INDEX, WEIGHTS, read_json, sha256, weights_entry
@@ -75,7 +75,7 @@ def run(args: argparse.Namespace) -> None:
     if not any(file.endswith((".safetensors", ".bin")) for file in wanted):
         log.warning("--ignore-patterns leaves out the weights that tune reads; those in Meta's original/ are not read.")
     if not destination:
-        _link(folder, wanted, stock.DOWNLOADS / name.rpartition("/")[2])
+        _link(folder, wanted, stock_configs.DOWNLOADS / name.rpartition("/")[2])
     print(folder)
 
 

@@ -7,13 +7,13 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from tuner.cli import torchrun
 from tuner.cli.arguments import add_config_arguments, tree_from
 from tuner.cli.run import start
 from tuner.config import Config
-from tuner.config.generating import check_generation_keys, fit_for_generating
+from tuner.config.generation_keys import check_generation_keys, fit_for_generating
 from tuner.config.schema import Recipe
 from tuner.errors import UserError
+from tuner.launch import torchrun
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,7 +62,7 @@ def run(args: argparse.Namespace) -> None:
 
 def main(cfg: Config) -> None:
     from tuner.evaluation import results
-    from tuner.evaluation.evaluating import check_threshold, evaluate
+    from tuner.evaluation.evaluator import check_threshold, evaluate
 
     asked = cfg.recipe
     assert isinstance(asked, Evaluation)

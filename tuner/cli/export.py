@@ -4,8 +4,8 @@ import argparse
 import logging
 from pathlib import Path
 
-from tuner.cli.recipes import find_recipe, import_recipe
 from tuner.errors import UserError
+from tuner.launch.recipe_loader import find_recipe, import_recipe
 
 log = logging.getLogger("tuner")
 
@@ -25,10 +25,10 @@ def run(args: argparse.Namespace) -> None:
     if destination.resolve().is_relative_to(source.resolve()):
         raise UserError(f"{destination} lies inside the checkpoint. Give a folder elsewhere.")
 
-    from tuner.checkpoint import store
+    from tuner.checkpoint import checkpoint_format
 
-    store.require_checkpoint(source, str(source))
-    checkpoint = store.open_checkpoint(source)
+    checkpoint_format.require_checkpoint(source, str(source))
+    checkpoint = checkpoint_format.open_checkpoint(source)
     recipe = import_recipe(find_recipe(args.recipe)) if args.recipe else None
 
     from tuner.checkpoint.export import export_checkpoint

@@ -9,10 +9,10 @@ from collections.abc import Sequence
 from importlib import import_module
 from typing import NoReturn
 
-from tuner.cli.console import prepare_to_exit, say, set_up_logging
-from tuner.cli.endings import KNOWN_ENDINGS, ending_of
-from tuner.cli.start_up import hold_garbage_collection
 from tuner.errors import UserError, did_you_mean
+from tuner.launch.console import prepare_to_exit, say, set_up_logging
+from tuner.launch.exit_status import KNOWN_ENDINGS, ending_of
+from tuner.launch.start_up import hold_garbage_collection
 
 # Each is a module of this package, with add_arguments(parser) and run(args).
 COMMANDS = {

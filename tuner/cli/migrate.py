@@ -3,9 +3,9 @@
 import argparse
 
 from tuner.cli.arguments import add_config_arguments, config_from
-from tuner.cli.recipes import recipe_for
-from tuner.compat.migrating import without_defaults
-from tuner.config.writing import dump
+from tuner.compat.migration import without_defaults
+from tuner.config.writer import dump
+from tuner.launch.recipe_loader import recipe_for
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

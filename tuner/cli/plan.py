@@ -9,16 +9,16 @@ from copy import deepcopy
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from tuner.cli import torchrun
 from tuner.cli.arguments import add_config_arguments, config_from
-from tuner.cli.recipes import recipe_for
-from tuner.cli.worker import run_recipe
 from tuner.config import Config
 from tuner.config.layout import check_layout
 from tuner.errors import UserError
+from tuner.launch import torchrun
+from tuner.launch.recipe_loader import recipe_for
+from tuner.launch.worker import run_recipe
 
 if TYPE_CHECKING:
-    from tuner.rehearsal.planning import Plan
+    from tuner.rehearsal.plan.planner import Plan
 
 _GIB = 2**30
 
@@ -53,7 +53,7 @@ def run(args: argparse.Namespace) -> None:
     layout = check_layout(cfg, world_size)
 
     from tuner.rehearsal.job import job_of
-    from tuner.rehearsal.planning import make_plan
+    from tuner.rehearsal.plan.planner import make_plan
 
     job = job_of(partial(run_recipe, cfg.recipe), cfg, layout)
     plan = make_plan(

@@ -5,10 +5,10 @@ import json
 import logging
 from pathlib import Path
 
-from tuner.checkpoint import files
+from tuner.core import atomic_files
 from tuner.errors import UserError
-from tuner.evaluation.report.comparing import compare
-from tuner.training.markdown import one_line
+from tuner.evaluation.report.comparison import compare
+from tuner.run.publish.markdown import one_line
 
 log = logging.getLogger("tuner")
 
@@ -33,11 +33,11 @@ def run(args: argparse.Namespace) -> None:
     if page:
         from tuner.evaluation.report.page import render  # imports matplotlib
 
-        with files.writing(page, UserError):
+        with atomic_files.writing(page, UserError):
             if page.exists() and not _is_a_report(page):
                 raise UserError(f"{page} exists, and is not a page that tune wrote. Name another file with --output.")
             page.parent.mkdir(parents=True, exist_ok=True)
-            files.replace_file(page, render(report))
+            atomic_files.replace_file(page, render(report))
     print(json.dumps(report) if args.json else page)
 
 

@@ -12,21 +12,21 @@ from functools import partial
 from types import FrameType
 from typing import NoReturn
 
-from tuner.cli import torchrun
 from tuner.cli.arguments import add_config_arguments, fit_for_recipe, tree_from
-from tuner.cli.console import say
-from tuner.cli.endings import Ending, interrupted, stop_signals
-from tuner.cli.job import Job
-from tuner.cli.launcher import launch
-from tuner.cli.recipes import find_recipe, generates, recipe_for
-from tuner.cli.worker import start_recipe
 from tuner.config import Config
-from tuner.config.generating import check_generation_keys, implied_recipe, spelt_out
+from tuner.config.generation_keys import check_generation_keys, implied_recipe, spelt_out
 from tuner.config.layout import check_layout
-from tuner.config.loading import config_of
+from tuner.config.loader import config_of
 from tuner.config.schema import Recipe
 from tuner.config.tree import Node
 from tuner.errors import UserError
+from tuner.launch import torchrun
+from tuner.launch.console import say
+from tuner.launch.exit_status import Ending, interrupted, stop_signals
+from tuner.launch.job_folder import Job
+from tuner.launch.launcher import launch
+from tuner.launch.recipe_loader import find_recipe, generates, recipe_for
+from tuner.launch.worker import start_recipe
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -6,15 +6,15 @@ from pathlib import Path
 from typing import Any
 
 import tuner
-from tuner.cli import torchrun
 from tuner.cli.arguments import add_config_arguments, config_from
-from tuner.cli.console import say
-from tuner.cli.recipes import import_recipe, recipe_for
 from tuner.config import Config
 from tuner.config.components import resolve
 from tuner.config.data_checks import sections
 from tuner.config.layout import check_layout
 from tuner.config.schema.training import ModelConfig
+from tuner.launch import torchrun
+from tuner.launch.console import say
+from tuner.launch.recipe_loader import import_recipe, recipe_for
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -35,7 +35,7 @@ def run(args: argparse.Namespace) -> None:
 
     # Only now, so that a mistake in the config is refused without waiting for torch.
     from tuner.models.families import architecture_of
-    from tuner.training.optimizer import check_optimizer
+    from tuner.optim.optimizer import check_optimizer
     from tuner.training.teacher import about_the_teacher, check_teacher_plan, teacher_config
 
     import_recipe(recipe)

@@ -4,17 +4,17 @@ import argparse
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from tuner.cli import torchrun
 from tuner.cli.arguments import add_config_arguments, config_from
-from tuner.cli.console import say
-from tuner.cli.recipes import recipe_for
-from tuner.cli.worker import run_recipe
 from tuner.config.layout import check_layout
 from tuner.errors import RunError, UserError
+from tuner.launch import torchrun
+from tuner.launch.console import say
+from tuner.launch.recipe_loader import recipe_for
+from tuner.launch.worker import run_recipe
 
 if TYPE_CHECKING:
-    from tuner.rehearsal.comparing import Check
-    from tuner.rehearsal.verifying import Verification
+    from tuner.rehearsal.verify.step_comparison import Check
+    from tuner.rehearsal.verify.verification import Verification
 
 _SIZES = {
     "layers": "layers",
@@ -50,13 +50,13 @@ def run(args: argparse.Namespace) -> None:
     layout = check_layout(cfg, world_size)
     recipe = recipe_for(args.recipe, cfg)
 
-    from tuner.rehearsal.processes import warm_up
+    from tuner.rehearsal.verify.spawn import warm_up
 
     warm_up()
     say(f"Rehearsing {recipe.name} as {layout} on {world_size} CPU processes, and on one.")
 
-    from tuner.rehearsal.comparing import first_difference
-    from tuner.rehearsal.verifying import verify
+    from tuner.rehearsal.verify.step_comparison import first_difference
+    from tuner.rehearsal.verify.verification import verify
 
     verification = verify(partial(run_recipe, recipe), cfg, layout, args.layers)
     _print(verification)

@@ -7,7 +7,7 @@ from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any
 
-from tuner.config.building import convert
+from tuner.config.builder import convert
 from tuner.config.components import see_working_folder
 from tuner.config.tree import Node
 from tuner.errors import UserError, did_you_mean

@@ -1,6 +1,6 @@
 """Defaults and checks across the keys for adapters and quantisation. Nothing here imports torch."""
 
-from tuner.config.adapter import adopt_adapter_settings
+from tuner.config.saved_adapter import adopt_adapter_settings
 from tuner.config.schema import Config
 from tuner.errors import UserError
 

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor, nn
 
-from tuner.core.collectives import own_rows
-from tuner.core.feed import Feed
-from tuner.core.kernels import Kernel
+from tuner.core.model_inputs import Feed
+from tuner.core.ops.collectives import own_rows
+from tuner.core.ops.kernels import Kernel
 from tuner.core.randomness import keep_mask, mix
 
 

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from tuner.core.collectives import summed
-from tuner.core.feed import Feed
-from tuner.core.logits import OutputLayer
-from tuner.core.picking import picked
+from tuner.core.model_inputs import Feed
+from tuner.core.ops.collectives import summed
+from tuner.core.ops.output_layer import OutputLayer
+from tuner.core.ops.row_gather import picked
 
 
 class Head:

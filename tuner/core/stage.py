@@ -9,11 +9,11 @@ from torch import Tensor, nn
 
 from tuner.core.adaptation import Adaptation
 from tuner.core.batch import Batch
-from tuner.core.feed import Feed
 from tuner.core.mesh import Mesh
+from tuner.core.model_inputs import Feed
+from tuner.core.model_source import ModelSource
 from tuner.core.params import Derived, Fold, Initializer, ParamSpec, Shard
-from tuner.core.source import ModelSource
-from tuner.core.stored import StoredForm
+from tuner.core.state_dict_adapter import StoredForm
 from tuner.errors import UserError
 
 

@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 
 from tuner.config.schema.data import COLUMN_ALIASES
-from tuner.data.cache import Entry, code_version, digest_of
-from tuner.data.format_tokenizing import FormatPairTokenizing, FormatTokenizing
+from tuner.data.format_tokenization import FormatPairTokenizing, FormatTokenizing
 from tuner.data.notes import (
     CUT_AWAY,
     EMPTY,
@@ -22,10 +21,11 @@ from tuner.data.notes import (
     counted,
     in_section,
 )
-from tuner.data.pair_tokenizing import PairTokenizing
-from tuner.data.reading.sources import Section, open_rows
+from tuner.data.pair_tokenization import PairTokenizing
+from tuner.data.readers.sources import Section, open_rows
+from tuner.data.token_cache import Entry, code_version, digest_of
+from tuner.data.tokenization import ROW, SEQUENCE, TOKEN, Tokenizing
 from tuner.data.tokenizer import Tokenizer
-from tuner.data.tokenizing import ROW, SEQUENCE, TOKEN, Tokenizing
 from tuner.errors import UserError
 
 # The keys that decide a section's tokens, beside the content of its rows.

@@ -15,9 +15,9 @@ from tuner.core.batch import Batch, Row
 from tuner.core.devices import auto_micro_batch_tokens
 from tuner.core.prefixes import Sharing, Stretch, common_length
 from tuner.core.ranks import rank
-from tuner.data import balance
+from tuner.data import load_balance
 from tuner.data.notes import counted
-from tuner.data.preparing import Data
+from tuner.data.preparation import Data
 from tuner.data.splits import Split
 
 log = logging.getLogger("tuner")
@@ -152,10 +152,10 @@ class Sampler:
     def deal(self, split: Split, rows: Sequence[int]) -> list[Batch]:
         """This rank's share of those rows."""
         lengths = [split.length(row) for row in rows]
-        mine = [split.row(rows[index]) for index in balance.deal(lengths, self._dp_size)[self._dp_rank]]
+        mine = [split.row(rows[index]) for index in load_balance.deal(lengths, self._dp_size)[self._dp_rank]]
         batches = [Batch.from_rows([mine[index] for index in group], self._sharing) for group in self._groups(mine)]
         if self._cfg.pipeline_parallel_dim > 1:
-            batches = [batches[index] for index in balance.pipeline_order([len(b.tokens) for b in batches])]
+            batches = [batches[index] for index in load_balance.pipeline_order([len(b.tokens) for b in batches])]
         return [replace(b, columns={name: make(split, b) for name, make in self.columns.items()}) for b in batches]
 
     def _groups(self, rows: Sequence[Row]) -> list[list[int]]:
@@ -168,13 +168,13 @@ class Sampler:
         tokens = cfg.micro_batch_tokens or auto_micro_batch_tokens(cfg, self.data.architecture, prefix)
         limits = tokens, cfg.batch_size, fewest
         if not paths:
-            return balance.micro_batches([sum(len(s.tokens) for s in row.sequences) for row in rows], *limits)
+            return load_balance.micro_batches([sum(len(s.tokens) for s in row.sequences) for row in rows], *limits)
         row_of = [index for index, row in enumerate(rows) for _ in row.sequences]
         stretches: dict[int, list[Stretch]] = {}  # by row, in the paths' order
         for sequence, path in paths.items():
             stretches.setdefault(row_of[sequence], []).extend(path)
         order = list(stretches)
-        groups = balance.sharing_micro_batches(list(stretches.values()), *limits)
+        groups = load_balance.sharing_micro_batches(list(stretches.values()), *limits)
         return [sorted(order[index] for index in group) for group in groups]
 
     def _tokens_in_all(self) -> int:

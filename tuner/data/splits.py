@@ -10,10 +10,10 @@ import numpy as np
 import xxhash
 
 from tuner.core.batch import Row, TokenSequence
-from tuner.data.cache import Entry, digest_of
 from tuner.data.corpus import Corpus
 from tuner.data.notes import describe_places
 from tuner.data.packing import pack
+from tuner.data.token_cache import Entry, digest_of
 
 
 @dataclass

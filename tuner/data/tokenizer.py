@@ -11,12 +11,12 @@ import tokenizers
 import xxhash
 
 from tuner.config.schema import Config
-from tuner.core.source import ModelSource
-from tuner.data.chat.bundled import BUNDLED, bundled_source
-from tuner.data.chat.formats import FORMATS
-from tuner.data.chat.habits import learn_habits, marker_pattern
-from tuner.data.chat.rendering import Renderer
-from tuner.data.chat.turns import Chat
+from tuner.core.model_source import ModelSource
+from tuner.data.chat.bundled_templates import BUNDLED, bundled_source
+from tuner.data.chat.fixed_formats import FORMATS
+from tuner.data.chat.loss_mask import Chat
+from tuner.data.chat.renderer import Renderer
+from tuner.data.chat.template_capabilities import learn_habits, marker_pattern
 from tuner.data.notes import RowError, printable
 from tuner.errors import UserError, did_you_mean
 

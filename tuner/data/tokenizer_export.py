@@ -4,7 +4,7 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from tuner.core.source import TokenizerFiles
+from tuner.core.model_source import TokenizerFiles
 from tuner.data.tokenizer import Tokenizer
 
 _TOKEN_OPTIONS = ("content", "lstrip", "normalized", "rstrip", "single_word", "special")

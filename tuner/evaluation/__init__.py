@@ -1,1 +1,1 @@
-"""Generation, scores and the report."""
+"""`tune eval`, lm-eval's tasks, and the report."""

@@ -10,14 +10,14 @@ from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 
-from tuner.checkpoint import files
 from tuner.config.schema import Config
+from tuner.core import atomic_files
 from tuner.data.notes import counted, printable
 from tuner.errors import UserError
-from tuner.evaluation.prompts import json_line
 from tuner.evaluation.scorers import summarise
-from tuner.training.folder import RunFolder
-from tuner.training.scores import record_scores
+from tuner.inference.chat import json_line
+from tuner.run.output.run_folder import RunFolder
+from tuner.run.publish.eval_scores import record_scores
 
 log = logging.getLogger("tuner")
 
@@ -40,13 +40,13 @@ def check_place(cfg: Config, folder: RunFolder, models: Sequence[Path]) -> None:
             f"{cfg.describe('output_dir')}, which lies inside a model's folder, and that is never written to.\n"
             "Set output_dir to the run's folder, or to a new one."
         )
-    with files.writing(folder.evaluation, UserError):
+    with atomic_files.writing(folder.evaluation, UserError):
         folder.evaluation.mkdir(parents=True, exist_ok=True)
         if folder.scores.exists() and not _earlier(folder):
             raise UserError(
                 f"{folder.scores} is not one that this tune wrote. Move it away, or set another output_dir."
             )
-        probe = files.partial_path(folder.scores)
+        probe = atomic_files.partial_path(folder.scores)
         probe.touch()
         probe.unlink()
 
@@ -55,14 +55,14 @@ def write_results(folder: RunFolder, split: str, rows_hash: str, metric: str, re
     """They replace those of an earlier evaluation, and no other file."""
     replaced = {model.get("predictions") for model in _earlier(folder).get("models", [])}
     models: list[dict[str, Any]] = []
-    with files.writing(folder.evaluation):
+    with atomic_files.writing(folder.evaluation):
         for model, label, predictions in results:
             stem = re.sub(r"[^\w.-]+", "_", label)[:100]
             taken = {path.name for path in folder.evaluation.iterdir()} - replaced | {m["predictions"] for m in models}
             names = (f"{stem}{f'-{number}' * (number > 1)}.jsonl" for number in range(1, len(taken) + 2))
             name = next(name for name in names if name not in taken)
             lines = (json_line(each) + "\n" for each in sorted(predictions, key=lambda each: each["correct"]))
-            files.replace_file(folder.evaluation / name, "".join(lines).encode())
+            atomic_files.replace_file(folder.evaluation / name, "".join(lines).encode())
             models.append(
                 {
                     "model": model,
@@ -74,7 +74,7 @@ def write_results(folder: RunFolder, split: str, rows_hash: str, metric: str, re
                 }
             )
         evaluation = {"format": FORMAT, "split": split, "rows_hash": rows_hash, "metric": metric, "models": models}
-        files.replace_file(folder.scores, files.json_bytes(evaluation))
+        atomic_files.replace_file(folder.scores, atomic_files.json_bytes(evaluation))
         for path in folder.evaluation.glob("*.jsonl"):
             if path.name in replaced - {model["predictions"] for model in models}:
                 path.unlink()
@@ -139,5 +139,5 @@ def _shown(text: str) -> str:
 
 
 def _earlier(folder: RunFolder) -> dict[str, Any]:
-    earlier = files.read_json(folder.scores)
+    earlier = atomic_files.read_json(folder.scores)
     return earlier if earlier.get("format") == FORMAT and "rows_hash" in earlier else {}

@@ -14,11 +14,11 @@ import numpy as np
 from tuner.config.components import resolve
 from tuner.config.schema import Config
 from tuner.data.notes import excerpt, printable
-from tuner.data.reading.sources import _failure
+from tuner.data.readers.sources import _failure
 from tuner.errors import UserError, did_you_mean
-from tuner.evaluation import extracting
-from tuner.evaluation.extracting import NOT_JSON, parse_json, same_json, without_reasoning
-from tuner.evaluation.held_out import Question
+from tuner.evaluation import answer_parser
+from tuner.evaluation.answer_parser import NOT_JSON, parse_json, same_json, without_reasoning
+from tuner.evaluation.questions import Question
 
 Scores = dict[str, float]
 _Z = statistics.NormalDist().inv_cdf(0.975)
@@ -36,7 +36,9 @@ class Scorer:
             raise UserError(f"{cfg.describe('eval.scorer')}, which is not a function.")
         self._takes_row = self._own is not None and "row" in inspect.signature(self._own).parameters
         # A few answers that happen to end with a digit do not make a sum of the task.
-        numeric = sum(extracting.is_numeric_answer(without_reasoning(each.expected["content"])) for each in questions)
+        numeric = sum(
+            answer_parser.is_numeric_answer(without_reasoning(each.expected["content"])) for each in questions
+        )
         self._numbers = 2 * numeric > len(questions) or cfg.eval.metric == "final_number"
         self.metric = self._choose_metric(questions, expected)
 
@@ -72,12 +74,12 @@ class Scorer:
         if calls := question.expected.get("tool_calls"):
             scores |= _tool_scores([call["function"] for call in calls], question, answer, scores["exact_match"])
         elif isinstance(wanted := parse_json(expected), dict | list):
-            given = extracting.json_within(answer)
+            given = answer_parser.json_within(answer)
             scores |= {"json_valid": parse_json(answer) is not NOT_JSON, "json_match": same_json(given, wanted)}
             fields = dict(_fields(given))
             scores |= {f"field.{name}": same_json(fields.get(name, NOT_JSON), value) for name, value in _fields(wanted)}
-        elif self._numbers and (number := extracting.final_number(expected)) is not None:
-            scores["final_number"] = extracting.final_number(answer) == number
+        elif self._numbers and (number := answer_parser.final_number(expected)) is not None:
+            scores["final_number"] = answer_parser.final_number(answer) == number
         return {name: float(value) for name, value in scores.items()}
 
     def _users(self, question: Question, expected: str, answer: str) -> Scores:
@@ -133,10 +135,10 @@ def _fields(value: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
 def _tool_scores(wanted: list[dict[str, Any]], question: Question, answer: str, exact: bool) -> dict[str, bool]:
     """The calls may come in any order. An answer that is exact is right in any notation, known or not."""
     known = [*wanted, *(tool.get("function", tool) for tool in question.prompt.tools)]
-    given = extracting.tool_calls(answer, {each["name"] for each in known if isinstance(each.get("name"), str)})
+    given = answer_parser.tool_calls(answer, {each["name"] for each in known if isinstance(each.get("name"), str)})
     named = sorted(name for name, _ in given) == sorted(call["name"] for call in wanted)
     for call in wanted:
-        same = (c for c in given if c[0] == call["name"] and extracting.same_arguments(c[1], call["arguments"]))
+        same = (c for c in given if c[0] == call["name"] and answer_parser.same_arguments(c[1], call["arguments"]))
         if found := next(same, None):
             given.remove(found)
     return {"tool_name": exact or named, "tool_arguments": exact or (named and not given)}

@@ -5,13 +5,13 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from tuner.core.architecture import Architecture
-from tuner.core.collectives import gathered
 from tuner.core.dropout import Dropout
-from tuner.core.feed import Feed
-from tuner.core.kernels import Kernel
-from tuner.core.picking import picked
-from tuner.core.projection import Projection, apply_projection, project_together
-from tuner.models.attend import Thinning, attend, attend_spelt_out
+from tuner.core.model_inputs import Feed
+from tuner.core.ops.collectives import gathered
+from tuner.core.ops.kernels import Kernel
+from tuner.core.ops.linear import Projection, apply_projection, project_together
+from tuner.core.ops.row_gather import picked
+from tuner.models.attention_kernels import Thinning, attend, attend_spelt_out
 from tuner.models.norm import HeadNorm
 from tuner.models.rope import rotate, rotation
 

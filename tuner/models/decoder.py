@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from tuner.core.architecture import Architecture
-from tuner.core.feed import Feed
 from tuner.core.head import Head
-from tuner.core.kernels import Kernel
-from tuner.core.logits import OutputLayer
-from tuner.core.projection import Embedding, Projection, apply_projection, project_together
+from tuner.core.model_inputs import Feed
+from tuner.core.ops.kernels import Kernel
+from tuner.core.ops.linear import Embedding, Projection, apply_projection, project_together
+from tuner.core.ops.output_layer import OutputLayer
 from tuner.core.stage import Stage
 from tuner.models.attention import Attention
 from tuner.models.norm import RMSNorm

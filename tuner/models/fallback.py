@@ -15,13 +15,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tuner.core.feed import Feed
 from tuner.core.head import Head
-from tuner.core.logits import OutputLayer
-from tuner.core.projection import Projection
+from tuner.core.model_inputs import Feed
+from tuner.core.ops.linear import Projection
+from tuner.core.ops.output_layer import OutputLayer
 from tuner.core.randomness import key_of
 from tuner.core.stage import Stage
-from tuner.core.stored import Group
+from tuner.core.state_dict_adapter import Group
 from tuner.errors import UserError
 from tuner.models.hf_config import HFConfig
 from tuner.models.hf_model import blocks_of, build_model, stored_names

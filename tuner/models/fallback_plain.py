@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from tuner.core.feed import Feed
+from tuner.core.model_inputs import Feed
 from tuner.models.fallback import _Block, _Row
 
 

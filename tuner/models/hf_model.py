@@ -17,7 +17,7 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from tuner.core.architecture import Architecture
 from tuner.models.hf_config import HFConfig
-from tuner.models.naming import TextNames
+from tuner.models.weight_names import TextNames
 
 _NO_POSITION_LIMIT = 2**20
 _STACKINGS = ([("MergeModulelist", 0)], [("MergeModulelist", 0), ("Concatenate", 1)])

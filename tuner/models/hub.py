@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from tuner.config.schema.training import ModelConfig
-from tuner.core.source import ModelSource
+from tuner.core.model_source import ModelSource
 from tuner.errors import UserError
 from tuner.models import hub_client, model_folder
 from tuner.models.families import architecture_of

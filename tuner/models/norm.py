@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from tuner.core.architecture import Architecture
-from tuner.core.kernels import Kernel
+from tuner.core.ops.kernels import Kernel
 
 
 def _rms_norm(x: Tensor, weight: Tensor, eps: float, offset: float) -> Tensor:

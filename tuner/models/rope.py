@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from tuner.core.architecture import Architecture
-from tuner.core.feed import Feed
+from tuner.core.model_inputs import Feed
 from tuner.errors import UserError
 
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from tuner.core.batch import Batch
-from tuner.core.feed import Feed
+from tuner.core.model_inputs import Feed
 from tuner.core.stage import Stage, Stages
 from tuner.parallel.fsdp import prepare_backward
 

@@ -7,10 +7,10 @@ from typing import Any
 
 from tuner.config import Config
 from tuner.config.layout import Layout
-from tuner.core.source import ModelSource
+from tuner.core.model_source import ModelSource
 from tuner.models.families import architecture_of
 from tuner.models.hub import describe_model
-from tuner.rehearsal.guessing import row_tokens
+from tuner.rehearsal.plan.heuristic import row_tokens
 from tuner.training.teacher import about_the_teacher, teacher_config
 
 RunRecipe = Callable[[Config], None]

@@ -14,18 +14,17 @@ from unittest.mock import patch
 import numpy as np
 
 from tuner import _public
-from tuner.checkpoint import files
 from tuner.config import Config
-from tuner.core import ranks
+from tuner.core import atomic_files, ranks
 from tuner.data import Sampler
 from tuner.data.splits import Split
 from tuner.errors import Stopped, UserError
-from tuner.rehearsal.room import GIB, memory_here
+from tuner.rehearsal.plan.fit_check import GIB, memory_here
 from tuner.rehearsal.settings import replaced
 from tuner.rehearsal.tables import print_table
-from tuner.training import capacity
-from tuner.training.metrics import peak_memory_gib
-from tuner.training.run import Run
+from tuner.run.metrics.history import peak_memory_gib
+from tuner.run.output import disk_space
+from tuner.run.run import Run
 
 log = logging.getLogger("tuner")
 
@@ -57,7 +56,7 @@ def _scratch_beside(cfg: Config) -> Path:
     """On the disk that the run will write to, which all its machines share."""
     wanted = Path(cfg.output_dir).expanduser().resolve()
     parent = wanted if wanted.is_mount() else next(folder for folder in wanted.parents if folder.exists())
-    with files.writing(parent, UserError):
+    with atomic_files.writing(parent, UserError):
         return Path(tempfile.mkdtemp(prefix=f"{wanted.name}.smoke-", dir=parent))
 
 
@@ -103,7 +102,7 @@ class _SmokeRun(Run):
         if not isinstance(self._sampler, _SmokeSampler):
             raise UserError("--smoke chooses the rows through tuner.Sampler, which the recipe does not use.")
         self._seconds: dict[str, float] = {}
-        saves = capacity.saves_periodically(cfg)
+        saves = disk_space.saves_periodically(cfg)
         self._saving.due = lambda step, in_seconds=0.0: saves and step == _SAVED_STEP  # type: ignore[method-assign]
         self._saving.export = self._timing("export")(self._saving.export)  # type: ignore[method-assign]
 
@@ -152,7 +151,7 @@ class _SmokeRun(Run):
             total += int(max(by_clock, by_step)) * seconds["save"] + written * cfg.save_at_end
             rows.append(("a save", f"{written:.2f} s, holding training up for {seconds['save']:.2f} s"))
         if "export" in seconds:
-            total += seconds["export"] * (1 + capacity.keeps_best(cfg))
+            total += seconds["export"] * (1 + disk_space.keeps_best(cfg))
             rows.append(("the export", f"{seconds['export']:.2f} s"))
         rows.append(("projected time", f"{timedelta(seconds=round(total))} for {steps:,} steps, after loading"))
         print_table(["smoke test", "passed"], rows)

@@ -1,1 +1,1 @@
-"""The engine that takes a step, and the run that takes many."""
+"""The engine, which takes one training step on any layout."""

@@ -8,24 +8,24 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from tuner.assembly.build import check_assembly
+from tuner.assembly.flops import peak_flops
 from tuner.config.objective_checks import refuse_teacher
 from tuner.config.schema import Config
 from tuner.core import ranks
 from tuner.core.batch import Batch
-from tuner.core.feed import Feed
 from tuner.core.head import Head
 from tuner.core.mesh import Mesh
+from tuner.core.model_inputs import Feed
 from tuner.core.randomness import key_of
 from tuner.core.stage import Stages
 from tuner.errors import UserError
 from tuner.objectives.objective import Objective
-from tuner.parallel.context import make_feed
-from tuner.training.assembly import check_assembly
-from tuner.training.flops import peak_flops
-from tuner.training.passes import executor_for, filled, inference, speaks
-from tuner.training.schedule import lr_factor
+from tuner.optim.lr_scheduler import lr_factor
+from tuner.optim.optimizer_step import Update, UpdateInBackward
+from tuner.parallel.context_parallel import make_feed
+from tuner.training.forward_pass import executor_for, filled, inference, speaks
 from tuner.training.teacher import Teacher
-from tuner.training.updates import Update, UpdateInBackward
 
 
 class Engine:

@@ -9,6 +9,7 @@ import tokenizers
 import torch
 from torch import Tensor
 
+from tuner.assembly.build import build_meta_model, check_tp_plan, load_weights, split_pipeline
 from tuner.config.layout import Layout
 from tuner.config.objective_checks import require_teacher
 from tuner.config.schema import Config
@@ -19,7 +20,7 @@ from tuner.core.architecture import Architecture
 from tuner.core.batch import Batch
 from tuner.core.head import Head
 from tuner.core.mesh import Mesh
-from tuner.core.source import ModelSource
+from tuner.core.model_source import ModelSource
 from tuner.core.stage import Stages
 from tuner.data import Data
 from tuner.data.notes import excerpt
@@ -27,12 +28,11 @@ from tuner.data.tokenizer import Tokenizer
 from tuner.data.vocabulary import differing_ids, first_in_use
 from tuner.errors import UserError
 from tuner.models.hub import find_model
-from tuner.parallel.compiling import apply_compile
-from tuner.parallel.context import apply_context_parallel
+from tuner.parallel.compilation import apply_compile
+from tuner.parallel.context_parallel import apply_context_parallel
 from tuner.parallel.fsdp import apply_fsdp
-from tuner.parallel.tensor import apply_tensor_parallel
-from tuner.training.assembly import build_meta_model, check_tp_plan, load_weights, split_pipeline
-from tuner.training.passes import executor_for, read_heads
+from tuner.parallel.tensor_parallel import apply_tensor_parallel
+from tuner.training.forward_pass import executor_for, read_heads
 
 log = logging.getLogger("tuner")
 

@@ -4,12 +4,12 @@ import logging
 from collections.abc import Collection, Mapping
 
 from tuner.config.schema import Config
-from tuner.core.projection import Projection
+from tuner.core.ops.linear import Projection
 from tuner.core.stage import Stage
 from tuner.errors import UserError
-from tuner.transforms.adapting import adapt
 from tuner.transforms.float8 import Float8
 from tuner.transforms.lora import Lora
+from tuner.transforms.lora_setup import adapt
 
 log = logging.getLogger("tuner")
 

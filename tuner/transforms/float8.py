@@ -10,10 +10,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from tuner.core.kernels import Kernel
 from tuner.core.mesh import Axis
+from tuner.core.ops.kernels import Kernel
+from tuner.core.ops.linear import Projection, WeightFormat, laid_out_like
 from tuner.core.params import local
-from tuner.core.projection import Projection, WeightFormat, laid_out_like
 
 _FLOAT8 = torch.float8_e4m3fn
 _LARGEST = torch.finfo(_FLOAT8).max

@@ -10,12 +10,12 @@ import torch
 from torch import Tensor, nn
 
 from tuner.config.schema.transforms import LoraConfig
-from tuner.core.collectives import summed
 from tuner.core.dropout import Dropout
-from tuner.core.feed import Feed
-from tuner.core.matmul import add_product
+from tuner.core.model_inputs import Feed
+from tuner.core.ops.collectives import summed
+from tuner.core.ops.linear import Adapter, Projection
+from tuner.core.ops.matmul import add_product
 from tuner.core.params import local
-from tuner.core.projection import Adapter, Projection
 
 SHORTEST_ROW = 1e-12  # a row of padding has length 0, and must get the gain 0
 

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tuner.core.kernels import Kernel
+from tuner.core.ops.kernels import Kernel
+from tuner.core.ops.linear import Projection, WeightFormat
 from tuner.core.params import local
-from tuner.core.projection import Projection, WeightFormat
 
 # Quantiles of the normal distribution, to the digits that torchao has.
 LEVELS = (

@@ -10,7 +10,7 @@ from safetensors import safe_open
 from safetensors.torch import save
 from torch import Tensor
 
-from tuner.config.adapter import KEY_PREFIX, SETTINGS_FILE, WEIGHTS_FILE, SavedAdapter
+from tuner.config.saved_adapter import KEY_PREFIX, SETTINGS_FILE, WEIGHTS_FILE, SavedAdapter
 from tuner.core.adaptation import Adaptation
 from tuner.core.stage import Stage
 

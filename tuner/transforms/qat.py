@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 
 from tuner.config.schema.transforms import QatConfig
-from tuner.core.collectives import all_gather
-from tuner.core.feed import Feed
-from tuner.core.kernels import Kernel
 from tuner.core.libraries import quiet_torchao
 from tuner.core.mesh import Axis
+from tuner.core.model_inputs import Feed
+from tuner.core.ops.collectives import all_gather
+from tuner.core.ops.kernels import Kernel
+from tuner.core.ops.linear import Projection, WeightFormat
 from tuner.core.params import local
-from tuner.core.projection import Projection, WeightFormat
 from tuner.transforms.lora import Lora
 
 with quiet_torchao():

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from tuner.evaluation.report.reading import RunRecord, noting
-from tuner.training.folder import RunFolder
+from tuner.evaluation.report.run_record import RunRecord, noting
+from tuner.run.output.run_folder import RunFolder
 
 _SHOWN, _OF_THEM_RIGHT = 8, 3
 

@@ -1,0 +1,149 @@
+"""The steps of a recipe that join the model to the parallel layers, which know nothing of each other."""
+
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from tuner.assembly.fallback_checks import check_fallback_layout, check_fallback_logits
+from tuner.assembly.flops import work_of
+from tuner.assembly.model_edits import check_modules, parameter_table, unchanged_model
+from tuner.assembly.model_transforms import check_adapter_stands_alone
+from tuner.checkpoint.weight_loader import read_weights
+from tuner.config.layout import Layout
+from tuner.config.schema import Config
+from tuner.core import ranks
+from tuner.core.architecture import Architecture
+from tuner.core.dropout import Dropout
+from tuner.core.mesh import Mesh
+from tuner.core.model_source import ModelSource
+from tuner.core.stage import Provenance, Stage, Stages
+from tuner.errors import UserError, did_you_mean
+from tuner.models.decoder import Decoder
+from tuner.models.families import keys_read
+from tuner.models.hf_config import changed_config, text_part
+from tuner.parallel.fsdp import needs_fsdp
+from tuner.parallel.pipeline_split import check_depth, own_stages
+from tuner.parallel.shards import allocate
+from tuner.parallel.tp_plan import plan_for
+from tuner.transforms import transforms_wanted
+
+log = logging.getLogger("tuner")
+_ACTIVATION_KEYS = ("enable_activation_checkpointing", "enable_activation_offloading")
+
+
+def check_tp_plan(cfg: Config, architecture: Architecture, layout: Layout) -> Mapping[str, str]:
+    """The TP plan as module patterns and styles, once it is known to suit the model. Empty without TP."""
+    check_fallback_layout(cfg, architecture, layout)
+    check_depth(architecture.layers, layout.pp)
+    if layout.tp == 1:
+        return {}
+    with torch.device("meta"):
+        return plan_for(cfg, Decoder(architecture))
+
+
+def build_meta_model(source: ModelSource, *, vocab_size: int = 0, **config_changes: Any) -> Stage:
+    """The whole model, with shapes and no memory.
+
+    The embedding grows to `vocab_size` if it is smaller. Other arguments replace config.json's keys, in the export too.
+    """
+    known = keys_read(source.config, source.name) | text_part(source.config).keys()
+    if unknown := [key for key in config_changes if key not in known]:
+        hint = did_you_mean(unknown[0], known)
+        raise UserError(f"The recipe gives tuner.build_meta_model {unknown[0]}, which config.json can't have.{hint}")
+    vocab_size = max(source.architecture.vocab_size, vocab_size)
+    provenance = Provenance(source, changed_config(source.config, config_changes, vocab_size))
+    model = unchanged_model(provenance)
+    model.provenance = provenance
+    return model
+
+
+def split_pipeline(model: Stage, mesh: Mesh, trained_share: float = 1.0) -> Stages:
+    """This rank's stages: the whole model, without a pipeline. `trained_share` of the tokens reach the head."""
+    unchanged = unchanged_model(model.provenance)
+    specs = parameter_table(model, unchanged)
+    check_adapter_stands_alone(model, specs)
+    for name, module in model.named_modules():
+        if isinstance(module, Dropout):
+            module._name = name
+        for key, parameter in module.named_parameters(recurse=False):
+            # Under `mixed`, only what is trained needs a master copy.
+            dtype = torch.float32 if mesh.precision == "mixed" and parameter.requires_grad else mesh.compute_dtype
+            if parameter.is_meta:
+                parameter.data = parameter.data.to(dtype)
+            else:
+                setattr(module, key, torch.nn.Parameter(parameter.to("meta", dtype), parameter.requires_grad))
+    exported_names = [name for name, _ in unchanged.named_parameters()]
+    stages = Stages(own_stages(model, mesh, trained_share), mesh, specs, exported_names)
+    stages.has_dropout = any(isinstance(m, Dropout | torch.nn.Dropout) and m.p > 0 for m in model.modules())
+    stages.work = work_of(model)
+    return stages
+
+
+def load_weights(stages: Stages, source: ModelSource, mesh: Mesh, *, seed: int = 0) -> None:
+    """Rank 0 reads the checkpoint a tensor at a time, and each rank keeps its share. `seed` is for new weights."""
+    stages.record("load_weights")
+    ranks.on_every_rank(lambda: _check_stages(stages))
+    allocate(stages)
+    _log_shares(stages)
+    read_weights(stages, source, seed)
+    check_fallback_logits(stages)
+
+
+def check_assembly(stages: Stages, optimizer: Optimizer, cfg: Config) -> None:
+    """Refuse a setting that is on and that no call applied, so that an old copy of a recipe ignores nothing."""
+    mesh = stages.mesh
+    needed = {
+        "apply_transforms": not stages[0].provenance.transformed and transforms_wanted(cfg),
+        "apply_tensor_parallel": mesh.tp.size > 1 and cfg.describe("tensor_parallel_dim"),
+        "apply_context_parallel": mesh.cp.size > 1 and cfg.describe("context_parallel_dim"),
+        "apply_activation_checkpointing": next(
+            (cfg.describe(key) for key in _ACTIVATION_KEYS if getattr(cfg, key)), ""
+        ),
+        "apply_compile": cfg.compile is True and cfg.describe("compile"),
+        "apply_fsdp": needs_fsdp(mesh, cfg) and f"The run is {mesh.layout} in {mesh.precision} precision",
+        "load_weights": "The model needs its weights",
+    }
+    for call, reason in needed.items():
+        if reason and call not in stages.applied:
+            raise UserError(
+                f"{reason}, but the recipe never calls tuner.{call}.\n"
+                "Add the call; `tune cp full_finetune_distributed .` shows where it goes."
+            )
+    _check_stages(stages)
+    stepped = {parameter for group in optimizer.param_groups for parameter in group["params"]}
+    for shard in stages.shards:
+        if shard.parameter.requires_grad and shard.parameter not in stepped:
+            raise UserError(
+                f"The recipe's optimizer lacks {shard.spec.name}, which would get gradients and never change.\n"
+                "Build the optimizer after tuner.load_weights, and freeze what is not trained."
+            )
+
+
+def _check_stages(stages: Stages) -> None:
+    for name, _ in stages.named_parameters():
+        if stages.spec_name(name) not in stages.specs:
+            raise UserError(f"The recipe adds {name} after tuner.split_pipeline. Change the model before that call.")
+    unchanged = unchanged_model(stages[0].provenance)
+    for stage in stages:
+        check_modules(stage, unchanged)
+
+
+def _log_shares(stages: Stages) -> None:
+    mesh = stages.mesh
+    total = sum(torch.Size(spec.shape).numel() for spec in stages.specs.values())
+    unpacked = sum(torch.Size((s if s.saved else s.derived or s).shape).numel() for s in stages.specs.values())
+    log.info("Layout: %s, on %s, in %s. %s parameters.", mesh.layout, mesh.device.type, mesh.precision, f"{unpacked:,}")
+    if mesh.layout.world_size == 1:
+        return
+    held = sum(torch.Size(shard.sizes).numel() for shard in stages.shards)
+    share = f"{held:,} parameters ({held / total:.1%})"
+    if mesh.pp.size > 1:
+        share += "; " + ", ".join(f"stage {stage.index} with {len(stage.blocks())} layers" for stage in stages)
+    ranks_of: dict[str, list[int]] = {}
+    for rank, text in enumerate(ranks.from_all_ranks(share)):
+        ranks_of.setdefault(text, []).append(rank)
+    for text, numbers in ranks_of.items():
+        log.info("  rank%s %s: %s", "s" * (len(numbers) > 1), ", ".join(map(str, numbers)), text)

@@ -1,0 +1,189 @@
+"""The starting weights: rank 0 reads one tensor at a time and broadcasts it, and each rank keeps its box."""
+
+import logging
+import math
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from tuner.checkpoint.weight_reader import FLOAT_TYPES, SourceFiles
+from tuner.core import ranks
+from tuner.core.model_source import ModelSource
+from tuner.core.params import ParamSpec
+from tuner.core.randomness import key_of
+from tuner.core.stage import Stages
+from tuner.core.state_dict_adapter import Group, StoredForm
+from tuner.errors import UserError
+from tuner.models.fallback import FallbackStage
+from tuner.models.families import architecture_of
+from tuner.models.hf_config import changed_config, text_part
+from tuner.models.hub import fetch_weights
+from tuner.models.weight_names import TextNames, decoder_groups
+
+log = logging.getLogger("tuner")
+_NEW_ROW_SPREAD = 0.01  # of the old rows' own: enough to tell new tokens apart, too little to move any logit far
+
+
+class _Contents(NamedTuple):
+    dtypes: dict[str, torch.dtype]  # in which each parameter will be sent
+    form: StoredForm
+    buffers: dict[str, Tensor]
+
+
+def read_weights(stages: Stages, source: ModelSource, seed: int) -> None:
+    """Fill `stages.shards`. Every name and shape is checked first, from the files' headers."""
+    mesh, checkpoint = stages.mesh, _Checkpoint(stages, source, seed)
+    dtypes, stages.stored_form, buffers = ranks.on_rank_zero(checkpoint.check)
+    shards = {shard.spec.name: shard for shard in stages.shards}
+    for name, spec in stages.specs.items():
+        if ranks.rank() == 0:
+            whole = checkpoint.start_of(spec, mesh.device).to(mesh.device, dtypes[name]).contiguous()
+        else:
+            whole = torch.empty(spec.shape, dtype=dtypes[name], device=mesh.device)
+        if mesh.world.size > 1:
+            dist.broadcast(whole, src=0, group=mesh.world.group)
+        if shard := shards.get(name):
+            shard.view(shard.parameter).copy_(whole[shard.box])
+        del whole
+    for name, values in buffers.items():
+        stages[0].get_buffer(name).copy_(values)
+
+
+class _Checkpoint:
+    def __init__(self, stages: Stages, source: ModelSource, seed: int) -> None:
+        self._stages, self._source, self._seed = stages, source, seed
+        self._files = SourceFiles([])
+        self._groups: dict[str, Group] = {}
+        self._vocab_sizes = source.architecture.vocab_size, text_part(stages.config)["vocab_size"]
+
+    def check(self) -> _Contents:
+        stages, stage = self._stages, self._stages[0]
+        self._files = SourceFiles(fetch_weights(self._source))
+        names = [name for spec in stages.specs.values() for name in (spec.name, *spec.tied_names)]
+        stored, buffers = self._files.headers, {}
+        if isinstance(stage, FallbackStage):
+            self._groups = stage.stored_groups(names, stored)
+            buffers = {n: self._files.read(group.stored[0]) for n, group in self._groups.items() if n not in names}
+        else:
+            fused = architecture_of(stages.config, self._source.name).fused_weights
+            self._groups = decoder_groups([*names, *stages.exported_names], stored, fused)
+        dtypes = {name: self._check_one(spec) for name, spec in stages.specs.items()}
+
+        claimed = {source for name, group in self._groups.items() if name not in buffers for source in group.stored}
+        # Old checkpoints store RoPE's frequencies, which follow from config.json.
+        unused = [name for name in stored if name not in claimed and not name.endswith("rotary_emb.inv_freq")]
+        groups = [self._groups[name] for name in stages.exported_names if name in self._groups]
+        unusual = [group for group in groups if group.transposed or group.stored != group.parameters]
+        return _Contents(dtypes, StoredForm(unusual, self._kept(unused)), buffers)
+
+    def start_of(self, spec: ParamSpec, device: torch.device) -> Tensor:
+        if spec.derived is None or spec.initializer is not None:
+            return self.tensor(spec)
+        return spec.derived.function(self.tensor(self._as_stored(spec.derived.source)).to(device))
+
+    def tensor(self, spec: ParamSpec) -> Tensor:
+        if spec.initializer is not None:
+            return self._initialized(spec)
+        stored = self._read(self._stored_names(spec)[0])
+        if len(stored) == spec.shape[0]:
+            return stored
+        # Added tokens start at the mean of the others, so that the model's predictions start as they were.
+        generator = torch.Generator().manual_seed(key_of(self._seed, spec.name))
+        noise = torch.randn(spec.shape[0] - len(stored), *spec.shape[1:], generator=generator)
+        spread = _NEW_ROW_SPREAD if stored.ndim > 1 else 0  # a head's bias is in no adapter, so is not random
+        new_rows = stored.mean(0, dtype=torch.float32) + noise * spread * stored.std()
+        return torch.cat([stored, new_rows.to(stored.dtype)])
+
+    def _kept(self, unused: list[str]) -> list[str]:
+        """Those of the tensors with no parameter that an export must hold all the same."""
+        text = TextNames.find(self._files.headers)
+        if isinstance(self._stages[0], FallbackStage):  # it also has buffers, and layers that only generation uses
+            kept, strays = unused, []
+        else:
+            kept = [name for name in unused if text.own(name) is None]
+            strays = [name for name in unused if text.own(name) is not None]
+        if strays and self._stages.config == changed_config(self._source.config, {}, self._vocab_sizes[1]):
+            raise self._refuse(
+                f"has {strays[0]}, for which its config.json has no place. Restore the model's own files"
+            )
+        if strays:
+            log.info(
+                "The recipe's model leaves out %d of the checkpoint's tensors, such as %s.", len(strays), strays[0]
+            )
+        if kept:
+            log.info("%d of the checkpoint's tensors, such as %s, go into the export untrained.", len(kept), kept[0])
+        return kept
+
+    def _check_one(self, spec: ParamSpec) -> torch.dtype:
+        if spec.initializer is not None:
+            if not self._initialized(spec).isfinite().all():
+                raise UserError(
+                    f"The recipe's initializer leaves {spec.name} uninitialised.\n"
+                    "It must fill its tensor in place, as torch.nn.init.zeros_ does."
+                )
+            return torch.float32
+        if spec.derived is not None:
+            self._check_one(self._as_stored(spec.derived.source))
+            return self._stages.compute_dtype if spec.derived.source == spec.name else torch.float32
+        names = self._stored_names(spec)
+        if not names:
+            missing = self._groups[spec.name].stored[0] if spec.name in self._groups else spec.name
+            raise self._refuse(
+                f"lacks {missing}, which would be left uninitialised.\n"
+                "Restore the model's own files or, if the recipe added it, call tuner.initialize for it"
+            )
+        group = self._groups[names[0]]
+        headers = {source: self._files.headers[source] for source in group.stored}
+        if len(headers) > 1 and sum(math.prod(header.shape) for header in headers.values()) != math.prod(spec.shape):
+            raise self._refuse(
+                f"has {len(headers)} tensors for {spec.name}, which do not make up the {list(spec.shape)} that "
+                "config.json gives it.\nRestore the model's own files"
+            )
+        wanted = group.stored_shape(self._shapes(group))
+        for source, (_, shape, dtype) in headers.items():
+            grows = (*shape[:1], wanted[0]) == self._vocab_sizes and shape[1:] == wanted[1:] == spec.shape[1:]
+            if shape != wanted and not grows:
+                raise self._refuse(
+                    f"has {source} of shape {list(shape)}, but config.json makes it {list(wanted)}.\n"
+                    "Restore the model's own files"
+                )
+            if dtype not in FLOAT_TYPES:
+                raise self._refuse(f"stores {source} as {dtype}. Set model.path to the unquantised model")
+        if different := [name for name in names[1:] if not torch.equal(self._read(name), self._read(names[0]))]:
+            raise self._refuse(
+                f"has a {different[0]} that differs from {names[0]}, though its config.json ties them.\n"
+                'To keep both, set "tie_word_embeddings": false in config.json'
+            )
+        return FLOAT_TYPES[dtype]
+
+    def _initialized(self, spec: ParamSpec) -> Tensor:
+        assert spec.initializer is not None
+        tensor = torch.full(spec.shape, torch.nan)
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(key_of(self._seed, spec.name))
+            spec.initializer(tensor)
+        return tensor
+
+    def _stored_names(self, spec: ParamSpec) -> list[str]:
+        """Those of a parameter's names under which the checkpoint has it."""
+        names = [name for name in (spec.name, *spec.tied_names) if name in self._groups]
+        return [name for name in names if self._groups[name].stored[0] in self._files.headers]
+
+    def _shapes(self, group: Group) -> list[tuple[int, ...]]:
+        return [self._as_stored(name).shape for name in group.parameters]
+
+    def _as_stored(self, name: str) -> ParamSpec:
+        """A parameter as it is before any quantising."""
+        spec = self._stages.specs[self._stages.spec_name(name)]
+        return replace(spec, shape=spec.derived.shape, derived=None) if spec.derived else spec
+
+    def _read(self, name: str) -> Tensor:
+        group = self._groups[name]
+        parts = group.from_stored([self._files.read(source) for source in group.stored], self._shapes(group))
+        return parts[group.parameters.index(name)]
+
+    def _refuse(self, problem: str) -> UserError:
+        return UserError(f"The checkpoint of {self._source.name} {problem}.")

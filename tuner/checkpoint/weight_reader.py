@@ -1,0 +1,111 @@
+"""The tensors in a model's own files, safetensors or `.bin`, read one at a time."""
+
+import pickle
+import zipfile
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from tuner.checkpoint.dequantization import dequantized, integer_weights
+from tuner.config.schema.training import ModelConfig
+from tuner.core.model_source import ModelSource
+from tuner.errors import UserError
+from tuner.models.hub import fetch_weights, find_model, weights_digest
+
+FLOAT_TYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16, "F64": torch.float64}
+_TYPE_NAMES = {dtype: name for name, dtype in FLOAT_TYPES.items()}
+
+
+class Header(NamedTuple):
+    path: Path
+    shape: tuple[int, ...]
+    dtype: str
+
+
+class SourceFiles:
+    def __init__(self, paths: Sequence[Path]) -> None:
+        self.headers: dict[str, Header] = {}
+        self._open_bin: tuple[Path, dict[str, Tensor]] | None = None
+        for path in paths:
+            self.headers |= self._bin_headers(path) if path.suffix == ".bin" else _safetensors_headers(path)
+        self._integers = integer_weights(self.headers)
+        self._parts = {part: self.headers.pop(part) for parts in self._integers.values() for part in parts}
+        for name, (codes, scales, _) in self._integers.items():
+            self.headers[name] = self._parts[codes]._replace(dtype=self._parts[scales].dtype)
+
+    def read(self, name: str) -> Tensor:
+        if name in self._integers:
+            return dequantized(self._integers[name], self.read)
+        path = (self._parts.get(name) or self.headers[name]).path
+        if path.suffix == ".bin":
+            return self._bin(path)[name].detach()
+        # Opened for each tensor: an open file's mapped pages would stay resident.
+        with safe_open(path, "pt") as file:
+            return file.get_tensor(name)
+
+    def _bin_headers(self, path: Path) -> dict[str, Header]:
+        tensors = self._bin(path).items()
+        return {name: Header(path, tuple(t.shape), _TYPE_NAMES.get(t.dtype, str(t.dtype))) for name, t in tensors}
+
+    def _bin(self, path: Path) -> dict[str, Tensor]:
+        if self._open_bin is None or self._open_bin[0] != path:
+            self._open_bin = None  # let go of one file before reading the next
+            self._open_bin = path, _load_bin(path)
+        return self._open_bin[1]
+
+
+def _safetensors_headers(path: Path) -> dict[str, Header]:
+    try:
+        with safe_open(path, "pt") as file:
+            slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
+            return {name: Header(path, tuple(part.get_shape()), part.get_dtype()) for name, part in slices.items()}
+    except (SafetensorError, OSError) as error:
+        raise UserError(f"{path} can't be read as safetensors ({error}).\nDownload or copy it again.") from error
+
+
+def _load_bin(path: Path) -> dict[str, Tensor]:
+    try:
+        # Files from before torch 1.6 are not archives, and can't be mapped.
+        content = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+    except (pickle.UnpicklingError, RuntimeError, OSError, EOFError, LookupError, ValueError) as error:
+        raise UserError(
+            f"{path} is damaged, or holds Python objects other than tensors, which could run code when read.\n"
+            "Download or copy it again, or use a safetensors copy of the model."
+        ) from error
+    if not (isinstance(content, dict) and all(isinstance(value, Tensor) for value in content.values())):
+        raise UserError(f"{path} is not a table of named tensors.\nSave the model with transformers' save_pretrained.")
+    return content
+
+
+def untrained_tensors(source: ModelSource, names: Sequence[str]) -> Iterator[tuple[str, Tensor]]:
+    """Tensors exactly as the model's files hold them."""
+    files = SourceFiles(fetch_weights(source))
+    return ((name, files.read(name)) for name in names)
+
+
+def processor_files(source: ModelSource) -> dict[str, bytes]:
+    """What prepares images and sound for a model that takes them."""
+    return {path.name: path.read_bytes() for path in sorted(source.folder.glob("*processor_config.json"))}
+
+
+def origin_of(source: ModelSource) -> dict[str, Any]:
+    """What a checkpoint records, to find the starting model again."""
+    return {"path": source.name if source.revision else str(source.folder), "revision": source.revision}
+
+
+def find_origin(origin: Mapping[str, Any], digest: str | None) -> ModelSource:
+    """The model that a checkpoint's run started from, if its weights are still those of `digest`."""
+    opening = f"The export needs the untrained tensors of {origin['path']}, which this run started from"
+    fix = "Restore that model, or say where it is now with --model."
+    try:
+        source = find_model(ModelConfig(**origin))
+        changed = digest is not None and weights_digest(source) != digest
+    except UserError as refusal:
+        raise UserError(f"{opening}, and can't read it: {str(refusal).splitlines()[0]}\n{fix}") from None
+    if changed:
+        raise UserError(f"{opening}, but its weights have changed since.\n{fix}")
+    return source

@@ -1,0 +1,86 @@
+"""A config in torchtune's format, overrides included, into native keys."""
+
+import logging
+import re
+from collections.abc import Iterator
+from copy import deepcopy
+
+from tuner.compat import (
+    dataset_builders,
+    inference_keys,
+    logging_keys,
+    model_builders,
+    tokenizer_builders,
+    training_keys,
+)
+from tuner.compat.recipe_names import check_method, refuse_missing_kinds
+from tuner.compat.sections import COMPONENT, Section, Translation
+from tuner.config.builder import OTHER_NAMES
+from tuner.config.interpolation import escape, interpolate
+from tuner.config.keys import all_keys, keys_of
+from tuner.config.layers import merge
+from tuner.config.schema import Config
+from tuner.config.tree import OVERRIDE, Node
+from tuner.errors import UserError, did_you_mean
+
+log = logging.getLogger("tuner")
+
+
+def is_torchtune_config(tree: Node) -> bool:
+    model = tree.value.get("model")
+    return "checkpointer" in tree.value or (model is not None and COMPONENT in _children(model))
+
+
+def translate(tree: Node, recipe: str | None = None, *, needs_model: bool = False) -> Node:
+    """Whatever is not carried over as it was is reported here, in one warning."""
+    variables = {name for node in _leaves(tree) for name in re.findall(r"\$\{\.*([\w-]+)", str(node.value))}
+    tree = deepcopy(tree)
+    refuse_missing_kinds(tree)
+    interpolate(tree)
+    out = Translation(recipe, needs_model, Node({}, tree.origin))
+    top = Section("", tree, out)
+
+    kind = inference_keys.recipe_of(tree)
+    folder = model_builders.translate_model(top, writes=kind in (None, "quantize"))
+    if kind is None:
+        dataset_builders.translate_rows(top)
+        tokenizer_builders.translate_tokenizer(top, folder)
+        training_keys.translate_training(top)
+        logging_keys.translate_reporting(top)
+        check_method(top)
+    else:
+        inference_keys.translate_serving(top, kind, folder)
+    _pass_on_native_keys(top, variables)
+
+    for node in _leaves(out.tree):  # the result is interpolated again
+        if isinstance(node.value, str):
+            node.value = escape(node.value)
+    if notice := out.notice():
+        log.warning("%s", f"This config is in torchtune's format; `tune migrate` prints it in ours.\n{notice}")
+    return out.tree
+
+
+def _pass_on_native_keys(top: Section, variables: set[str]) -> None:
+    """Ours work beside theirs. A key that neither reads is harmless there, but is most often a slip."""
+    for key, node in list(top.left.items()):
+        if key in keys_of(Config):
+            top.out.tree.value[key] = merge(top.out.tree.value.get(key), node, key)
+        elif key not in variables:
+            elsewhere = [dotted for dotted, each in all_keys().items() if each.name == key]
+            known = OTHER_NAMES.get(key) or next(iter(elsewhere), None)
+            nearest = f" Did you mean {known}?" if known else did_you_mean(key, [*top.asked, *keys_of(Config)], 0.8)
+            if nearest or node.origin == OVERRIDE:
+                raise UserError(f"{key} ({node.origin}) is not a setting.{nearest}")
+            top.ignore(key, "no recipe reads it. Settings for your own recipe go under custom")
+
+
+def _children(node: Node) -> dict[str, Node]:
+    return node.value if isinstance(node.value, dict) else {}
+
+
+def _leaves(node: Node) -> Iterator[Node]:
+    if isinstance(node.value, dict | list):
+        for child in node.value.values() if isinstance(node.value, dict) else node.value:
+            yield from _leaves(child)
+    else:
+        yield node

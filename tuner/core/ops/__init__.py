@@ -1,0 +1,1 @@
+"""Tensor operations with their own backward passes, and the collectives of tensor parallelism."""

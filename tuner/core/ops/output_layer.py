@@ -1,0 +1,190 @@
+"""The output layer, a chunk of targets at a time, so that the full logits never exist."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tuner.core.ops.collectives import all_gather, joined
+from tuner.core.ops.kernels import Kernel
+from tuner.core.ops.linear import Projection, gradient_so_far, laid_out_like
+from tuner.core.ops.matmul import add_product, multiply
+from tuner.core.params import local
+
+# Each chunk reads and writes the whole weight gradient, so small chunks are slow.
+_CHUNK_LOGITS = {"cpu": 2**25, "cuda": 2**29}
+
+
+def _logsumexp(logits: Tensor) -> Tensor:
+    return logits.float().logsumexp(-1)
+
+
+def _capped(logits: Tensor, cap: float) -> Tensor:
+    return ((logits.float() / cap).tanh() * cap).to(logits.dtype)
+
+
+def _slope(capped: Tensor, cap: float) -> Tensor:
+    """The soft cap's derivative, from its result."""
+    return 1 - (capped.float() / cap).square()
+
+
+def _to_scaled_probabilities(logits: Tensor, logsumexp: Tensor, scale: Tensor, cap: float | None) -> None:
+    factor = scale[:, None] * _slope(logits, cap) if cap else scale[:, None]
+    logits.copy_(logits.float().sub_(logsumexp[:, None]).exp_().mul_(factor))
+
+
+class OutputLayer(Projection):
+    """From hidden states to logits. Under the `vocab` style each rank scores a range of the vocabulary."""
+
+    def __init__(self, features: int, vocab_size: int, cap: float | None = None, bias: bool = False) -> None:
+        super().__init__(features, vocab_size, style="vocab", units=vocab_size, bias=bias)
+        self.cap = cap  # logits become cap * tanh(logit / cap)
+        self.capped = Kernel(_capped, varying=1)
+        self.logsumexp = Kernel(_logsumexp, varying=1)
+        self.to_scaled_probabilities = Kernel(_to_scaled_probabilities, varying=3)
+
+    def chunks(self, hidden: Tensor, whole_vocabulary: bool = False) -> Iterator[slice]:
+        """Even slices of the targets, the same on every TP rank."""
+        # What a user makes of whole logits takes several fp32 copies of them, and autograd keeps most.
+        width = 4 * self.out_features if whole_vocabulary else self.out_features // self.tp.size
+        count = min(len(hidden), -(-len(hidden) * width // _CHUNK_LOGITS[hidden.device.type]))
+        return (slice(len(hidden) * i // count, len(hidden) * (i + 1) // count) for i in range(count))
+
+    def scores(self, hidden: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        """Each target's logit and logsumexp. The backward pass computes the logits again."""
+        return _Scores.apply(*self._with_bias(hidden, self.weight), targets, self)
+
+    def nll_sum(self, hidden: Tensor, targets: Tensor, weights: Tensor, expected_grad: float) -> Tensor:
+        """The weighted sum of the targets' losses. Gradients are taken while each chunk's logits are at hand.
+
+        They are scaled by `expected_grad` in fp32. Scaled later, in bf16, the factor itself would be rounded.
+        """
+        return _NllSum.apply(*self._with_bias(hidden, self.weight), targets, weights, expected_grad, self)
+
+    def whole_logits(self, hidden: Tensor, weight: Tensor) -> Tensor:
+        hidden, weight = self._with_bias(hidden, weight)
+        logits = joined(local(weight) @ hidden.T, self.tp)[: self.out_features].T.float()
+        return _capped(logits, self.cap) if self.cap else logits
+
+    def adapted(self, weight: Tensor) -> Tensor:
+        """The weight, with any rows that LoRA trains in their places."""
+        if self.adapter is None:
+            return weight
+        return self.adapter.in_table(local(weight), self.tp.rank * len(local(weight)))
+
+    def _with_bias(self, hidden: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+        """A bias is the weight of a feature that is always 1. Eight are added, to keep the rows aligned."""
+        weight = self.adapted(weight)
+        if self.bias is None:
+            return hidden, weight
+        pad = torch.nn.functional.pad
+        return pad(hidden, (0, 8), value=1), torch.cat([weight, pad(self.bias[:, None], (0, 7))], dim=1)
+
+
+class _Pass:
+    """One walk over the chunks with this rank's range of the vocabulary, padding left out."""
+
+    def __init__(self, layer: OutputLayer, hidden: Tensor, weight: Tensor, targets: Tensor) -> None:
+        self.layer, self.hidden, self.whole = layer, hidden, local(weight)
+        first = layer.tp.rank * len(self.whole)
+        self.weight = self.whole[: layer.out_features - first]
+        index = targets - first
+        self.is_here = (index >= 0) & (index < len(self.weight))
+        self.index = (index * self.is_here)[:, None]
+        self.grad_hidden: Tensor | None = None
+        self.grad_weight: Tensor | None = None
+
+    def logits(self, chunk: slice) -> Tensor:
+        hidden, width = self.hidden[chunk], len(self.weight)
+        # On CPU, rows a multiple of 1 KiB apart compete for a few sets of the cache, and lose a fifth in speed.
+        stride = width + 16 * (width % 256 == 0 and not hidden.is_cuda)
+        logits = multiply(hidden, self.weight.T, out=hidden.new_empty_strided((len(hidden), width), (stride, 1)))
+        return self.layer.capped(logits, self.layer.cap) if self.layer.cap else logits
+
+    def scores(self, chunk: slice, logits: Tensor) -> tuple[Tensor, Tensor]:
+        picked = logits.gather(1, self.index[chunk])[:, 0].float().where(self.is_here[chunk], 0)
+        logsumexp = self.layer.logsumexp(logits)
+        if self.layer.tp.size == 1:
+            return picked, logsumexp
+        by_rank = all_gather(torch.stack([picked, logsumexp])[None], self.layer.tp)
+        return by_rank[:, 0].sum(0), by_rank[:, 1].logsumexp(0)
+
+    def start_gradients(self, of_hidden: bool, of_weight: bool) -> None:
+        self.grad_hidden = torch.empty_like(self.hidden) if of_hidden else None
+        if of_weight:
+            self.grad_weight = torch.empty_like(self.whole)
+            self.grad_weight[len(self.weight) if len(self.hidden) else 0 :] = 0  # the first chunk overwrites the rest
+
+    def add_gradients(
+        self, chunk: slice, logits: Tensor, logsumexp: Tensor, grad_picked: Tensor, grad_logsumexp: Tensor
+    ) -> None:
+        """Turns `logits` into their gradient."""
+        index = self.index[chunk]
+        # In fp32: in bf16, a probability near 1 less 1 would round to nothing.
+        picked, cap = logits.gather(1, index)[:, 0].float(), self.layer.cap
+        at_target = (picked - logsumexp).exp() * grad_logsumexp + grad_picked * self.is_here[chunk]
+        if cap:
+            at_target *= _slope(picked, cap)
+        self.layer.to_scaled_probabilities(logits, logsumexp, grad_logsumexp, cap)
+        grad = logits.scatter_(1, index, at_target[:, None].to(logits.dtype))
+        if self.grad_hidden is not None:
+            multiply(grad, self.weight, out=self.grad_hidden[chunk])
+        if self.grad_weight is not None:
+            add_product(self.grad_weight[: len(self.weight)], grad.T, self.hidden[chunk], overwrite=not chunk.start)
+
+
+class _Scores(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, layer: OutputLayer) -> tuple[Tensor, Tensor]:
+        walk = _Pass(layer, hidden, weight, targets)
+        picked, logsumexp = (hidden.new_empty(len(hidden), dtype=torch.float32) for _ in range(2))
+        for chunk in layer.chunks(hidden):
+            picked[chunk], logsumexp[chunk] = walk.scores(chunk, walk.logits(chunk))
+        ctx.save_for_backward(hidden, targets, logsumexp)
+        ctx.layer, ctx.weight = layer, weight
+        return picked, logsumexp
+
+    @staticmethod
+    def backward(ctx: Any, grad_picked: Tensor, grad_logsumexp: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        hidden, targets, logsumexp = ctx.saved_tensors
+        walk = _Pass(ctx.layer, hidden, ctx.weight, targets)
+        walk.start_gradients(*ctx.needs_input_grad[:2])
+        for chunk in ctx.layer.chunks(hidden):
+            scale = grad_logsumexp[chunk].clone()  # a view would tie a compiled kernel to its offset
+            walk.add_gradients(chunk, walk.logits(chunk), logsumexp[chunk].clone(), grad_picked[chunk], scale)
+        grad_weight = None if walk.grad_weight is None else laid_out_like(ctx.weight, walk.grad_weight)
+        return walk.grad_hidden, grad_weight, None, None
+
+
+class _NllSum(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, weights: Tensor, expected: float, layer: OutputLayer
+    ) -> Tensor:
+        walk = _Pass(layer, hidden, weight, targets)
+        walk.start_gradients(*ctx.needs_input_grad[:2])
+        total = hidden.new_zeros((), dtype=torch.float32)
+        for chunk in layer.chunks(hidden):
+            logits = walk.logits(chunk)
+            picked, logsumexp = walk.scores(chunk, logits)
+            total += ((logsumexp - picked) * weights[chunk]).sum()
+            scale = weights[chunk] * expected
+            walk.add_gradients(chunk, logits, logsumexp, -scale, scale)
+            del logits  # before the next chunk's are made
+        ctx.gradients, ctx.weight, ctx.expected = (walk.grad_hidden, walk.grad_weight), weight, expected
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        grad_hidden, grad_weight = ctx.gradients
+        del ctx.gradients
+        factor = grad / ctx.expected
+        if grad_weight is not None and (so_far := gradient_so_far(ctx.weight)) is not None:
+            so_far.addcmul_(grad_weight, factor)
+            grad_weight = None
+        return (
+            None if grad_hidden is None else grad_hidden.mul_(factor),
+            None if grad_weight is None else laid_out_like(ctx.weight, grad_weight.mul_(factor)),
+            *[None] * 4,
+        )

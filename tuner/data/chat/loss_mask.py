@@ -1,0 +1,157 @@
+"""Which characters of a rendered conversation are trained, for any chat template.
+
+An answer is what the template adds to the prompt that the model would be given for that turn. It is found from the
+messages, never by searching the text, so nothing that a message says can move it.
+"""
+
+import re
+from collections import Counter
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from tuner.data.chat.renderer import Renderer
+from tuner.data.chat.template_capabilities import ANSWER, Habits, shared_length
+from tuner.data.notes import RowError, excerpt
+from tuner.data.readers.examples import is_trained
+from tuner.data.readers.messages import Message
+
+Span = tuple[int, int]
+Tools = list[dict[str, Any]]
+_OTHER_TEMPLATE = "Use a model whose template has them, or set tokenizer.chat_template=chatml."
+
+
+class Marked(NamedTuple):
+    """The text of one sequence."""
+
+    text: str
+    answers: list[Span]
+    withheld: list[Span]  # assistant turns of weight 0; found only where the input is trained too
+
+
+class Chat:
+    def __init__(self, render: Renderer, habits: Habits) -> None:
+        self.render = render
+        self.habits = habits
+
+    def mark(self, messages: list[Message], tools: Tools, note: Callable[[str], None], withheld: bool) -> list[Marked]:
+        """One sequence, or several where a later turn's context does not hold an earlier turn as it was generated."""
+        self._check_support(messages, tools, note)
+        # Where the prompt has already closed the reasoning, there is no place to put it, and the row is refused below.
+        inline = not self.habits.shows_reasoning and "</think>" not in self.habits.header
+        if inline and any("reasoning_content" in message for message in messages):
+            messages = [_inline_reasoning(message) for message in messages]
+            note("reasoning_inlined")
+        spelt = self.habits.spelling(messages)
+        sequences = [] if is_trained(messages[-1]) else [Marked(self.render(spelt, tools), [], [])]
+        for index in reversed(range(len(messages))):
+            trained = is_trained(messages[index])
+            if not (trained or (withheld and messages[index]["role"] == "assistant")):
+                continue
+            text, start, end = self._turn(messages[index], spelt[: index + 1], tools)
+            generated = text[:end]
+            host = next((sequence for sequence in sequences if sequence.text.startswith(generated)), None)
+            if trained:
+                _check_answer(messages[index], text[start:end], index)
+                if host is None:
+                    sequences.append(host := Marked(text, [], []))
+                host.answers.insert(0, (start, end))
+            elif host is not None:
+                host.withheld.append((start, end))
+        sequences = [sequence for sequence in reversed(sequences) if sequence.answers]
+        self._check_system(messages, sequences[-1].text)
+        if len(sequences) > 1:
+            note("split_turns")
+        return sequences
+
+    def _turn(self, message: Message, spelt: list[Message], tools: Tools) -> tuple[str, int, int]:
+        """The conversation up to and with its last message, and where that message's answer starts and ends."""
+        habits = self.habits
+        text = self.render(spelt, tools)
+        if "</think>" in message["content"] and _lost_words(message["content"], text):
+            text = self._with_reasoning(message, spelt, tools) or text
+        prompt = self.render(spelt[:-1], tools, prompt=True) if len(spelt) > 1 else None
+        if prompt is None:
+            start = self._answer_start(text, spelt, tools)
+        elif text.startswith(prompt):
+            start = len(prompt)
+        else:
+            start = shared_length(prompt, text)
+            # Either the prompt opens a reasoning block that this answer lacks, or the context itself was rewritten.
+            if not habits.header.endswith(prompt[start:]):
+                text, start = prompt + text[self._answer_start(text, spelt, tools) :], len(prompt)
+
+        end = len(text.removesuffix(habits.trailer).rstrip())
+        if stop := habits.stop_after_calls if "tool_calls" in message else habits.stop:
+            text = text[:end] + stop
+            end = len(text)
+        return text, start, end
+
+    def _stand_in(self, spelt: list[Message], tools: Tools) -> str:
+        return self.render(spelt[:-1] + self.habits.spelling([{"role": "assistant", "content": ANSWER}]), tools)
+
+    def _answer_start(self, text: str, spelt: list[Message], tools: Tools) -> int:
+        other = self._stand_in(spelt, tools)
+        return shared_length(other.rpartition(ANSWER)[0].removesuffix(self.habits.lead), text)
+
+    def _with_reasoning(self, message: Message, spelt: list[Message], tools: Tools) -> str | None:
+        """DeepSeek-R1's template strips reasoning even from the last answer; the model generates it all the same."""
+        habits = self.habits
+        if "tool_calls" in message or habits.lead.strip() or "</think>" in habits.header:
+            return None
+        before, _, after = self._stand_in(spelt, tools).rpartition(ANSWER)
+        return before + message["content"] + after
+
+    def _check_support(self, messages: list[Message], tools: Tools, note: Callable[[str], None]) -> None:
+        habits = self.habits
+        if not habits.shows_calls and any("tool_calls" in message for message in messages):
+            raise RowError(f"The row has tool calls, which the chat template would leave out. {_OTHER_TEMPLATE}")
+        if not habits.shows_results and any(message["role"] == "tool" for message in messages):
+            raise RowError(f"The row has tool results, which the chat template would leave out. {_OTHER_TEMPLATE}")
+        if tools and not habits.shows_tools:
+            if not habits.shows_calls:
+                raise RowError(f"The row has tools, which the chat template would leave out. {_OTHER_TEMPLATE}")
+            note("tools_not_shown")
+        if not habits.shows_system and messages[0]["role"] == "system" and messages[0]["content"].strip():
+            raise RowError(
+                "The row has a system message, and the chat template has no place for one. Move its text into the "
+                "user's turn, or set tokenizer.chat_template to a template that has."
+            )
+
+    def _check_system(self, messages: list[Message], text: str) -> None:
+        last = max(index for index, message in enumerate(messages) if is_trained(message))
+        for index, message in enumerate(messages[1:last], 1):
+            if message["role"] in ("system", "developer") and message["content"].strip() not in text:
+                raise RowError(f"The chat template leaves out message {index + 1}: a system message must come first.")
+
+
+def _inline_reasoning(message: Message) -> Message:
+    if "reasoning_content" not in message:
+        return message
+    inlined = {**message}
+    inlined["content"] = f"<think>\n{inlined.pop('reasoning_content').strip()}\n</think>\n\n{message['content']}"
+    return inlined
+
+
+def _lost_words(content: str, text: str) -> str | None:
+    """Templates may trim an answer, and set out its reasoning in their own way."""
+    if content in text:
+        return None
+    return next((piece for piece in map(str.strip, re.split("</?think>", content)) if piece not in text), None)
+
+
+def _check_answer(message: Message, answer: str, index: int) -> None:
+    lost = None
+    fix = "Set tokenizer.chat_template to a template that keeps it, such as chatml."
+    words = _lost_words(message["content"], answer)
+    thought = message.get("reasoning_content")
+    if (thought and _lost_words(thought, answer)) or (words and words in message["content"].rpartition("</think>")[0]):
+        lost = "the reasoning"
+        fix += " To train without reasoning, set KEY.drop_reasoning=true."
+    elif words:
+        lost = f"the text {excerpt(words, 40)}"
+    elif "tool_calls" in message:
+        for name, count in Counter(call["function"]["name"] for call in message["tool_calls"]).items():
+            if answer.count(name) < count:
+                lost = f"a call of the tool {name}"
+    if lost:
+        raise RowError(f"The chat template leaves out {lost} of message {index + 1}, so it would not be trained. {fix}")

@@ -1,0 +1,162 @@
+"""What a chat template does with each part of a conversation, learnt by rendering small made-up ones."""
+
+import re
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from itertools import product
+from os.path import commonprefix
+from typing import Any
+
+from tuner.data.chat.renderer import Renderer
+from tuner.data.notes import RowError
+from tuner.data.readers.messages import Message, as_text
+
+QUESTION, ANSWER, _FOLLOW_UP, _THOUGHT, _SYSTEM, _VALUE, _RESULT, _PURPOSE = (
+    f"probe{name}" for name in ("Question", "Answer", "FollowUp", "Thought", "System", "Value", "Result", "Purpose")
+)
+_ASKED: Message = {"role": "user", "content": QUESTION}
+_ANSWERED: Message = {"role": "assistant", "content": ANSWER}
+_CALLED: Message = {
+    "role": "assistant",
+    "content": "",
+    "tool_calls": [{"type": "function", "function": {"name": "probe_tool", "arguments": {"query": _VALUE}}}],
+}
+_RETURNED: Message = {"role": "tool", "name": "probe_tool", "content": _RESULT}
+_PARAMETERS = {"type": "object", "properties": {"query": {"type": "string", "description": "What"}}, "required": []}
+_TOOLS = [{"type": "function", "function": {"name": "probe_tool", "description": _PURPOSE, "parameters": _PARAMETERS}}]
+
+
+@dataclass(frozen=True)
+class Spelling:
+    """The form in which a template wants its messages."""
+
+    content_as_parts: bool = False
+    arguments_as_text: bool = False
+    null_content: bool = False  # beside tool calls
+    call_ids: bool = False
+    developer: bool = False
+
+    def __call__(self, messages: Iterable[Message]) -> list[Message]:
+        spelt, waiting = [], []
+        for index, message in enumerate(messages):
+            message = {**message}
+            if message["role"] == "developer" and not self.developer:
+                message["role"] = "system"
+            if "reasoning_content" in message:
+                message["thinking"] = message["reasoning"] = message["reasoning_content"]
+            if self.content_as_parts:
+                message["content"] = [{"type": "text", "text": message["content"]}]
+            if "tool_calls" in message:
+                calls = enumerate(message["tool_calls"])
+                message["tool_calls"] = [self._call(call, f"c{index:04}n{number:03}") for number, call in calls]
+                waiting = [call.get("id") for call in message["tool_calls"]]
+                if self.null_content and not message["content"]:
+                    message["content"] = None
+            elif self.call_ids and message["role"] == "tool" and waiting:
+                message.setdefault("tool_call_id", waiting.pop(0))
+            spelt.append(message)
+        return spelt
+
+    def _call(self, call: dict[str, Any], spare_id: str) -> dict[str, Any]:
+        if self.arguments_as_text:
+            call = {**call, "function": {**call["function"], "arguments": as_text(call["function"]["arguments"])}}
+        return {"id": spare_id, **call} if self.call_ids else call  # Mistral's must have nine letters and digits
+
+
+@dataclass(frozen=True)
+class Habits:
+    spelling: Spelling
+    header: str  # what follows the user's words when the assistant is to speak
+    lead: str  # what the template puts between that and the assistant's words
+    terminator: str  # the marker that ends an answer
+    trailer: str  # what follows the terminator at the end of a conversation
+    stop: str  # to append to an answer, where the template ends it with no marker of its own
+    stop_after_calls: str
+    shows_system: bool
+    shows_reasoning: bool
+    shows_tools: bool
+    shows_calls: bool
+    shows_results: bool
+
+
+def marker_pattern(added_tokens: Iterable[str]) -> re.Pattern[str]:
+    """Matches the tokenizer's added tokens, and text that looks like one."""
+    odd = (token for token in added_tokens if token.strip() and not re.fullmatch(r"<[^<>\s]+>", token))
+    return re.compile("|".join([*map(re.escape, sorted(odd, key=len, reverse=True)), r"<[^<>\s]+>"]))
+
+
+def shared_length(prompt: str, text: str) -> int:
+    """How far two texts agree, not counting half a marker such as the `<` of `<think>` and `</think>`."""
+    length = len(commonprefix([prompt, text]))  # noqa: RUF071
+    half = re.search(r"<[^<>\s]*\Z", prompt[max(0, length - 40) : length]) if length < len(prompt) else None
+    return length - len(half[0]) if half else length
+
+
+def learn_habits(render: Renderer, markers: re.Pattern[str], end_of_text: str | None, source: str) -> Habits:
+    """Raises RowError, with the reason, for a template that cannot be trained."""
+    spelling = _content_spelling(render, Spelling(developer="developer" in source))
+
+    def attempt(messages: list[Message], tools: Any = None, form: Spelling | None = None) -> str:
+        with suppress(RowError):
+            return render((form or spelling)(messages), tools)
+        return ""
+
+    forms = (
+        replace(spelling, call_ids=ids, null_content=null, arguments_as_text=text)
+        for ids, null, text in product((False, True), repeat=3)
+    )
+    calling = next((form for form in forms if _VALUE in attempt([_ASKED, _CALLED], _TOOLS, form)), None)
+    spelling = calling or spelling
+    with_result = attempt([_ASKED, _CALLED, _RETURNED, _ANSWERED], _TOOLS)
+    thinking = [attempt([_ASKED, {**turn, "reasoning_content": _THOUGHT}], _TOOLS) for turn in (_ANSWERED, _CALLED)]
+
+    header = render(spelling([_ASKED]), prompt=True).rpartition(QUESTION)[2]
+    before, _, tail = render(spelling([_ASKED, _ANSWERED])).rpartition(QUESTION)[2].rpartition(ANSWER)
+    longer = attempt([_ASKED, _ANSWERED, {"role": "user", "content": _FOLLOW_UP}, _ANSWERED])
+    between = longer.partition(ANSWER)[2].partition(_FOLLOW_UP)[0]
+
+    closing = list(markers.finditer(tail))
+    stop = stop_after_calls = ""
+    if closing:
+        # All that also ends an earlier answer ends the turn. More than that belongs to the conversation's end.
+        last = closing[-1] if between.startswith(tail.rstrip()) else closing[0]
+        terminator, trailer = last[0], tail[last.end() :]
+    else:
+        # GLM's models stop by starting the next role's turn; with no marker at all, a model stops at end-of-text.
+        following = markers.match(between.lstrip())
+        terminator = stop = stop_after_calls = following[0] if following else end_of_text or ""
+        trailer = tail[len(tail.rstrip()) :]
+        if not terminator:
+            raise RowError("It ends a turn with no token and the tokenizer has no eos_token, so no answer would end.")
+        called = attempt([_ASKED, _CALLED], _TOOLS)
+        after_calls = markers.match(with_result[len(called) :].lstrip()) if with_result.startswith(called) else None
+        if following and after_calls:
+            stop_after_calls = after_calls[0]
+    return Habits(
+        spelling=spelling,
+        header=header,
+        lead=before[shared_length(header, before) :],
+        terminator=terminator,
+        trailer=trailer,
+        stop=stop,
+        stop_after_calls=stop_after_calls,
+        shows_system=_SYSTEM in attempt([{"role": "system", "content": _SYSTEM}, _ASKED]),
+        shows_reasoning=any(_THOUGHT in text for text in thinking),
+        shows_tools=_PURPOSE in attempt([_ASKED, _ANSWERED], _TOOLS),
+        shows_calls=calling is not None,
+        shows_results=_RESULT in with_result,
+    )
+
+
+def _content_spelling(render: Renderer, spelling: Spelling) -> Spelling:
+    failures = []
+    for form in (spelling, replace(spelling, content_as_parts=True)):
+        try:
+            text = render(form([_ASKED, _ANSWERED]))
+        except RowError as error:
+            failures.append(error)
+            continue
+        if QUESTION in text and ANSWER in text.rpartition(QUESTION)[2]:
+            return form
+    raise failures[0] if failures else RowError("It does not show the user's words and then the assistant's.")

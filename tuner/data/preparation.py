@@ -1,0 +1,221 @@
+"""From a config to the rows of a run. Rank 0 reads and tokenises; every rank maps the result."""
+
+import logging
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tuner.config.batches import rows_per_step
+from tuner.config.layout import check_layout
+from tuner.config.objective_checks import refuse_pairs, use_pairs
+from tuner.config.schema import Config
+from tuner.core.architecture import Architecture
+from tuner.core.model_source import ModelSource, TokenizerFiles
+from tuner.core.ranks import on_rank_zero, world_size
+from tuner.data.cache_transfer import share
+from tuner.data.corpus import Corpus, load_corpus
+from tuner.data.notes import CUT_AWAY, EMPTY, SAME_SIDES, SAME_WHEN_CUT, SKIPPED, TRUNCATED, counted, printable
+from tuner.data.overlap import overlaps
+from tuner.data.readers.sources import Section
+from tuner.data.splits import Selection, Split
+from tuner.data.tokenizer import Tokenizer
+from tuner.data.tokenizer_export import export_files
+from tuner.errors import UserError
+
+log = logging.getLogger("tuner")
+_PACK_LENGTH = 4096
+
+
+@dataclass(frozen=True, kw_only=True)
+class Data:
+    """A run's tokenised rows, the same on every rank."""
+
+    splits: dict[str, Split]  # "train", and "val" and "test" where the config has them
+    architecture: Architecture
+    tokenizer_files: TokenizerFiles
+    max_length: int
+    trained_share: float  # of the training tokens
+    fingerprint: dict[str, str]  # of each split's tokens and masks; no path enters it
+    inputs: dict[str, Any]  # files, hashes and counts, as JSON can hold them
+
+    @property
+    def vocab_size(self) -> int:
+        """The tokenizer's highest id + 1. A model with fewer rows must grow."""
+        return self.tokenizer_files.vocab_size
+
+    def has_split(self, name: str) -> bool:
+        return name in self.splits
+
+    @property
+    def corpora(self) -> list[Corpus]:
+        by_section = {each.corpus.key: each.corpus for split in self.splits.values() for each in split.selections}
+        return list(by_section.values())
+
+
+def prepare_data(cfg: Config, source: ModelSource) -> Data:
+    """Read, check and tokenise every data set of the config, or take them from the cache. Every rank must call this."""
+    refuse_pairs(cfg)
+    return _prepare(cfg, source)
+
+
+def prepare_pairs(cfg: Config, source: ModelSource) -> Data:
+    """`prepare_data` for preference pairs. Each row is two sequences: chosen, then rejected."""
+    use_pairs(cfg)
+    return _prepare(cfg, source)
+
+
+def _prepare(cfg: Config, source: ModelSource) -> Data:
+    def work() -> Data:
+        data = read_data(cfg, source)
+        _announce(data)
+        _check_one_whole_step(cfg, data)
+        return data
+
+    data = on_rank_zero(work)
+    for corpus in data.corpora:
+        share(corpus.entry)
+    for selection in data.splits["train"].selections:
+        if selection.packs_entry:
+            share(selection.packs_entry)
+    return data
+
+
+def _check_one_whole_step(cfg: Config, data: Data) -> None:
+    if not cfg.drop_last:
+        return
+    rows = sum(max(1, round(each.weight * len(each))) for each in data.splits["train"].selections)
+    if rows < (needed := rows_per_step(cfg, check_layout(cfg, world_size()).dp_size)):
+        raise UserError(
+            f"{cfg.describe('drop_last')}, and a step takes {needed} rows, but an epoch has {rows}, so nothing would "
+            "train.\nAdd rows, make the batch smaller, or set drop_last=false."
+        )
+
+
+def read_data(cfg: Config, source: ModelSource) -> Data:
+    """What rank 0 does, without the messages about the rows."""
+    tokenizer = Tokenizer(cfg, source)
+    limit = source.architecture.max_positions
+    packed = any(section.packed for section in cfg.dataset)
+    max_length = cfg.tokenizer.max_seq_len or (min(limit, _PACK_LENGTH) if packed else limit)
+    splits = _select(cfg, tokenizer, max_length)
+    training = splits["train"].selections
+    for selection in training:
+        selection.form_packs()
+    longest = max(int(each.corpus.sequences["length"].max()) for each in training)
+    if longest > limit:
+        log.warning(
+            "%s, and rows have up to %s tokens, but the model was made for %s.",
+            *(cfg.describe("tokenizer.max_seq_len"), f"{longest:,}", f"{limit:,}"),
+        )
+    trained, tokens = (sum(each.weight * each.total(field) for each in training) for field in ("trained", "length"))
+    return Data(
+        splits=splits,
+        architecture=source.architecture,
+        tokenizer_files=export_files(tokenizer, _end_tokens(training)),
+        max_length=max_length,
+        trained_share=trained / tokens,
+        fingerprint={name: split.fingerprint(tokenizer.reads_clock) for name, split in splits.items()},
+        inputs={name: [_inputs(selection) for selection in split.selections] for name, split in splits.items()},
+    )
+
+
+def _select(cfg: Config, tokenizer: Tokenizer, max_length: int) -> dict[str, Split]:
+    held_out = {name: keys for name, keys in (("val", cfg.dataset_val), ("test", cfg.dataset_test)) if keys}
+    shares = {name: keys.fraction for name, keys in held_out.items() if keys.fraction}
+    group_by = next((keys.group_by for keys in held_out.values() if keys.group_by), None)
+    # Validation takes the lowest hashes and test the highest, so that changing one share moves no row of the other.
+    low, high = shares.get("val", 0.0), 1 - shares.get("test", 0.0)
+    training = []
+    for index, keys in enumerate(cfg.dataset):
+        corpus = load_corpus(Section(cfg, f"dataset.{index}", keys), tokenizer, max_length, keys.group_by or group_by)
+        training.append(Selection(corpus, low, high, keys.weight, max_length if keys.packed else None))
+        if not len(training[-1].examples):
+            raise _too_few(cfg, next(iter(shares)), f"no row of {corpus.key} is left to train on", "Lower")
+
+    splits = {"train": Split(training)}
+    for name, held in held_out.items():
+        if name in shares:
+            interval = (0.0, low) if name == "val" else (high, 1.0)
+            splits[name] = Split([Selection(each.corpus, *interval) for each in training])
+            if not len(splits[name]):
+                raise _too_few(cfg, name, "no row falls in that share", "Raise")
+        else:
+            if held.system_prompt is None and all(keys.system_prompt for keys in cfg.dataset):
+                log.warning(
+                    "dataset_%s is scored without the system prompt that is trained. Set dataset_%s.system_prompt too.",
+                    *(name, name),
+                )
+            corpus = load_corpus(Section(cfg, f"dataset_{name}", held), tokenizer, max_length, None)
+            splits[name] = Split([Selection(corpus)])
+    return splits
+
+
+def _too_few(cfg: Config, name: str, problem: str, change: str) -> UserError:
+    return UserError(
+        f"{cfg.describe(f'dataset_{name}.fraction')}, but {problem}: rows with the same prompt, document or group stay "
+        f"together, and there are few. {change} it, or add rows. A text file is one document unless "
+        "dataset.text_unit is paragraph or line."
+    )
+
+
+def _end_tokens(training: Sequence[Selection]) -> list[int]:
+    """The most frequent first; but a model that is trained to chat at all must stop where its turn ends."""
+    ends: list[int] = []
+    for kind in ("turn_ends", "text_ends"):
+        counts = sum((Counter(dict(selection.corpus.record[kind])) for selection in training), Counter[int]())
+        ends += [token for token, _ in counts.most_common() if token not in ends]
+    if not ends:
+        log.warning(
+            "The chat template ends a turn with text that is not one token, so the export cannot name it as its end "
+            "token. To make it one, list it in tokenizer.add_tokens."
+        )
+    return ends
+
+
+def _inputs(selection: Selection) -> dict[str, Any]:
+    corpus = selection.corpus
+    notes = corpus.notes
+    return {
+        "section": corpus.key,
+        "files": [
+            {"name": file.name, "xxh128": digest} for file, digest in zip(corpus.files, corpus.hashes, strict=True)
+        ],
+        "formats": corpus.record["formats"],
+        "rows_read": corpus.record["rows_read"],
+        "rows_skipped": notes.count(SKIPPED),
+        "rows_truncated": notes.count(TRUNCATED),
+        "rows_with_nothing_to_train": sum(map(notes.count, (EMPTY, CUT_AWAY, SAME_SIDES, SAME_WHEN_CUT))),
+        "rows": len(selection.examples),
+        "sequences": len(selection.sequences),
+        "packs": len(selection) if selection.pack_length else None,
+        "tokens": selection.total("length"),
+        "trained_tokens": selection.total("trained"),
+        "weight": selection.weight,
+    }
+
+
+def describe_counts(selection: Selection) -> str:
+    tokens, trained = selection.total("length"), selection.total("trained")
+    text = counted(len(selection.examples), "pair" if selection.corpus.has_pairs else "row")
+    if len(selection.sequences) != len(selection.examples) and not selection.corpus.has_pairs:
+        text += f" as {counted(len(selection.sequences), 'sequence')}"
+    if selection.pack_length:
+        fill = np.floor(1000 * tokens / (len(selection) * selection.pack_length)) / 10
+        text += f" in {counted(len(selection), 'pack')} of {selection.pack_length:,} tokens ({fill}% full)"
+    text += f", {counted(tokens, 'token')}, {trained:,} trained"
+    return text + (f", weight {selection.weight:g}" if selection.weight != 1 else "")
+
+
+def _announce(data: Data) -> None:
+    for name, split in data.splits.items():
+        for selection in split.selections:
+            shape = " and ".join(list(selection.corpus.record["formats"])[:3])
+            log.info("%s", printable(f"{name}: {describe_counts(selection)}; {selection.corpus.key} is {shape}"))
+    for corpus in data.corpora:
+        for serious, text in corpus.findings():
+            log.log(logging.WARNING if serious else logging.INFO, "%s: %s", corpus.key, text)
+    for text in overlaps(data.splits):
+        log.warning("%s", text)

@@ -1,0 +1,194 @@
+"""A row of any shape into one example: a conversation, or a document of plain text."""
+
+import re
+from typing import Any, NamedTuple
+
+import xxhash
+
+from tuner.config.schema.data import RowsConfig
+from tuner.data.notes import Notes, Place, RowError, excerpt
+from tuner.data.readers.columns import Columns, Shape, find_column
+from tuner.data.readers.messages import Message, as_list, as_text, is_missing, read_messages, read_tools
+from tuner.data.readers.roles import is_message
+
+_EXCHANGE = ("prompt", "completion")
+_MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|from|content|value)["']\s*:""")
+
+# Stanford Alpaca's prompt, to the byte.
+_ALPACA = (
+    "Below is an instruction that describes a task{paired}. Write a response that appropriately completes the request."
+    "\n\n### Instruction:\n{instruction}\n\n{input}### Response:\n"
+)
+
+
+class Identity(NamedTuple):
+    """Hashes that find duplicates and choose held-out rows. They owe nothing to the tokenizer or the row's place."""
+
+    prompt: int
+    answer: int
+    group: int
+
+
+class Example(NamedTuple):
+    identity: Identity
+    shape: Shape
+    text: str | None  # None for a conversation
+    messages: list[Message]
+    tools: list[dict[str, Any]]
+
+
+class ExampleReader:
+    def __init__(self, keys: RowsConfig, group_by: str | None, notes: Notes) -> None:
+        self._keys = keys
+        self._group_by = group_by
+        self._notes = notes
+        self._columns = Columns(keys, group_by)
+
+    def read(self, place: Place, row: Any) -> Example:
+        if isinstance(row, RowError):
+            raise row
+        if isinstance(row, list) and row and is_message(row[0]):
+            row = {"messages": row}
+        if not isinstance(row, dict):
+            raise RowError(f'The row is {excerpt(row)}, not an object such as {{"prompt": ..., "completion": ...}}.')
+        shape = self._columns.shape(row)
+        if shape.unused:
+            self._notes.add("unused_columns", place, *(excerpt(name, 40) for name in shape.unused))
+        values = {part: row[column] for part, column in shape.columns.items()}
+        if self._keys.prompt_style:
+            values = in_alpaca_style(values)
+        if shape.family == "text":
+            return self._document(values["text"], row, shape)
+
+        if shape.family == "messages":
+            messages = read_messages(as_list(values["messages"], f"The column {shape.columns['messages']!r}"))
+        else:
+            messages = _exchange(values, shape)
+            if isinstance(answer := values["completion"], dict | list) and not as_messages(answer):
+                self._notes.add("object_answer", place)
+        if (system := as_text(values.get("system"))).strip():
+            if not messages or messages[0]["role"] != "system":
+                messages.insert(0, {"role": "system", "content": system})
+            elif messages[0]["content"] != system:
+                raise RowError(f"The row has a system message, and another in {shape.columns['system']!r}. Keep one.")
+        last = max((index for index, turn in enumerate(messages) if turn["role"] == "assistant"), default=len(messages))
+        identity = identity_of(content_of(messages[:last]), content_of(messages[last:]), row, self._group_by)
+        self._apply_settings(messages, place)
+        return Example(identity, shape, None, messages, read_tools(values["tools"]) if "tools" in values else [])
+
+    def _document(self, value: Any, row: dict[str, Any], shape: Shape) -> Example:
+        if self._keys.system_prompt is not None:
+            raise RowError("The row is plain text, which has no place for KEY.system_prompt. Remove that key.")
+        if is_missing(value) or isinstance(value, dict | list):
+            raise RowError(f"The column {shape.columns['text']!r} is {excerpt(value)}, not text.")
+        text = as_text(value)
+        return Example(identity_of(text, "", row, self._group_by), shape, text, [], [])
+
+    def _apply_settings(self, messages: list[Message], place: Place) -> None:
+        if self._keys.system_prompt is not None:
+            if messages and messages[0]["role"] == "system":
+                replaced = messages.pop(0)
+                if replaced["content"] != self._keys.system_prompt:
+                    self._notes.add("system_replaced", place)
+            messages.insert(0, {"role": "system", "content": self._keys.system_prompt})
+        if self._keys.drop_reasoning and sum(map(_drop_reasoning, messages)):
+            self._notes.add("reasoning_dropped", place)
+        if any(turn["role"] == "user" and _is_empty(turn) for turn in messages):
+            self._notes.add("empty_prompt", place)
+        empty = [turn for turn in messages if turn["role"] == "assistant" and _is_empty(turn) and "weight" not in turn]
+        for turn in empty:
+            turn["weight"] = 0
+        if empty and any(map(is_trained, messages)):
+            self._notes.add("empty_turn", place)
+
+
+def identity_of(prompt: str, answer: str, row: dict[str, Any], group_by: str | None) -> Identity:
+    group = prompt_hash = _hash(" ".join(prompt.casefold().split()))
+    if group_by is not None:
+        column = find_column(group_by, row)
+        if column is None or not as_text(row[column]).strip():
+            raise RowError(f"The row has no {group_by!r}, which group_by names. It has {excerpt(list(row))}.")
+        group = _hash(as_text(row[column]).strip())
+    return Identity(prompt_hash, _hash(answer.strip()), group)
+
+
+def is_trained(message: Message) -> bool:
+    return message["role"] == "assistant" and "weight" not in message
+
+
+def in_alpaca_style(values: dict[str, Any]) -> dict[str, Any]:
+    if is_missing(values.get("prompt")) or as_messages(values["prompt"]):
+        raise RowError("KEY.prompt_style needs a prompt that is text, and the row has none.")
+    context = as_text(values.get("input"))
+    prompt = _ALPACA.format(
+        paired=", paired with an input that provides further context" if context else "",
+        instruction=as_text(values["prompt"]),
+        input=f"### Input:\n{context}\n\n" if context else "",
+    )
+    return values | {"prompt": prompt, "input": None}
+
+
+def _exchange(values: dict[str, Any], shape: Shape) -> list[Message]:
+    """A prompt and its completion. Either may itself be messages; only the completion's are trained."""
+    for part in _EXCHANGE:
+        if is_missing(values[part]):
+            raise RowError(f"The column {shape.columns[part]!r} is null.")
+    # Both, because a transcript may well be the text that a prompt asks about.
+    if all(isinstance(values[part], str) and _MESSAGES_AS_TEXT.match(values[part]) for part in _EXCHANGE):
+        values = values | {part: as_list(values[part], f"The column {shape.columns[part]!r}") for part in _EXCHANGE}
+    messages = _history(values["history"]) if "history" in values else []
+    context = as_text(values.get("input"))
+    if prompt := as_messages(values["prompt"]):
+        if context.strip():
+            raise RowError(f"The prompt is a list of messages, so {shape.columns['input']!r} has no place in it.")
+        messages += [{**turn, "weight": 0} if turn["role"] == "assistant" else turn for turn in prompt]
+    elif asked := "\n\n".join(text for text in (as_text(values["prompt"]), context) if text.strip()):
+        messages.append({"role": "user", "content": asked})
+    else:
+        raise RowError(f"The column {shape.columns['prompt']!r} is empty, so the answer has no prompt.")
+
+    answer = as_messages(values["completion"]) or [{"role": "assistant", "content": as_text(values["completion"])}]
+    if (reasoning := as_text(values.get("reasoning"))).strip():
+        answer[-1]["reasoning_content"] = reasoning
+    if len(answer) > len(messages) and content_of(answer[: len(messages)]) == content_of(messages):
+        answer = answer[len(messages) :]  # the completion repeats its prompt
+    return messages + answer
+
+
+def as_messages(value: Any) -> list[Message]:
+    if isinstance(value, list) and value and is_message(value[0]):
+        return read_messages(value)
+    return read_messages([value]) if is_message(value) else []
+
+
+def _history(value: Any) -> list[Message]:
+    """Alpaca's earlier exchanges: pairs of a question and its answer."""
+    try:
+        pairs = as_list(value, "The history")
+    except RowError as error:
+        raise RowError(f"{error} If the column is not a list of earlier turns, rename it.") from None
+    if all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in pairs):
+        roles = ("user", "assistant")
+        pairs = [{"role": role, "content": text} for pair in pairs for role, text in zip(roles, pair, strict=True)]
+    return read_messages(pairs)
+
+
+def _drop_reasoning(message: Message) -> bool:
+    inline = message["role"] == "assistant" and "</think>" in message["content"]
+    if inline:
+        message["content"] = message["content"].rpartition("</think>")[2].lstrip()
+    return message.pop("reasoning_content", None) is not None or inline
+
+
+def _is_empty(message: Message) -> bool:
+    return not (message["content"].strip() or "tool_calls" in message or "reasoning_content" in message)
+
+
+def content_of(messages: list[Message]) -> str:
+    return "\n".join(
+        turn["content"] + "".join(as_text(call["function"]) for call in turn.get("tool_calls", ())) for turn in messages
+    )
+
+
+def _hash(text: str) -> int:
+    return xxhash.xxh3_64_intdigest(text.encode(errors="surrogatepass"))

@@ -1,0 +1,257 @@
+"""One pass over a section's rows that writes their tokens and masks to disk. Its memory does not grow with them."""
+
+import re
+from bisect import bisect_left, bisect_right
+from collections import Counter
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import xxhash
+from tqdm import tqdm
+
+from tuner.data.chat.loss_mask import Marked, Span
+from tuner.data.encoder import TOKEN, Encoded, choose_encoder
+from tuner.data.notes import (
+    CUT_AWAY,
+    EMPTY,
+    SKIPPED,
+    TRUNCATED,
+    Notes,
+    Place,
+    RowError,
+    describe_places,
+    excerpt,
+    in_section,
+)
+from tuner.data.readers.examples import Example, ExampleReader, Identity, is_trained
+from tuner.data.readers.sources import RowSource, Section
+from tuner.data.tokenizer import Tokenizer
+from tuner.errors import UserError
+
+SEQUENCE = np.dtype([("start", "<i8"), ("length", "<i4"), ("trained", "<i4"), ("digest", "<u8")])
+ROW = np.dtype(
+    [(name, "<u4") for name in ("first", "count", "piece", "file", "line")]
+    + [(name, "<u8") for name in Identity._fields]
+)
+_BATCH_CHARACTERS = 300_000
+_BATCH_ROWS = 1000
+
+
+class Rendered(NamedTuple):
+    place: Place
+    identity: Identity
+    sequences: list[Marked]
+    is_text: bool
+
+
+class Tokenizing:
+    reader: Any = ExampleReader
+
+    def __init__(
+        self, section: Section, source: RowSource, tokenizer: Tokenizer, max_length: int, group_by: str | None
+    ) -> None:
+        self._section, self._source, self._tokenizer, self._max_length = section, source, tokenizer, max_length
+        self._notes = Notes()
+        self._examples = self.reader(section.keys, group_by, self._notes)
+        added = tokenizer.backend.get_added_tokens_decoder()
+        self._added = set(added)
+        specials = [re.escape(token.content) for token in added.values() if token.special]
+        self._special = re.compile("|".join(specials) or "(?!)")
+        self._rows_read = self._token_count = self._sequence_count = 0
+        self._formats: Counter[str] = Counter()
+        self._parts: set[str] = set()
+        self._turn_ends: Counter[int] = Counter()
+        self._text_ends: Counter[int] = Counter()
+        self._arrays: dict[str, list[Any]] = {"tokens": [], "trained": [], "sequences": [], "rows": []}
+
+    def write(self, folder: Path) -> dict[str, Any]:
+        """Write the arrays, and return what was learnt about the rows."""
+        backend = self._tokenizer.backend
+        # It would trim the white space off the offsets by which trained tokens are found.
+        post_processor, backend.post_processor = backend.post_processor, None
+        with ExitStack() as stack:
+            stack.callback(setattr, backend, "post_processor", post_processor)
+            files = {name: stack.enter_context((folder / name).open("wb")) for name in self._arrays}
+            for batch, encodings in self._encoded_batches():
+                for row in batch:
+                    (self._add_text if row.is_text else self._add_conversation)(row, encodings)
+                files["tokens"].write(b"".join(self._arrays["tokens"]))
+                files["trained"].write(b"".join(self._arrays["trained"]))
+                files["sequences"].write(np.array(self._arrays["sequences"], SEQUENCE).data)
+                files["rows"].write(np.array(self._arrays["rows"], ROW).data)
+                for pending in self._arrays.values():
+                    pending.clear()
+        return {
+            "rows_read": self._rows_read,
+            "formats": dict(self._formats.most_common()),
+            "parts": sorted(self._parts),
+            "notes": {kind: [note.count, sorted(note.places), note.details] for kind, note in self._notes.items()},
+            "turn_ends": list(self._turn_ends.items()),
+            "text_ends": list(self._text_ends.items()),
+            "units": [file.unit for file in self._source.files],
+            "encodings": list(self._source.encoding_notices.items()),
+        }
+
+    def _encoder(self) -> Callable[[list[Marked]], list[Encoded]]:
+        encode = choose_encoder(self._tokenizer.backend)
+        return lambda sequences: encode([sequence.text for sequence in sequences])
+
+    def _encoded_batches(self) -> Iterator[tuple[list[Rendered], Iterator[Encoded]]]:
+        """The tokenizer works on one batch, on all cores and without the GIL, while Python renders the next."""
+        encode = self._encoder()
+        layout = "{desc} {percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"
+        bar = tqdm(desc=f"Tokenising {self._section.key}", total=1, bar_format=layout, disable=None, leave=False)
+        with bar, ThreadPoolExecutor(1) as worker:
+            running = None
+            for batch in self._rendered_batches():
+                sequences = [sequence for row in batch for sequence in row.sequences]
+                finished, running = running, (batch, worker.submit(encode, sequences))
+                if finished:
+                    yield finished[0], iter(finished[1].result())
+                if not bar.disable:
+                    bar.set_postfix_str(f"{self._rows_read:,} rows", refresh=False)
+                    bar.update(min(1, self._source.share_read()) - bar.n)
+            if running:
+                yield running[0], iter(running[1].result())
+
+    def _rendered_batches(self) -> Iterator[list[Rendered]]:
+        batch: list[Rendered] = []
+        characters = 0
+        for place, row in self._source.read(self._notes):
+            self._rows_read += 1
+            try:
+                example = self._examples.read(place, row)
+                sequences = self._render(example, place)
+            except RowError as error:
+                self._skip(place, error)
+                continue
+            self._formats[example.shape.description] += 1
+            self._parts.update(example.shape.columns)
+            if not sequences:
+                self._notes.add(EMPTY, place)
+                continue
+            batch.append(Rendered(place, example.identity, sequences, example.text is not None))
+            characters += sum(len(sequence.text) for sequence in sequences)
+            if characters > _BATCH_CHARACTERS or len(batch) == _BATCH_ROWS:
+                yield batch
+                batch, characters = [], 0
+        yield batch
+
+    def _skip(self, place: Place, error: RowError) -> None:
+        if self._section.keys.on_error != "skip":
+            message = f"{describe_places([place], self._source.files)}: {error}"
+            if notice := self._source.encoding_notices.get(place.file):
+                message += f"\nThe file {notice}"
+            if self._formats:  # when the first row fails, the fault is more likely in the whole file
+                message += "\nFix the row, or set KEY.on_error=skip to count broken rows and leave them out."
+            raise UserError(in_section(message, self._section.key))
+        self._notes.add(SKIPPED, place, str(error))
+
+    def _render(self, example: Example, place: Place) -> list[Marked]:
+        if example.text is not None:
+            sequences = [Marked(example.text, [], [])] if example.text.strip() else []
+            written = [example.text]
+        elif any(map(is_trained, example.messages)):
+            chat = self._tokenizer.chat(bool(example.tools))
+            sequences = chat.mark(
+                example.messages,
+                example.tools,
+                lambda kind: self._notes.add(kind, place),
+                withheld=self._section.keys.train_on_input,
+            )
+            written = [message["content"] for message in example.messages]
+            for message in example.messages:
+                written += [str(message[key]) for key in ("reasoning_content", "tool_calls") if key in message]
+        else:
+            return []
+        for sequence in sequences:
+            check_characters(sequence.text)
+        if spelt := self._special.search("\n".join(written)):
+            self._notes.add("special_token", place, spelt[0])
+        return sequences
+
+    def _add_text(self, row: Rendered, encodings: Iterator[Encoded]) -> None:
+        opening, end = self._tokenizer.opening, self._tokenizer.end_of_text()
+        ids = next(encodings).tokens.tolist()
+        if opening and ids[: len(opening)] == opening:
+            ids = ids[len(opening) :]
+        if ids[-1:] != [end] and self._section.keys.add_end_token:
+            ids.append(end)
+        self._text_ends[end] += 1
+        # Every piece opens with context that is not trained: the opening token, or else the token before it.
+        lead = max(1, len(opening))
+        step = max(1, self._max_length - lead)
+        starts = range(0 if opening else 1, len(ids), step)
+        for piece, start in enumerate(starts):
+            tokens = np.array((opening or ids[start - 1 : start]) + ids[start : start + step], TOKEN)
+            self._add_row(row, [(tokens, np.arange(len(tokens)) >= lead)], piece)
+        if len(starts) != 1:
+            self._notes.add("split_text" if starts else EMPTY, row.place)
+
+    def _add_conversation(self, row: Rendered, encodings: Iterator[Encoded]) -> None:
+        kept, truncated = [], False
+        for sequence in row.sequences:
+            # The last sequence is the one with all the input.
+            with_input = self._section.keys.train_on_input and sequence is row.sequences[-1]
+            tokens, trained = self._masked(sequence, next(encodings), with_input)
+            truncated |= len(tokens) > self._max_length
+            if trained[: self._max_length].any():
+                kept.append((tokens[: self._max_length], trained[: self._max_length]))
+        if kept:
+            self._add_row(row, kept)
+        if truncated or not kept:
+            self._notes.add(TRUNCATED if kept else CUT_AWAY if truncated else EMPTY, row.place)
+
+    def _masked(self, sequence: Marked, encoding: Encoded, with_input: bool) -> tuple[np.ndarray, np.ndarray]:
+        tokens = encoding.tokens
+        trained = np.zeros(len(tokens), bool)
+        if with_input:
+            trained[:] = True
+            for span in sequence.withheld:
+                trained[self._tokens_of(span, sequence.text, encoding)] = False
+        for span in sequence.answers:
+            answer = self._tokens_of(span, sequence.text, encoding)
+            trained[answer] = True
+            if (last := int(tokens[answer.stop - 1])) in self._added:
+                self._turn_ends[last] += 1
+        trained[0] = False  # nothing comes before it to predict it
+        return tokens, trained
+
+    def _tokens_of(self, span: Span, text: str, encoding: Encoded) -> slice:
+        """The tokens that hold any of these characters."""
+        start, end = span
+        tokens, starts, ends = encoding
+        first = bisect_right(ends, start)
+        stop = bisect_left(starts, end, lo=first)
+        # Phi-3's role header swallows the white space after it, and is still the header.
+        if first < stop and int(tokens[first]) in self._added and text[starts[first] : start].strip():
+            first += 1
+        return slice(first, stop)
+
+    def _add_row(self, row: Rendered, sequences: list[tuple[np.ndarray, np.ndarray]], piece: int = 0) -> None:
+        self._arrays["rows"].append((self._sequence_count, len(sequences), piece, *row.place, *row.identity))
+        for tokens, trained in sequences:
+            token_bytes, mask_bytes = tokens.tobytes(), trained.tobytes()
+            digest = xxhash.xxh3_64_intdigest(token_bytes + mask_bytes)
+            self._arrays["sequences"].append((self._token_count, len(tokens), np.count_nonzero(trained), digest))
+            self._arrays["tokens"].append(token_bytes)
+            self._arrays["trained"].append(mask_bytes)
+            self._token_count += len(tokens)
+            self._sequence_count += 1
+
+
+def check_characters(text: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        near = excerpt(text[max(0, error.start - 15) : error.start + 15], 80)
+        if "\udc80" <= text[error.start] <= "\udcff":
+            raise RowError(
+                f"The byte {ord(text[error.start]) & 0xFF:#x} in {near} is not in the file's encoding. "
+                "Set KEY.encoding, for example to cp1252."
+            ) from None
+        raise RowError(f"The text {near} has half of a character, such as an emoji that was cut in two.") from None

@@ -1,0 +1,135 @@
+"""A generator as lm-eval's model."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from lm_eval.api.model import TemplateLM
+from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
+from torch import Tensor
+
+from tuner.core.batch import Batch, Row, TokenSequence
+from tuner.core.head import Head
+from tuner.errors import UserError
+from tuner.generation.request import Request
+from tuner.generation.sampling import Sampling
+from tuner.inference.generator import Generator
+from tuner.parallel.context_parallel import make_feed
+
+_Pair = tuple[list[int], list[int]]  # a context and its continuation
+_NEW_TOKENS = 256  # lm-eval's default
+
+
+class HarnessModel(TemplateLM):
+    def __init__(self, generator: Generator) -> None:
+        super().__init__()
+        self._generator, self._wording, self._cfg = generator, generator._wording, generator._found.cfg
+        self.max_length = min(generator._max_length, self._cfg.tokenizer.max_seq_len or generator._max_length)
+
+    @property
+    def eot_token_id(self) -> int:
+        return self._wording.tokenizer.end_of_text()
+
+    @property
+    def prefix_token_id(self) -> int:
+        tokenizer = self._wording.tokenizer
+        opening = tokenizer.backend.token_to_id(tokenizer.special_tokens.get("bos_token", ""))
+        return self.eot_token_id if opening is None else opening
+
+    @property
+    def tokenizer_name(self) -> str:
+        return self._wording.tokenizer.digest
+
+    def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> list[int]:
+        tokens, opening = self._wording.encode(string), self._wording.tokenizer.opening
+        return tokens if add_special_tokens is False or tokens[: len(opening)] == opening else opening + tokens
+
+    def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
+        chat = self._wording.tokenizer.chat()
+        text = chat.render(chat.habits.spelling(chat_history), None, prompt=add_generation_prompt)
+        if add_generation_prompt:
+            return text
+        begun = chat_history[-1]["content"].strip()  # the answer that the model is to go on with
+        return text[: text.rindex(begun) + len(begun)]
+
+    def _loglikelihood_tokens(self, requests: list[Any], **_: Any) -> list[tuple[float, bool]]:
+        return self._generator._shared([(context, ending) for _, context, ending in requests], self._likelihoods)
+
+    def loglikelihood_rolling(self, requests: list[Any], disable_tqdm: bool = False) -> list[float]:
+        windows = [
+            (index, make_disjoint_window(window))
+            for index, request in enumerate(requests)
+            for window in get_rolling_token_windows(
+                self.tok_encode(request.args[0]), self.prefix_token_id, self.max_length, context_len=1
+            )
+        ]
+        scores = self._generator._shared([pair for _, pair in windows], self._likelihoods)
+        return np.bincount([index for index, _ in windows], [value for value, _ in scores], len(requests)).tolist()
+
+    def generate_until(self, requests: list[Any], disable_tqdm: bool = False) -> list[str]:
+        groups: dict[Sampling, list[Request]] = defaultdict(list)
+        stops = []
+        for index, (context, options) in enumerate(request.args for request in requests):
+            until = options.get("until") or []
+            stops.append([stop for stop in ([until] if isinstance(until, str) else until) if stop])
+            most = self._cfg.max_new_tokens or options.get("max_gen_toks", options.get("max_new_tokens", _NEW_TOKENS))
+            if most >= self.max_length:
+                raise UserError(
+                    f"The task asks for {most:,} new tokens, but a sequence has {self.max_length:,} at most.\n"
+                    "Lower max_new_tokens."
+                )
+            prompt = self.tok_encode(context)[most - self.max_length :] or [self.prefix_token_id]
+            request = Request(index, prompt, most, self._wording.ends, self._watch_for(stops[-1]))
+            groups[self._sampling_of(options)].append(request)
+        texts = [""] * len(requests)
+        for sampling, group in groups.items():
+            for request, answer in zip(group, self._generator._answers(group, sampling), strict=True):
+                text = self._wording.tokenizer.backend.decode(answer.tokens)
+                texts[request.id] = text[: min((text.find(s) for s in stops[request.id] if s in text), default=None)]
+        return texts
+
+    def _watch_for(self, stops: list[str]) -> Any:
+        recent = max((len(stop.encode()) for stop in stops), default=0) + 2  # a token has a byte or more
+        return lambda tokens: any(stop in self._wording.decode(tokens[-recent:]) for stop in stops)
+
+    def _sampling_of(self, options: dict[str, Any]) -> Sampling:
+        """The config's, or else the task's."""
+        own = self._generator._sampling
+        if own.temperature or not options.get("do_sample", bool(options.get("temperature"))):
+            return own
+        return Sampling(float(options.get("temperature", 1)), options.get("top_k"), options.get("top_p"), own.seed)
+
+    def _likelihoods(self, pairs: Sequence[_Pair]) -> list[tuple[float, bool]]:
+        stages, scores = self._generator._stages, []
+        with self._generator._progress("Scoring", len(pairs)) as bar:
+            for rows in self._micro_batches(pairs):
+                feed = make_feed(Batch.from_rows(rows), stages.mesh)
+                feed.score = _sums
+                scores += [(value, not misses) for value, misses in stages[0](None, feed).tolist()]
+                bar.update(len(rows))
+        return scores
+
+    def _micro_batches(self, pairs: Sequence[_Pair]) -> Iterator[list[Row]]:
+        rows: list[Row] = []
+        held = 0
+        for index, (context, ending) in enumerate(pairs):
+            tokens = np.array((context + ending)[-self.max_length - 1 :])
+            if rows and (held + len(tokens) > self._generator._tokens_a_pass or len(rows) == self._cfg.batch_size):
+                yield rows
+                rows, held = [], 0
+            rows.append(Row(index, [TokenSequence(index, tokens, np.arange(len(tokens)) >= len(tokens) - len(ending))]))
+            held += len(tokens)
+        yield rows
+
+
+def _sums(head: Head) -> Tensor:
+    """For each sequence, its log-probability and the number of its tokens that are not the likeliest."""
+
+    def judge(logits: Tensor, index: Tensor) -> Tensor:
+        targets = head.tokens[index]
+        picked = logits.gather(1, targets[:, None])[:, 0] - logits.logsumexp(-1)
+        return torch.stack([picked, (logits.argmax(-1) != targets).float()], dim=1)
+
+    return torch.stack([head.sequence_sums(values) for values in head.map_logits(judge).unbind(1)], dim=1)

@@ -1,0 +1,67 @@
+"""Runs side by side: what `tune report --json` prints, and all that the page is made from."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from tuner.evaluation.report.run_record import RunRecord, read_run
+from tuner.evaluation.report.samples import choose_samples
+
+_HELD_OUT = {"val": "Validation", "test": "Test"}
+
+
+def compare(paths: Sequence[Path]) -> dict[str, Any]:
+    distinct = list({path.resolve(): path for path in paths}.values())
+    runs = [read_run(path, name) for path, name in zip(distinct, _short_names(distinct), strict=True)]
+    by_rows = _grouped([(run.evaluation["rows_hash"], run) for run in runs if run.evaluation])
+    warnings = []
+    if len(by_rows) > 1:
+        warnings.append(f"Answers were scored on different rows, so the scores do not compare: {_named(by_rows)}.")
+    for split, title in _HELD_OUT.items():
+        key, measured = f"token_hashes.{split}", [run for run in runs if run.losses.get(f"{split}_loss") is not None]
+        by_tokens = _grouped([(str(run.inputs[key]), run) for run in measured if key in run.inputs])
+        if len(by_tokens) > 1:
+            warnings.append(
+                f"{title} losses were measured on different rows, or the same rows as other tokens, so they do not "
+                f"compare: {_named(by_tokens)}."
+            )
+    # Before the runs are copied, since this notes their damaged predictions.
+    row_sets = [
+        {"rows_hash": digest, "runs": [run.name for run in group], "samples": choose_samples(group)}
+        for digest, group in by_rows.items()
+    ]
+    return {
+        "format": 1,
+        "runs": [asdict(run) | {"curves": {n: list(c.items()) for n, c in run.curves.items()}} for run in runs],
+        "same_rows": len(by_rows) <= 1,
+        "warnings": warnings,
+        "row_sets": row_sets,
+        "differences": {
+            "settings": _differences({run.name: run.settings for run in runs if run.settings}),
+            "inputs": _differences({run.name: run.inputs for run in runs if run.inputs}),
+        },
+    }
+
+
+def _short_names(paths: Sequence[Path]) -> list[str]:
+    """As many of the paths' last parts as tell them apart."""
+    parts = [Path(os.path.normpath(path.absolute())).parts for path in paths]
+    longest = max(map(len, parts))
+    depth = next((n for n in range(1, longest) if len({each[-n:] for each in parts}) == len(parts)), longest)
+    return [str(Path(*each[-depth:])) for each in parts]
+
+
+def _grouped(keyed: Sequence[tuple[str, RunRecord]]) -> dict[str, list[RunRecord]]:
+    return {key: [run for other, run in keyed if other == key] for key, _ in keyed}
+
+
+def _named(groups: Mapping[str, Sequence[RunRecord]]) -> str:
+    return " versus ".join(", ".join(run.name for run in group) for group in groups.values())
+
+
+def _differences(by_run: Mapping[str, Mapping[str, Any]]) -> dict[str, dict[str, Any]]:
+    keys = sorted({key for values in by_run.values() for key in values})
+    table = {key: {name: values.get(key) for name, values in by_run.items()} for key in keys}
+    return {key: row for key, row in table.items() if any(value != next(iter(row.values())) for value in row.values())}

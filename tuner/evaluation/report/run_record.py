@@ -1,0 +1,169 @@
+"""One run's folder, read into plain values. What is missing or damaged is noted, and the rest is kept."""
+
+import json
+import math
+import statistics
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from tuner.errors import UserError
+from tuner.run.output.run_folder import RunFolder
+
+_NOT_CURVES = {"step", "epoch", "tokens", "input_tokens", "step_time_s", "tflops_per_gpu"}
+
+
+@dataclass
+class RunRecord:
+    name: str
+    path: str
+    status: str = "not started"
+    message: str | None = None
+    steps: int = 0
+    total_steps: int | None = None
+    skipped_steps: int = 0
+    rows_skipped: int = 0
+    problems: list[str] = field(default_factory=list)
+    losses: dict[str, float | None] = field(default_factory=dict)
+    evaluation: dict[str, Any] | None = None
+    speed: dict[str, float | None] = field(default_factory=dict)
+    peak_memory_gib: float | None = None
+    hardware: dict[str, str] = field(default_factory=dict)
+    settings: dict[str, Any] = field(default_factory=dict)
+    inputs: dict[str, Any] = field(default_factory=dict)
+    curves: dict[str, dict[int, float]] = field(default_factory=dict)  # by metric, then by step
+
+
+def read_run(path: Path, name: str) -> RunRecord:
+    folder, run = RunFolder(path), RunRecord(name, str(path))
+    _require_run(folder)
+    evaluation = None
+    if folder.summary.exists() or folder.metrics.exists():
+        run.status = "unknown"
+        with noting(run, folder.summary):
+            summary = _read_object(folder.summary)
+            _take_summary(run, summary)
+            evaluation = summary.get("evaluation")
+        with noting(run, folder.metrics):
+            _take_metrics(run, folder.metrics)
+        with noting(run, folder.config):
+            run.settings = _flattened(dict(yaml.safe_load(folder.config.read_bytes())))
+            run.settings.pop("output_dir", None)
+    if evaluation:
+        with noting(run, folder.summary):
+            run.evaluation = _checked(evaluation, only_base=False)
+    if folder.scores.exists():
+        with noting(run, folder.scores):
+            # While a finished run is being made longer, final/ and its scores are still the earlier model's.
+            outdated = run.status not in ("finished", "unknown") and folder.final.exists()
+            run.evaluation = _checked(_read_object(folder.scores), only_base=outdated)
+    return run
+
+
+@contextmanager
+def noting(run: RunRecord, path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        run.problems.append(f"{path.name} cannot be read: {error.strerror}.")
+    except (ValueError, LookupError, TypeError, AttributeError, OverflowError, yaml.YAMLError):
+        run.problems.append(f"{path.name} is damaged.")
+
+
+def _require_run(folder: RunFolder) -> None:
+    def is_run(each: RunFolder) -> bool:
+        return bool(each.read_record()) or each.metrics.is_file() or each.scores.is_file()
+
+    root = folder.root
+    if is_run(folder):
+        return
+    near = [path for path in [*root.parents[:2], *sorted(root.glob("*"))] if is_run(RunFolder(path))]
+    raise UserError(
+        f"{root} {'is not the folder of a run' if root.exists() else 'does not exist'}.\n"
+        + (f"Runs near it: {', '.join(map(str, near[:3]))}." if near else "Give the output_dir of `tune run`.")
+    )
+
+
+def _read_object(path: Path) -> dict[str, Any]:
+    content = json.loads(path.read_bytes())
+    if content.get("format", 1) > 1:
+        raise UserError(f"{path} has format {content['format']}, and this version of tune reads 1.\nUpgrade tune.")
+    return content
+
+
+def _take_summary(run: RunRecord, summary: dict[str, Any]) -> None:
+    run.status, run.message = str(summary["status"]), summary.get("message") and str(summary["message"])
+    run.steps, run.total_steps = int(summary["steps"]), int(summary["total_steps"])
+    run.rows_skipped = int(summary.get("rows_skipped", 0))
+    run.losses = {name: _number(value) for name, value in summary["scores"].items() if not name.startswith("eval_")}
+    run.hardware = {name: str(value) for name, value in summary.get("hardware", {}).items()}
+    run.inputs = _flattened(summary["inputs"])
+
+
+def _take_metrics(run: RunRecord, path: Path) -> None:
+    """The lines outrank the summary, which a launch that was killed wrote before its first step."""
+    series: dict[str, dict[int, float]] = {}
+    if (initial := run.losses.get("initial_val_loss")) is not None:
+        series["val_loss"] = {0: initial}
+    broken = []
+    for number, text in enumerate(path.read_bytes().splitlines(), 1):
+        try:
+            line = json.loads(text)
+            step = int(line["step"])
+        except (ValueError, LookupError, TypeError, OverflowError):
+            broken.append(number)
+            continue
+        run.steps, run.skipped_steps = max(run.steps, step), run.skipped_steps + bool(line.get("skipped"))
+        for name, value in line.items():
+            if (value := _number(value)) is not None:
+                series.setdefault(name, {})[step] = value
+    if broken:
+        more = f" and {len(broken) - 1:,} more" if broken[1:] else ""
+        run.problems.append(f"{path.name} is damaged at line {broken[0]}{more}.")
+
+    def values(name: str) -> list[float]:
+        return list(series.get(name, {}).values())
+
+    run.losses |= {name: values(name)[-1] for name in ("loss", "val_loss") if series.get(name, {}).keys() - {0}}
+    # Medians, since the first step of each launch is slow.
+    typical = ("tokens_per_second_per_gpu", "step_time_s", "tflops_per_gpu", "mfu")
+    run.speed = {name: statistics.median(values(name)) if values(name) else None for name in typical}
+    run.speed |= {"training_time_s": sum(values("step_time_s")), "tokens": sum(values("tokens"))}
+    run.peak_memory_gib = max(values("peak_memory_gib"), default=None)
+    run.curves = {name: points for name, points in series.items() if name not in _NOT_CURVES}
+
+
+def _checked(evaluation: dict[str, Any], only_base: bool) -> dict[str, Any] | None:
+    models = [
+        {
+            **{key: str(model[key]) for key in ("model", "label", "predictions")},
+            "rows": int(model["rows"]),
+            "cut_off": int(model.get("cut_off", 0)),
+            "scores": {
+                name: {key: _number(score[key]) for key in ("value", "low", "high", "rows")}
+                for name, score in model["scores"].items()
+            },
+        }
+        for model in evaluation["models"]
+        if model["label"] == "base" or not only_base
+    ]
+    described = {key: str(evaluation[key]) for key in ("split", "rows_hash", "metric")}
+    return described | {"models": models} if models else None
+
+
+def _number(value: Any) -> float | None:
+    return value if type(value) in (int, float) and math.isfinite(value) else None
+
+
+def _flattened(value: Any, key: str = "") -> dict[str, Any]:
+    """By dotted key, without what is unset. A list of one section is that section, as in a config."""
+    if isinstance(value, list) and value and all(isinstance(item, dict) for item in value):
+        value = value[0] if len(value) == 1 else dict(enumerate(value))
+    if not isinstance(value, dict):
+        return {} if value is None else {key: json.loads(json.dumps(value, default=str), parse_constant=str)}
+    parts = (_flattened(inner, f"{key}.{name}" if key else str(name)) for name, inner in value.items())
+    return {name: leaf for part in parts for name, leaf in part.items()}

@@ -1,0 +1,1 @@
+"""Sampling tokens from a model's stages, with a KV cache."""

@@ -1,0 +1,95 @@
+"""The keys and values of the sequences that are being generated, each in a slot of its own."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from tuner.core.model_inputs import Spans
+from tuner.models.attention_kernels import attend, attend_spelt_out
+
+_ROOM_STEP = 64  # tokens
+
+
+class Run(NamedTuple):
+    """The positions of one slot's sequence that a pass computes. The cache has all before them."""
+
+    slot: int
+    start: int
+    stop: int
+
+
+class SlotCache:
+    """A `KeyCache`. A pass has one token for each of the first slots, and then runs of any length, for prompts."""
+
+    def __init__(self, slots: int, longest: int, device: torch.device) -> None:
+        self._slots, self._longest, self._device = slots, longest, device
+        self._layers: dict[nn.Module, Tensor] = {}  # [keys or values, slot, KV head, position, head_dim]
+        self._room = 0
+
+    def begin(self, runs: Sequence[Run]) -> None:
+        """Say what the next pass's tokens are."""
+        if (needed := max(run.stop for run in runs)) > self._room:
+            self._room = max(needed, min(self._longest, needed + max(_ROOM_STEP, needed // 2)))
+        self._places = self._index(runs)
+        self._singles = next((n for n, run in enumerate(runs) if run.slot != n or run.stop - run.start > 1), len(runs))
+        self._stops = [run.stop for run in runs[: self._singles]]
+        self._masks: dict[int | None, Tensor] = {}
+        if prompts := runs[self._singles :]:
+            self._history = self._index([Run(run.slot, 0, run.stop) for run in prompts])
+            lengths = [run.stop - run.start for run in prompts], [run.stop for run in prompts]
+            bounds = [self._on_device(np.cumsum([0, *each], dtype=np.int32)) for each in lengths]
+            self._spans = Spans(lengths[0], lengths[1], bounds[0], bounds[1], None)
+
+    def copy(self, source: int, destination: int | slice, length: int) -> None:
+        for held in self._layers.values():
+            for part in held:
+                part[destination, :, :length] = part[source, :, :length]
+
+    def attend(self, layer: Any, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        keys, values = self._held(layer, k)
+        slots, positions = self._places
+        keys[slots, :, positions], values[slots, :, positions] = k, v
+        singles, cap = self._singles, layer.architecture.attention_cap
+        parts = [self._attend_singles(layer, q[:singles], keys, values)] if singles else []
+        if singles < len(q):
+            slots, positions = self._history
+            seen = q[singles:], keys[slots, :, positions], values[slots, :, positions]
+            settings = self._spans, layer.scale, layer.window
+            parts.append(attend_spelt_out(*seen, *settings, cap, None) if cap else attend(*seen, *settings))
+        return parts[0] if len(parts) == 1 else torch.cat(parts)
+
+    def _attend_singles(self, layer: Any, q: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        seen = slice(max(0, min(self._stops) - layer.window) if layer.window else 0, max(self._stops))
+        if layer.window not in self._masks:
+            stops = self._on_device(np.array(self._stops))[:, None, None, None]
+            ago = stops - torch.arange(seen.start, seen.stop, device=self._device)
+            hidden = (ago <= 0) | (ago > (layer.window or seen.stop))
+            self._masks[layer.window] = q.new_zeros(hidden.shape).masked_fill(hidden, -torch.inf)
+        mask, keys, values = self._masks[layer.window], keys[: len(q), :, seen], values[: len(q), :, seen]
+        # The query heads of one KV head stand where tokens would, so that its keys are read once and never copied.
+        grouped = q.unflatten(1, (keys.shape[1], -1))
+        if cap := layer.architecture.attention_cap:
+            scores = ((grouped @ keys.mT).float() * (layer.scale / cap)).tanh() * cap
+            mixed = (scores + mask).softmax(-1).to(values.dtype) @ values
+        else:
+            mixed = nn.functional.scaled_dot_product_attention(grouped, keys, values, mask, scale=layer.scale)
+        return mixed.flatten(1, 2)
+
+    def _held(self, layer: nn.Module, k: Tensor) -> Tensor:
+        held = self._layers.get(layer)
+        if held is None or held.shape[3] < self._room:
+            # Zeros, because what a mask hides is still multiplied.
+            self._layers[layer] = k.new_zeros(2, self._slots, k.shape[1], self._room, k.shape[2])
+            if held is not None:
+                self._layers[layer][:, :, :, : held.shape[3]] = held
+        return self._layers[layer]
+
+    def _index(self, runs: Sequence[Run]) -> tuple[Tensor, Tensor]:
+        slots = np.repeat([run.slot for run in runs], [run.stop - run.start for run in runs])
+        return self._on_device(slots), self._on_device(np.concatenate([np.arange(r.start, r.stop) for r in runs]))
+
+    def _on_device(self, values: np.ndarray) -> Tensor:
+        return torch.from_numpy(values).to(self._device, non_blocking=True)

@@ -1,0 +1,73 @@
+"""Conversations into a model's tokens, and its tokens back into text."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from tuner.data.notes import RowError
+from tuner.data.readers.messages import Message
+from tuner.data.tokenizer import Tokenizer
+
+
+class Prompt(NamedTuple):
+    """A conversation that waits for the assistant."""
+
+    messages: list[Message]
+    tools: Sequence[dict[str, Any]] = ()
+    row: str = "The prompt"  # where it comes from
+
+
+def with_system(messages: list[Message], system: str | None) -> list[Message]:
+    """As in training, it replaces a conversation's own."""
+    if system is None:
+        return messages
+    return [{"role": "system", "content": system}, *messages[messages[0]["role"] == "system" :]]
+
+
+class Wording:
+    """Every rank holds one, so it pickles: without the compiled templates, which are made again on use."""
+
+    def __init__(self, tokenizer: Tokenizer, ends: Sequence[int]) -> None:
+        self.tokenizer = tokenizer
+        self.ends = set(ends)
+        if self.chats:
+            habits = tokenizer.chat().habits
+            found = map(tokenizer.backend.token_to_id, filter(None, [habits.terminator, habits.stop_after_calls]))
+            self.ends |= {token for token in found if token is not None}
+        if not self.ends and "eos_token" in tokenizer.special_tokens:
+            self.ends = {tokenizer.end_of_text()}
+
+    def __getstate__(self) -> dict[str, Any]:
+        self.tokenizer._chats = {}
+        return vars(self)
+
+    @property
+    def chats(self) -> bool:
+        return "default" in self.tokenizer.templates
+
+    def text_of(self, prompt: Prompt) -> str:
+        """Raises RowError. A model with no chat template continues a lone prompt as plain text."""
+        messages = prompt.messages
+        if not self.chats and len(messages) == 1 and not prompt.tools:
+            return self.decode(self.tokenizer.opening) + messages[0]["content"]
+        chat = self.tokenizer.chat(bool(prompt.tools))
+        chat._check_support(messages, list(prompt.tools), lambda _: None)
+        return chat.render(chat.habits.spelling(messages), prompt.tools, prompt=True)
+
+    def answer_text(self, prompt: Prompt, answer: Message) -> str:
+        """What a model is trained to generate for that answer, less the token that ends it. Raises RowError."""
+        chat = self.tokenizer.chat(bool(prompt.tools))
+        context = [{**turn, "weight": 0} if turn["role"] == "assistant" else turn for turn in prompt.messages]
+        marked = chat.mark([*context, answer], list(prompt.tools), lambda _: None, withheld=False)[-1]
+        tokens = self.encode(marked.text[slice(*marked.answers[-1])])
+        return self.decode(tokens[:-1] if tokens and tokens[-1] in self.ends else tokens).strip()
+
+    def encode(self, text: str) -> list[int]:
+        try:
+            text.encode()
+        except UnicodeEncodeError:
+            raise RowError("The text has bytes that are not in its encoding, or half of a character.") from None
+        return self.tokenizer.backend.encode(text, add_special_tokens=False).ids
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        """Special tokens stay, since some mark tool calls or reasoning."""
+        return self.tokenizer.backend.decode(list(tokens), skip_special_tokens=False)

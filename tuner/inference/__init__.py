@@ -1,0 +1,1 @@
+"""Using a finished model: finding it, loading it, and asking it."""

@@ -1,0 +1,175 @@
+"""The steps of the recipe `generate`: a prompt, a file of prompts, or a chat in the terminal."""
+
+import json
+import logging
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from itertools import islice
+from typing import Any
+
+from tuner.config.data_checks import _check_column_map, _check_reading
+from tuner.config.generation_keys import check_generation_keys
+from tuner.config.schema import Config
+from tuner.config.schema.data import COLUMN_ALIASES, DatasetConfig
+from tuner.config.schema.generation import PromptConfig
+from tuner.core import ranks
+from tuner.data.notes import Notes, Place, RowError, counted, describe_places, in_section, printable
+from tuner.data.readers.columns import NAMES, listed, plain_name
+from tuner.data.readers.examples import ExampleReader
+from tuner.data.readers.messages import Message
+from tuner.data.readers.sources import Section, open_rows
+from tuner.errors import UserError
+from tuner.generation.prompt import Prompt, with_system
+from tuner.inference.generator import Answer, Generator, as_asked, configured_system_prompt, encode_prompt
+from tuner.inference.generator_source import GeneratorSource
+
+log = logging.getLogger("tuner")
+_NEW_CHAT = "/new"
+
+
+def read_prompts(cfg: Config, source: GeneratorSource) -> list[Prompt]:
+    """The prompt, or those of the file, checked against the model; none for a chat. Call it on all ranks."""
+    check_generation_keys(cfg, "generate")
+    keys = cfg.prompt or PromptConfig()
+    if keys.path is not None:
+        prompts = ranks.on_rank_zero(lambda: _read_file(cfg, keys))
+    else:
+        prompts = [] if keys.user is None else [Prompt([{"role": "user", "content": keys.user}])]
+    if not prompts:
+        source.wording.tokenizer.chat()  # refuses a model that has no template
+    prompts = [as_asked(source, each._replace(messages=with_system(each.messages, _system(cfg)))) for each in prompts]
+    for prompt in prompts:
+        encode_prompt(source, prompt)
+    return prompts
+
+
+def print_answers(prompts: Sequence[Prompt], answers: Sequence[Answer]) -> None:
+    """A JSON object a line, from rank 0."""
+    if ranks.rank() > 0:
+        return
+    for prompt, answer in zip(prompts, answers, strict=True):
+        line = {"row": prompt.row, "prompt": prompt.messages, "answer": answer.text.strip(), "cut_off": answer.cut_off}
+        print(json_line(line))
+    if cut := sum(answer.cut_off for answer in answers):
+        log.warning(f"{counted(cut, 'answer')} of {len(answers):,} did not end. Raise max_new_tokens for more.")
+
+
+def stream_answer(generator: Generator, prompt: Prompt) -> Answer:
+    """Print the answer as it is generated."""
+    shown = printable if sys.stdout.isatty() else str
+    answer = generator.stream(prompt, lambda piece: print(shown(piece), end="", flush=True))
+    if ranks.rank() == 0:
+        print(flush=True)
+    if answer.cut_off:
+        log.warning(f"The answer did not end in {counted(len(answer.tokens), 'token')}. Raise max_new_tokens for more.")
+    return answer
+
+
+def chat(generator: Generator, cfg: Config) -> None:
+    """Answer each line of standard input, as one conversation."""
+    log.info(f"Type a message. {_NEW_CHAT} starts another conversation, and Ctrl-D ends.")
+    history: list[Message] = []
+    while (line := ranks.on_rank_zero(_read_line)) is not None:
+        if line.strip() == _NEW_CHAT:
+            history = []
+        elif line.strip():
+            asked = [*history, {"role": "user", "content": line.strip()}]
+            try:
+                answer = stream_answer(generator, Prompt(with_system(asked, _system(cfg)), row="The conversation"))
+            except UserError as error:
+                if not sys.stdin.isatty():
+                    raise
+                log.warning(f"{error} {_NEW_CHAT} starts another conversation.")
+            else:
+                history = [*asked, {"role": "assistant", "content": answer.text.strip()}]
+
+
+def json_line(value: Any) -> str:
+    """Readable in any script, and with nothing in it that could act on a terminal."""
+    text = json.dumps(value, ensure_ascii=False, default=str)
+    return text if printable(text) == text else json.dumps(value, default=str)
+
+
+def _system(cfg: Config) -> str | None:
+    return cfg.prompt.system if cfg.prompt and cfg.prompt.system is not None else configured_system_prompt(cfg)
+
+
+def _read_line() -> str | None:
+    typed = sys.stdin.isatty()
+    if typed and sys.stdout.isatty():
+        with suppress(ImportError):
+            import readline  # noqa: F401  (gives `input` editing and history)
+    elif typed:
+        print("> ", end="", file=sys.stderr, flush=True)
+    try:
+        return input("> " if typed and sys.stdout.isatty() else "")
+    except EOFError:
+        return None
+
+
+def _read_file(cfg: Config, keys: PromptConfig) -> list[Prompt]:
+    rows = DatasetConfig(path=keys.path, column_map=keys.column_map, encoding=keys.encoding, delimiter=keys.delimiter)
+    _check_reading(cfg, "prompt", rows)
+    _check_column_map(cfg, "prompt", rows)
+    if cfg.dataset[0].column_map and not keys.column_map:
+        log.info("dataset.column_map does not apply to prompt.path; prompt.column_map does.")
+    notes = Notes()
+    source = open_rows(Section(cfg, "prompt", rows))
+    if not keys.delimiter and all(file.name.lower().endswith((".txt", ".text", ".txt.gz")) for file in source.files):
+        source = open_rows(Section(cfg, "prompt", replace(rows, text_unit="line")))
+    reader, prompts = _PromptReader(rows), []
+    try:
+        found = list(islice(source.read(notes), cfg.limit))
+    except UserError as error:  # `prompt` has no key `format`
+        raise UserError(str(error).replace("set prompt.format=text", "end its name with .txt")) from None
+    for place, row in found:
+        where = describe_places([place], source.files)
+        try:
+            prompts.append(reader.read(place, row)._replace(row=where))
+        except RowError as error:
+            raise UserError(in_section(f"{where}: {error}", "prompt")) from None
+    for header in reader.headers:
+        log.info("%s", printable(f"The prompts are in the column {header!r}; a table's first line names its columns."))
+    for file, notice in source.encoding_notices.items():
+        log.warning("%s", in_section(f"{source.files[file].name} {notice}", "prompt"))
+    for serious, text in notes.sentences("prompt", source.files):
+        log.log(logging.WARNING if serious else logging.INFO, "%s", text)
+    if not prompts:
+        raise UserError(f"{cfg.describe('prompt.path')}, which has no prompts.")
+    return prompts
+
+
+class _PromptReader:
+    """Rows as a training reads them, but an answer need not be there, and is left out."""
+
+    def __init__(self, keys: DatasetConfig) -> None:
+        self._mapped = {COLUMN_ALIASES.get(part, part) for part in keys.column_map}
+        self.headers: dict[str, None] = {}  # of lone columns, any of which may be a first prompt
+        self._examples = ExampleReader(keys, None, Notes())
+
+    def read(self, place: Place, row: Any) -> Prompt:
+        if isinstance(row, str):
+            row = {"prompt": row}
+        if isinstance(row, dict):
+            parts = self._mapped | {part for name in row for part in NAMES if plain_name(name) in NAMES[part]}
+            if not parts & {"messages", "prompt"}:
+                texts = [name for name in row if len(row) == 1 or plain_name(name) in NAMES["text"]]
+                if not texts:
+                    raise RowError(
+                        f"None of the columns {listed(tuple(row))} is known to hold prompts. Say which does: "
+                        "prompt.column_map.prompt=COLUMN"
+                    )
+                if plain_name(texts[0]) not in NAMES["text"]:
+                    self.headers[texts[0]] = None
+                row = {"prompt": row[texts[0]]}
+            if not parts & {"messages", "completion"} or len(row) == 1:
+                row = row if "messages" in parts else {**row, "completion": ""}
+        example = self._examples.read(place, row)
+        messages = [{key: value for key, value in turn.items() if key != "weight"} for turn in example.messages]
+        while messages and messages[-1]["role"] == "assistant":
+            messages.pop()
+        if not any(turn["role"] == "user" for turn in messages):
+            raise RowError("The row has no message of the user's to answer.")
+        return Prompt(messages, example.tools)

@@ -1,0 +1,198 @@
+"""Finding a model to generate with: a whole one or an adapter, with its tokenizer. No weight is read."""
+
+import logging
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import yaml
+
+from tuner.assembly.build import check_tp_plan
+from tuner.checkpoint.adapters import ADAPTER
+from tuner.checkpoint.checkpoint_format import MANIFEST
+from tuner.config.layout import Layout, check_layout
+from tuner.config.saved_adapter import SETTINGS_FILE, adopt_adapter_settings
+from tuner.config.schema import Config
+from tuner.config.schema.data import TokenizerConfig
+from tuner.config.schema.training import ModelConfig
+from tuner.config.schema.transforms import LoraConfig
+from tuner.config.tree import OVERRIDE
+from tuner.core import atomic_files, ranks
+from tuner.core.devices import resolve_dtype
+from tuner.core.model_source import ModelSource
+from tuner.data.tokenizer import Tokenizer
+from tuner.errors import UserError
+from tuner.generation.prompt import Wording
+from tuner.models import hub_client, model_folder
+from tuner.models.hub import find_model
+from tuner.run.output.run_folder import SERVING, RunFolder
+
+log = logging.getLogger("tuner")
+
+
+@dataclass(frozen=True, kw_only=True)
+class GeneratorSource:
+    """A model that suits the layout."""
+
+    name: str  # its path or hub id
+    cfg: Config  # with this model, and the adapter if it is one
+    source: ModelSource
+    layout: Layout
+    tp_plan: Mapping[str, str]
+    wording: Wording
+    system_prompt: str | None  # that it was trained with
+    of_this_run: bool  # it is the config's model, or lies in its output_dir
+
+
+def find_generator(cfg: Config) -> GeneratorSource:
+    """`final/` where `output_dir` holds a run that started from `model.path`, else that model. Call it on all ranks."""
+
+    def choose() -> str:
+        folder = RunFolder(Path(cfg.output_dir).expanduser())
+        if run_config(folder).get("model", {}).get("path") != cfg.model.path:
+            return cfg.model.path
+        if not folder.final.is_dir():
+            raise UserError(
+                f"{cfg.describe('output_dir')}, whose run has not exported {folder.final} yet.\n"
+                "Finish the run, or remove output_dir with ~output_dir to use the model that it starts from."
+            )
+        log.info(f"Using {folder.final}. For the model that this run started from, remove output_dir: ~output_dir.")
+        return str(folder.final)
+
+    return find_named(cfg, ranks.on_rank_zero(choose), "model.path")
+
+
+def run_config(folder: RunFolder) -> dict:
+    """The settings of the run in a folder; empty if there is none."""
+    try:
+        settings = yaml.safe_load(folder.config.read_bytes()) if folder.read_record() else {}
+    except (OSError, yaml.YAMLError):
+        return {}
+    return settings if isinstance(settings, dict) else {}
+
+
+def find_named(cfg: Config, name: str, named_by: str, *, fair: bool = False) -> GeneratorSource:
+    """With `fair`, a model keeps its own chat template where the config's has tokens that it has never seen."""
+    trained = check_layout(cfg, ranks.world_size())
+    layout = Layout(dp_replicate=trained.world_size // trained.tp, tp=trained.tp)
+    with about(named_by):
+        own, folder = ranks.on_rank_zero(lambda: _config_for(cfg, name))
+        source = find_model(own.model)
+        wording, system_prompt = ranks.on_rank_zero(lambda: _read_wording(cfg, own, source, name, folder, fair))
+    return GeneratorSource(
+        name=name,
+        cfg=own,
+        source=source,
+        layout=layout,
+        tp_plan=check_tp_plan(own, source.architecture, layout),
+        wording=wording,
+        system_prompt=system_prompt,
+        of_this_run=ranks.on_rank_zero(lambda: name == cfg.model.path or _is_in_run(cfg, name)),
+    )
+
+
+@contextmanager
+def about(named_by: str) -> Iterator[None]:
+    """The code that finds and loads a model names the keys that a training would have set."""
+    try:
+        yield
+    except UserError as error:
+        raise UserError(
+            str(error).replace("model.path is", f"{named_by} is").replace("lora.adapter", named_by)
+        ) from None
+
+
+def _is_in_run(cfg: Config, name: str) -> bool:
+    return Path(name).expanduser().resolve().is_relative_to(Path(cfg.output_dir).expanduser().resolve())
+
+
+def _config_for(cfg: Config, name: str) -> tuple[Config, Path | None]:
+    """A config that loads this model and trains nothing; and the adapter's folder, if it is one."""
+    if (Path(name).expanduser() / MANIFEST).is_file():
+        raise UserError(f"{name} is a checkpoint. Make a model of it first: tune export {name} DEST")
+    is_base = name == cfg.model.path
+    origins = {key: at for key, at in cfg.origins.items() if not key.startswith("lora")}
+    own = replace(
+        cfg,
+        model=cfg.model if is_base else ModelConfig(path=name),
+        dtype="fp32" if resolve_dtype(cfg) == "fp32" else "bf16",  # nothing needs master weights
+        lora=None,
+        qat=None,
+        enable_fp8_training=False,
+        origins=origins if is_base else origins | {"model.path": "the model to answer with"},
+    )
+    adapter = _adapter_in(Path(name).expanduser())
+    if adapter is not None:
+        own.model = cfg.model if _is_in_run(cfg, name) and not is_base else _base_of(adapter, cfg, is_base)
+    elif is_base and cfg.lora and cfg.lora.adapter:  # the run starts from there
+        adapter = Path(cfg.lora.adapter).expanduser()
+    else:
+        return own, None
+    # peft's files do not say that an adapter was trained on rounded weights.
+    rounded = bool(cfg.lora and cfg.lora.quantize_base and (is_base or _is_in_run(cfg, name)))
+    own.lora = LoraConfig(adapter=str(adapter), quantize_base=rounded, tokens=[])
+    own.origins["lora.adapter"] = "an adapter"
+    adopt_adapter_settings(own)
+    return own, adapter
+
+
+def _adapter_in(folder: Path) -> Path | None:
+    if not folder.is_dir() or (folder / model_folder.weights_entry([file.name for file in folder.iterdir()])).exists():
+        return None
+    return next((place for place in (folder, folder / ADAPTER) if (place / SETTINGS_FILE).exists()), None)
+
+
+def _base_of(adapter: Path, cfg: Config, is_base: bool) -> ModelConfig:
+    settings = model_folder.read_json(adapter / SETTINGS_FILE)
+    named = str(settings.get("base_model_name_or_path") or "")
+    if named and Path(named).is_dir():
+        return ModelConfig(path=named)
+    if named and hub_client.is_hub_id(named):
+        return ModelConfig(path=named, revision=settings.get("revision"))
+    problem = f"{adapter} is an adapter of {named or 'a model that it does not name'}, which is not here"
+    if is_base:
+        raise UserError(f"{problem}.\nSet model.path to that model, and lora.adapter={adapter}.")
+    log.warning(f"{problem}, so it is put on {cfg.model.path}.")
+    return cfg.model
+
+
+def _read_wording(
+    cfg: Config, own: Config, source: ModelSource, name: str, adapter: Path | None, fair: bool
+) -> tuple[Wording, str | None]:
+    folders = [source.folder] if adapter is None else [adapter, source.folder]
+    home = next((folder for folder in folders if (folder / "tokenizer.json").exists()), None)
+
+    def read(keys: TokenizerConfig) -> Tokenizer:
+        return Tokenizer(replace(own, tokenizer=keys), replace(source, folder=home or source.folder))
+
+    keys = cfg.tokenizer
+    of_the_run = TokenizerConfig(path=keys.path, chat_template=keys.chat_template, add_tokens=keys.add_tokens)
+    asked = not fair and OVERRIDE in (cfg.origins.get(f"tokenizer.{key}") for key in ("path", "chat_template"))
+    its_own = read(TokenizerConfig()) if home else None
+    if its_own is None or not its_own.templates:
+        tokenizer = read(of_the_run)
+        if fair and not tokenizer.templates:  # its run had a tokenizer.format, or it is another run's base
+            tokenizer = read(replace(of_the_run, chat_template="plain"))
+            log.info(f"{name} has no chat template, so it is asked in the template plain.")
+    elif asked or (name == cfg.model.path and of_the_run != TokenizerConfig()):
+        tokenizer = read(of_the_run)
+        if fair and tokenizer.added:
+            log.info(f"{name} has never seen {tokenizer.added[0]}, so it is asked in its own chat template.")
+            tokenizer = its_own
+    else:
+        tokenizer = its_own
+
+    text_config = source.config.get("text_config") or {}
+    settings = [atomic_files.read_json(folders[0] / "generation_config.json"), source.generation_config]
+    ends = next(
+        (ids for each in (*settings, source.config, text_config) if (ids := _ids(each.get("eos_token_id")))), []
+    )
+    # An export's adapter lies one folder below its record.
+    places = [folders[0], *([adapter.parent] if adapter and adapter.name == ADAPTER else [])]
+    record = next((model_folder.read_json(at / SERVING) for at in places if (at / SERVING).exists()), {})
+    return Wording(tokenizer, ends), record.get("system_prompt")
+
+
+def _ids(value: int | list[int] | None) -> list[int]:
+    return [value] if isinstance(value, int) else list(value or [])

@@ -1,0 +1,1 @@
+"""Starting a recipe, in this process or under torchrun, and reporting how it ended."""

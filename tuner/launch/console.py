@@ -1,0 +1,48 @@
+"""Messages on standard error."""
+
+import errno
+import logging
+import os
+import signal
+import sys
+from contextlib import suppress
+
+from tuner.launch.exit_status import STOP_SIGNALS
+
+
+def say(message: str) -> None:
+    with suppress(OSError, ValueError):  # the terminal may be gone, and the run must still save and end well
+        if message:
+            print(message, file=sys.stderr, flush=True)
+
+
+def prepare_to_exit() -> None:
+    """The exit status is settled: neither a second Ctrl-C nor a closed terminal or pipe may change it."""
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+    for stream in (sys.stdout, sys.stderr):
+        try:
+            stream.flush()
+        except OSError as error:
+            if error.errno in (errno.EIO, errno.EPIPE):
+                os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
+def set_up_logging(rank: int = 0) -> None:
+    """Rank 0 speaks for the job; the others report only errors."""
+    log = logging.getLogger("tuner")
+    log.setLevel(logging.INFO if rank == 0 else logging.ERROR)
+    if not any(isinstance(handler, _Handler) for handler in log.handlers):
+        log.addHandler(_Handler())
+
+
+class _Handler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = (
+            "error: " if record.levelno >= logging.ERROR else "warning: " if record.levelno >= logging.WARNING else ""
+        )
+        if "tqdm" not in sys.modules:
+            say(prefix + self.format(record))
+            return
+        with suppress(OSError, ValueError), sys.modules["tqdm"].tqdm.external_write_mode(file=sys.stderr):
+            say(prefix + self.format(record))  # above a progress bar, not through it

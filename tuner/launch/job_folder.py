@@ -1,0 +1,65 @@
+"""The private folder through which a node's launcher and its workers talk."""
+
+import os
+import pickle
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tuner.config.schema import Recipe
+from tuner.config.tree import Node
+from tuner.launch.exit_status import Ending
+
+
+@dataclass(frozen=True)
+class Job:
+    recipe: Recipe
+    tree: Node  # read once, by the launcher: the file may be a pipe, or be edited while the workers start
+    launcher_pid: int
+    divide_threads: bool
+    may_restart: bool
+    smoke: bool = False
+
+
+@dataclass(frozen=True)
+class Worker:
+    pid: int
+    rank: int
+    local_size: int
+    node: int
+    nodes: int
+    store: tuple[str, int]
+    attempt: int
+    ending: Ending | None = None
+
+    @classmethod
+    def from_torchrun(cls) -> "Worker":
+        names = ["RANK", "LOCAL_WORLD_SIZE", "GROUP_RANK", "GROUP_WORLD_SIZE", "MASTER_PORT"]
+        rank, local_size, node, nodes, port = (int(os.environ[name]) for name in names)
+        attempt = int(os.environ["TORCHELASTIC_RESTART_COUNT"])
+        return cls(os.getpid(), rank, local_size, node, nodes, (os.environ["MASTER_ADDR"], port), attempt)
+
+
+class JobFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def write_job(self, job: Job) -> None:
+        self._write("job", job)
+
+    def read_job(self) -> Job:
+        return pickle.loads((self.path / "job").read_bytes())
+
+    def report(self, worker: Worker) -> None:
+        self._write(f"{worker.pid}.worker", worker)
+
+    def workers(self) -> list[Worker]:
+        return [pickle.loads(file.read_bytes()) for file in self.path.glob("*.worker")]
+
+    def forget(self, worker: Worker) -> None:
+        (self.path / f"{worker.pid}.worker").unlink()
+
+    def _write(self, name: str, value: Any) -> None:
+        partial = self.path / f"{name}.partial"
+        partial.write_bytes(pickle.dumps(value))
+        partial.replace(self.path / name)

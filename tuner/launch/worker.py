@@ -1,0 +1,170 @@
+"""One rank of a job: what happens around a recipe's `main`. torch is imported late, once signals are in hand."""
+
+import ctypes
+import logging
+import os
+import random
+import signal
+import sys
+import time
+from contextlib import suppress
+from dataclasses import replace
+from datetime import timedelta
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from tuner.config import Config, to_dict
+from tuner.config.layout import check_layout
+from tuner.config.loader import config_of
+from tuner.config.run_checks import group_timeout
+from tuner.config.schema import Recipe
+from tuner.errors import UserError
+from tuner.launch.console import prepare_to_exit, say, set_up_logging
+from tuner.launch.exit_status import Ending, Kind, done, ending_of, stop_signals
+from tuner.launch.job_folder import Job, JobFolder, Worker
+from tuner.launch.recipe_loader import calls_of, import_recipe, recipe_for
+from tuner.launch.start_up import end_start_up, hold_garbage_collection
+
+# The other ranks wait while rank 0 downloads a model or tokenises data. Hung steps have a watchdog of their own.
+GROUP_TIMEOUT = timedelta(hours=24)
+_PARTING_S = 2
+_PR_SET_PDEATHSIG = 1
+
+
+def run_recipe(recipe: Recipe | str | None, cfg: Config) -> None:
+    import numpy
+    import torch
+
+    cfg.recipe = recipe if isinstance(recipe, Recipe) else recipe_for(recipe, cfg)
+    module = import_recipe(cfg.recipe)
+    if "build_optimizer" in calls_of(cfg.recipe):  # that call comes only once the weights are loaded
+        from tuner.core.ranks import world_size
+        from tuner.optim.optimizer import check_optimizer
+
+        check_optimizer(cfg, check_layout(cfg, world_size()))
+    random.seed(cfg.seed)
+    numpy.random.seed(cfg.seed % 2**32)
+    torch.manual_seed(cfg.seed % 2**64)
+    end_start_up()
+    module.main(cfg)
+
+
+def start_recipe(recipe: Recipe, cfg: Config, smoke: bool) -> None:
+    """What `tune run` does on each rank."""
+    from tuner.rehearsal.plan.fit_check import warn_if_too_large
+
+    cfg.recipe = recipe
+    # With the bundled recipe that the config implies: a user's own may do things that must not happen twice.
+    warn_if_too_large(partial(run_recipe, None), cfg)
+    if smoke:
+        from tuner.rehearsal.smoke import smoke_test
+
+        smoke_test(partial(run_recipe, recipe), cfg)
+    else:
+        run_recipe(recipe, cfg)
+
+
+def open_group() -> Any:
+    """Join the default gloo group that torchrun's variables describe, and return the job's store."""
+    import torch.distributed as dist
+
+    store, rank, world_size = next(dist.rendezvous("env://", timeout=timedelta(minutes=30)))
+    if os.environ.get("GROUP_WORLD_SIZE") == "1":  # the store outlives a restart, with the dead ranks' addresses in it
+        store = dist.PrefixStore(f"attempt_{os.environ['TORCHELASTIC_RESTART_COUNT']}", store)
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=world_size, timeout=GROUP_TIMEOUT)
+    return store
+
+
+def divide_threads(local_ranks: int) -> None:
+    """Call this before torch is imported, so that its default is still that of the whole machine."""
+    os.environ.pop("OMP_NUM_THREADS", None)  # torchrun's own default is one thread a rank
+    import torch
+
+    torch.set_num_threads(max(1, torch.get_num_threads() // local_ranks))
+    os.environ["OMP_NUM_THREADS"] = str(torch.get_num_threads())
+
+
+def die_with(parent_pid: int) -> None:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != parent_pid:
+        os._exit(1)
+
+
+def main(folder: JobFolder) -> None:
+    # Until the run installs its handlers, the kernel ends the process: a Python handler would wait for a collective.
+    for number in stop_signals():
+        signal.signal(number, signal.SIG_DFL)
+    hold_garbage_collection()
+    job, me = folder.read_job(), Worker.from_torchrun()
+    die_with(job.launcher_pid)
+    folder.report(me)
+    set_up_logging(me.rank)
+    logging.getLogger("tuner").propagate = False
+    if job.divide_threads:
+        divide_threads(me.local_size)
+
+    world_size, store = int(os.environ["WORLD_SIZE"]), None
+    try:
+        store = open_group() if world_size > 1 else None
+        cfg = _config(job, me, world_size)
+        if world_size > 1 and me.rank == 0:  # the others may wait while it reads, but it never waits long for them
+            import torch.distributed as dist
+
+            dist.group.WORLD.set_timeout(group_timeout(cfg))  # type: ignore[union-attr]
+        start_recipe(job.recipe, cfg, job.smoke)
+        ending = done()
+    except BaseException as error:
+        ending = ending_of(error, me.rank)
+    prepare_to_exit()
+    try:
+        folder.report(replace(me, ending=ending))
+    except OSError:  # a full disk; the launcher will take this for a death
+        say(ending.message)
+        os._exit(1)
+    _leave(ending, store, world_size, job)
+
+
+def _config(job: Job, me: Worker, world_size: int) -> Config:
+    from tuner.core.ranks import from_all_ranks
+
+    cfg = config_of(job.tree, world_size)
+    if me.nodes > 1:
+        first, *others = from_all_ranks(_without_paths(to_dict(cfg)))
+        for rank, other in enumerate(others, start=1):
+            if key := next((key for key in first if first[key] != other.get(key)), None):
+                raise UserError(
+                    f"{key} is {first[key]} on rank 0, but {other.get(key)} on rank {rank}.\n"
+                    "Give every node the same config and overrides."
+                )
+    return cfg
+
+
+def _without_paths(value: Any) -> Any:
+    """Machines may mount the same files in different places."""
+    if isinstance(value, dict):
+        return {key: _without_paths(inner) for key, inner in value.items() if key not in ("path", "output_dir")}
+    return [_without_paths(inner) for inner in value] if isinstance(value, list) else value
+
+
+def _leave(ending: Ending, store: Any, world_size: int, job: Job) -> None:
+    """The launcher has the ending. To torchrun all is well, unless it should restart the job."""
+    import torch.distributed as dist
+
+    if store is not None and not ending.worth_a_restart:
+        # Closing a connection drops what is still in flight on it, such as rank 0's last broadcast.
+        with suppress(RuntimeError):
+            deadline = time.monotonic() + _PARTING_S
+            arrived = store.add("tune/ended", 1)
+            while arrived < world_size and time.monotonic() < deadline:
+                time.sleep(0.02)
+                arrived = store.add("tune/ended", 0)
+    if ending.kind != Kind.DONE:  # a broken group may never finish closing
+        os._exit(1 if job.may_restart and ending.worth_a_restart else 0)
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(JobFolder(Path(sys.argv[1])))

@@ -1,0 +1,120 @@
+"""Causal attention over a flat run of tokens, in which each span of queries sees only its own keys.
+
+Queries are [tokens, heads, head_dim]; keys and values may have fewer heads. A window counts the query's own token.
+"""
+
+import inspect
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.attention.bias import causal_lower_right
+from torch.nn.attention.varlen import varlen_attn
+from torch.utils.checkpoint import checkpoint
+
+from tuner.core.model_inputs import Spans
+from tuner.models.short_attention import attend_short, suits
+
+# torch 2.11 takes grouped KV heads without being asked, and has no such argument.
+_GROUPED = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
+_QUERIES_AT_ONCE = 1024  # where a mask or the scores are held whole
+
+# For a run of this rank's queries and the number of keys up to the last, a factor for each weight.
+Thinning = Callable[[slice, int], Tensor]
+
+
+class _Tile(NamedTuple):
+    """Some queries of one span, and the keys that they can see, [heads, tokens, head_dim]. Both end together."""
+
+    queries: Tensor
+    keys: Tensor
+    values: Tensor
+    tokens: slice  # the queries, among this rank's
+    skipped_keys: int  # of the span's, before the window
+
+    def visible(self, window: int | None) -> Tensor:
+        rows, columns = self.queries.shape[1], self.keys.shape[1]
+        mask = torch.ones(rows, columns, dtype=torch.bool, device=self.keys.device).tril(columns - rows)
+        return mask.triu(columns - rows - window + 1) if window else mask
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor, spans: Spans, scale: float, window: int | None) -> Tensor:
+    """With the fastest kernel that the device has for these lengths."""
+    if window and window >= max(spans.key_lengths):
+        window = None
+    if _has_flash_kernel(q):
+        bounds = spans.query_bounds, spans.key_bounds, max(spans.query_lengths), max(spans.key_lengths)
+        return varlen_attn(q, k, v, *bounds, scale=scale, window_size=((window or 0) - 1, 0), **_GROUPED)  # type: ignore[return-value,arg-type]
+    if not window and suits(q, spans):
+        return attend_short(q, k, v, spans, scale)
+    if q.is_cuda:  # the memory-efficient kernel takes no grouped heads
+        k, v = _ungrouped(k, q), _ungrouped(v, q)
+    outputs = []
+    for tile in _tiles(q, k, v, spans, window, _QUERIES_AT_ONCE if window else len(q)):
+        rows, columns = tile.queries.shape[1], tile.keys.shape[1]
+        if window and columns > window:
+            mask: Tensor | None = tile.visible(window)
+        else:  # is_causal aligns the first query with the first key, which is wrong where keys come before the queries
+            mask = None if rows == columns else causal_lower_right(rows, columns)
+        mixed = nn.functional.scaled_dot_product_attention(
+            tile.queries[None],
+            tile.keys[None],
+            tile.values[None],
+            attn_mask=mask,
+            is_causal=mask is None,
+            scale=scale,
+            enable_gqa=not q.is_cuda,
+        )
+        outputs.append(mixed.squeeze(0).transpose(0, 1))
+    return torch.cat(outputs)
+
+
+def attend_spelt_out(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    spans: Spans,
+    scale: float,
+    window: int | None,
+    cap: float | None,
+    thinning: Thinning | None,
+) -> Tensor:
+    """For what fused kernels lack: a soft cap, and dropout whose masks do not change with the layout."""
+
+    def mix(*parts: Tensor | slice | int) -> Tensor:
+        tile = _Tile(*parts)  # type: ignore[arg-type]
+        scores = (tile.queries @ tile.keys.mT).float() * scale
+        if cap:
+            scores = (scores / cap).tanh() * cap
+        weights = scores.masked_fill(~tile.visible(window), -torch.inf).softmax(-1)
+        if thinning:
+            weights = weights * thinning(tile.tokens, tile.skipped_keys + tile.keys.shape[1])[..., tile.skipped_keys :]
+        return (weights.to(v.dtype) @ tile.values).transpose(0, 1)
+
+    # Scores are computed again in the backward pass: kept, they would grow with the square of the length.
+    tiles = _tiles(q, _ungrouped(k, q), _ungrouped(v, q), spans, window, _QUERIES_AT_ONCE)
+    return torch.cat([checkpoint(mix, *tile, use_reentrant=False, preserve_rng_state=False) for tile in tiles])
+
+
+def _has_flash_kernel(q: Tensor) -> bool:
+    fits = q.dtype == torch.bfloat16 and q.shape[2] % 8 == 0 and q.shape[2] <= 256
+    return q.is_cuda and fits and torch.cuda.get_device_capability(q.device) >= (8, 0)
+
+
+def _ungrouped(x: Tensor, q: Tensor) -> Tensor:
+    return x.repeat_interleave(q.shape[1] // x.shape[1], dim=1)
+
+
+def _tiles(q: Tensor, k: Tensor, v: Tensor, spans: Spans, window: int | None, most_queries: int) -> Iterator[_Tile]:
+    token = 0
+    for span, keys, values in zip(
+        q.split(spans.query_lengths), k.split(spans.key_lengths), v.split(spans.key_lengths), strict=True
+    ):
+        position = len(keys) - len(span)  # of the next query, among the span's keys
+        for queries in span.split(most_queries) if len(span) > most_queries else [span]:
+            seen = slice(max(0, position - window + 1) if window else 0, position + len(queries))
+            parts = (queries, keys, values) if seen == slice(0, len(keys)) else (queries, keys[seen], values[seen])
+            a, b, c = (x.transpose(0, 1) for x in parts)
+            yield _Tile(a, b, c, slice(token, token + len(queries)), seen.start)
+            token, position = token + len(queries), position + len(queries)

@@ -1,0 +1,51 @@
+"""Where a checkpoint keeps each of the decoder's parameters: under a prefix beside a vision tower, or fused."""
+
+from collections.abc import Collection, Iterable
+from typing import NamedTuple
+
+from tuner.core.state_dict_adapter import Group
+
+_FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
+
+
+class TextNames(NamedTuple):
+    """The prefixes that stand for `model.` and `lm_head.` in a checkpoint."""
+
+    body: str = "model."
+    head: str = "lm_head."
+
+    @staticmethod
+    def find(stored: Collection[str]) -> "TextNames":
+        # Versions of transformers have nested the language model in each of these ways.
+        bodies = ("language_model.model.", "model.language_model.model.", "model.language_model.", "language_model.")
+        heads = ("language_model.lm_head.", "model.language_model.lm_head.")
+        body, head = (
+            next((prefix for prefix in prefixes if any(name.startswith(prefix) for name in stored)), usual)
+            for prefixes, usual in zip((bodies, heads), TextNames(), strict=True)
+        )
+        return TextNames(body, head)
+
+    def stored(self, name: str) -> str:
+        return _renamed(name, TextNames(), self) or name
+
+    def own(self, stored: str) -> str | None:
+        """None for a tensor outside the language model."""
+        return stored if self == TextNames() else _renamed(stored, self, TextNames())
+
+
+def decoder_groups(names: Iterable[str], stored: Collection[str], fused: bool) -> dict[str, Group]:
+    """The group of each name."""
+    text, groups = TextNames.find(stored), {}
+    for name in names:
+        groups[name] = Group([name], [text.stored(name)])
+        for whole, parts in _FUSED.items() if fused and text.stored(name) not in stored else ():
+            if part := next((part for part in parts if name.endswith(f".{part}.weight")), None):
+                groups[name] = Group([name.replace(part, p) for p in parts], [text.stored(name.replace(part, whole))])
+    return groups
+
+
+def _renamed(name: str, old: TextNames, new: TextNames) -> str | None:
+    for before, after in ((old.head, new.head), (old.body, new.body)):
+        if name.startswith(before):
+            return after + name.removeprefix(before)
+    return None

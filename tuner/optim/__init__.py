@@ -1,0 +1,1 @@
+"""The optimizer, its step and its learning-rate schedule."""

@@ -1,0 +1,43 @@
+"""Trading time against memory inside a rank: activation checkpointing and offloading."""
+
+import logging
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any
+
+from torch.utils.checkpoint import checkpoint
+
+from tuner.config.schema import Config
+from tuner.core.stage import Stages
+from tuner.parallel.activation_offload import Offloader
+
+log = logging.getLogger("tuner")
+
+
+class Checkpointed:
+    """Stands in for a block's `forward`, so that no wrapper module changes a name."""
+
+    def __init__(self, forward: Callable[..., Any], recompute: bool, offloader: Offloader | None) -> None:
+        self.forward = forward
+        self.recompute = recompute
+        self.offloader = offloader
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        with self.offloader or nullcontext():
+            if self.recompute:
+                return checkpoint(self.forward, *args, use_reentrant=False, **kwargs)
+            return self.forward(*args, **kwargs)
+
+
+def apply_activation_checkpointing(stages: Stages, cfg: Config) -> None:
+    """Keep only a block's input and run it again in the backward pass, keep what is saved on the host, or both."""
+    stages.record("apply_activation_checkpointing")
+    offloader = Offloader(stages.mesh.device) if cfg.enable_activation_offloading else None
+    if offloader and stages.mesh.device.type == "cpu":
+        log.warning("%s, which frees no memory on CPU.", cfg.describe("enable_activation_offloading"))
+    every = {False: 0, True: 1, "selective": 2}[cfg.enable_activation_checkpointing]
+    for stage in stages:
+        for index, block in enumerate(stage.blocks()):
+            recompute = every > 0 and index % every == 0
+            if recompute or offloader:
+                block.forward = Checkpointed(block.forward, recompute, offloader)

@@ -1,0 +1,61 @@
+"""When to compile a model's kernels."""
+
+import logging
+import os
+import shutil
+import sysconfig
+from pathlib import Path
+
+import torch
+
+from tuner.config.schema import Config
+from tuner.core.ops.kernels import Kernel
+from tuner.core.stage import Stages
+from tuner.errors import UserError
+
+log = logging.getLogger("tuner")
+_STEPS_THAT_REPAY_ON_CUDA = 50
+_FLOPS_THAT_REPAY_ON_CPU = 4e13  # of a rank's. Compiling takes about 20 s, and saves a tenth of each step
+
+
+def apply_compile(stages: Stages, cfg: Config) -> None:
+    """Fuse the norms, rotations, activations and loss. They compile at first use, once for all blocks and lengths."""
+    stages.record("apply_compile")
+    if cfg.compile is True:
+        if lacking := _lacking(stages):
+            raise UserError(f"{cfg.describe('compile')}, but {lacking}, or set compile=false.")
+        _compile(stages)
+    elif stages.mesh.device.type == "cuda":  # from the config alone, so that `tune plan` knows it too
+        _compile_if(stages, cfg, cfg.max_steps is None or cfg.max_steps >= _STEPS_THAT_REPAY_ON_CUDA)
+
+
+def compile_for_length(stages: Stages, cfg: Config, step: int, flops: float) -> None:
+    """On CPU, `auto` goes by the whole run's arithmetic, and lets the first step show its loss or its fault at once."""
+    if "apply_compile" in stages.applied and stages.mesh.device.type == "cpu" and not stages.compiled and step > 1:
+        _compile_if(stages, cfg, flops / stages.mesh.layout.world_size >= _FLOPS_THAT_REPAY_ON_CPU)
+
+
+def _compile_if(stages: Stages, cfg: Config, long_enough: bool) -> None:
+    if cfg.compile == "auto" and long_enough and not _lacking(stages):
+        torch._dynamo.config.suppress_errors = True  # nobody asked for it, so a failure warns and runs uncompiled
+        _compile(stages)
+
+
+def _lacking(stages: Stages) -> str | None:
+    variable, default = ("CC", "gcc") if stages.mesh.device.type == "cuda" else ("CXX", "g++")
+    compiler = os.environ.get(variable, default)
+    if not shutil.which(compiler):
+        return f"the compiler {compiler} is not on the PATH.\nInstall it, name another in {variable}"
+    if not Path(sysconfig.get_path("include"), "Python.h").exists():
+        return "Python's headers are missing.\nInstall them (python3-dev on Debian and Ubuntu)"
+    return None
+
+
+def _compile(stages: Stages) -> None:
+    log.info("Compiling: the next step takes longer.")
+    stages.compiled = True
+    for _, module in stages.named_modules():
+        for owner in (module, getattr(module, "_format", None)):
+            for kernel in getattr(owner, "__dict__", {}).values():
+                if isinstance(kernel, Kernel):
+                    kernel.compiled = True

@@ -1,0 +1,126 @@
+"""Context parallelism, and each rank's part of a micro-batch.
+
+Every segment is cut into 2 x cp pieces, and a rank takes one early and one late piece, which evens out causal
+attention's work for any mix of document lengths. Keys and values are gathered from all ranks in each block.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tuner.core.batch import Batch
+from tuner.core.mesh import Axis, Mesh
+from tuner.core.model_inputs import Feed, Spans
+from tuner.core.stage import Stages
+
+
+class Piece(NamedTuple):
+    segment: int
+    start: int  # in the batch's tokens
+    stop: int
+
+
+def apply_context_parallel(stages: Stages, mesh: Mesh) -> None:
+    """Let the ranks of a CP group split each micro-batch's tokens. The model itself needs no change."""
+    stages.record("apply_context_parallel")
+
+
+def deal_pieces(batch: Batch, ranks: int) -> list[list[Piece]]:
+    """Each rank's pieces, in order."""
+    if ranks == 1:
+        return [[Piece(index, s.start, s.start + s.length) for index, s in enumerate(batch.segments)]]
+    dealt: list[list[Piece]] = [[] for _ in range(ranks)]
+    loads = [0] * ranks
+    for index, segment in enumerate(batch.segments):
+        cuts = [segment.start + segment.length * i // (2 * ranks) for i in range(2 * ranks + 1)]
+        pieces = [Piece(index, cuts[i], cuts[i + 1]) for i in range(2 * ranks)]
+        pairs = sorted(([pieces[i], pieces[-1 - i]] for i in range(ranks)), key=_length, reverse=True)
+        # The odd tokens go to the ranks that have the fewest.
+        for rank, pair in zip(sorted(range(ranks), key=loads.__getitem__), pairs, strict=True):
+            dealt[rank] += [piece for piece in pair if piece.stop > piece.start]
+            loads[rank] += _length(pair)
+    return dealt
+
+
+def make_feed(batch: Batch, mesh: Mesh) -> Feed:
+    """This rank's tokens, with filler so that every collective has equal, non-empty parts. Filler has no target."""
+    sequence_parallel = mesh.tp if mesh.layout.sequence_parallel else Axis()
+    dealt = deal_pieces(batch, mesh.cp.size)
+    length = -(-max(1, *map(_length, dealt)) // sequence_parallel.size) * sequence_parallel.size
+    slots = np.empty(len(batch.tokens), np.int64)  # where each token is, among all ranks' tokens end to end
+    for rank, pieces in enumerate(dealt):
+        slots[_indices(pieces)] = rank * length + np.arange(_length(pieces))
+
+    pieces, first_slot = dealt[mesh.cp.rank], mesh.cp.rank * length
+    own, filler = _indices(pieces), length - _length(pieces)
+    sequence_ids = np.repeat(
+        [batch.segments[p.segment].sequence_id for p in pieces], [p.stop - p.start for p in pieces]
+    )
+    target_slots = slots[batch.target_positions.numpy()] - first_slot
+    own_targets = np.flatnonzero((target_slots >= 0) & (target_slots < length))
+
+    def put(values: np.ndarray, filler: int = 0) -> Tensor:
+        return _to_device(np.pad(values.astype(np.int64), (0, filler)), mesh.device)
+
+    return Feed(
+        batch=batch,
+        tokens=put(batch.tokens.numpy()[own], filler),
+        positions=put(batch.positions.numpy()[own], filler),
+        sequence_ids=put(sequence_ids, filler),
+        spans=_spans(batch, pieces, slots, range(first_slot + length - filler, first_slot + length), mesh),
+        target_positions=put(target_slots[own_targets]),
+        own_targets=put(own_targets),
+        cp=mesh.cp,
+        sequence_parallel=sequence_parallel,
+    )
+
+
+def _spans(batch: Batch, pieces: list[Piece], slots: np.ndarray, filler: range, mesh: Mesh) -> Spans:
+    query_lengths: list[int] = []
+    ends: list[Piece] = []  # the last piece of each span
+    for piece in pieces:
+        if ends and _continues(batch, ends[-1], piece):
+            query_lengths[-1] += piece.stop - piece.start
+            ends[-1] = piece
+        else:
+            query_lengths.append(piece.stop - piece.start)
+            ends.append(piece)
+    query_lengths += [len(filler)] * bool(filler)
+    key_lengths, key_index = query_lengths, None
+    if mesh.cp.size > 1 or any(segment.parent >= 0 for segment in batch.segments):
+        keys = [slots[_indices(_history(batch, piece))] for piece in ends] + [np.array(filler)] * bool(filler)
+        key_lengths, key_index = [len(run) for run in keys], _to_device(np.concatenate(keys), mesh.device)
+    query_bounds, key_bounds = (
+        _to_device(np.cumsum([0, *lengths], dtype=np.int32), mesh.device) for lengths in (query_lengths, key_lengths)
+    )
+    return Spans(query_lengths, key_lengths, query_bounds, key_bounds, key_index)
+
+
+def _continues(batch: Batch, before: Piece, piece: Piece) -> bool:
+    """Whether one span can hold both. A sequence is cut where others branch off, but needs no more calls for that."""
+    segment = batch.segments[piece.segment]
+    return before.stop == piece.start == segment.start and segment.parent == before.segment
+
+
+def _history(batch: Batch, piece: Piece) -> list[Piece]:
+    """All that a piece attends to, oldest first."""
+    segment = batch.segments[piece.segment]
+    history = [Piece(piece.segment, segment.start, piece.stop)]
+    while (parent := segment.parent) >= 0:
+        segment = batch.segments[parent]
+        history.append(Piece(parent, segment.start, segment.start + segment.length))
+    return history[::-1]
+
+
+def _length(pieces: list[Piece]) -> int:
+    return sum(piece.stop - piece.start for piece in pieces)
+
+
+def _indices(pieces: list[Piece]) -> np.ndarray:
+    return np.concatenate([np.empty(0, np.int64), *(np.arange(piece.start, piece.stop) for piece in pieces)])
+
+
+def _to_device(values: np.ndarray, device: torch.device) -> Tensor:
+    return torch.from_numpy(values).to(device, non_blocking=True)

@@ -1,0 +1,1 @@
+"""`tune plan`: a job's memory, from a trace on fake tensors."""

@@ -1,0 +1,72 @@
+"""What a job needs besides its devices: disk, host memory and downloads."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from tuner.config.schema.training import ModelConfig
+from tuner.core.devices import resolve_device
+from tuner.core.model_source import ModelSource
+from tuner.models import hub_client, model_folder
+from tuner.rehearsal.job import Job
+from tuner.rehearsal.plan.memory_estimate import Estimate
+from tuner.run.output import disk_space
+
+# Python, torch and the device's libraries. An allowance, since no trace sees them.
+PROCESS_BYTES = {"cpu": 2**29, "cuda": 3 * 2**30}
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """In bytes."""
+
+    checkpoint: int
+    export: int
+    disk: int  # of output_dir, at its fullest
+    model_files: int
+    download: int  # of those, what is not on this machine yet
+    host: int  # on each machine
+
+
+def footprint(job: Job, estimate: Estimate, per_node: int) -> Footprint:
+    cfg, traced, device = job.cfg, estimate.trace, resolve_device(job.cfg)
+    weights = traced.trained_bytes if cfg.lora else traced.weight_bytes
+    checkpoint = round(weights + traced.trained_parameters * traced.state_bytes_per_value)
+    exported = traced.trained_parameters if cfg.save_adapter_weights_only else job.source.architecture.parameter_count
+    export = exported * (4 if disk_space.export_dtype(cfg) == "fp32" else 2)
+
+    keep = cfg.keep_last_n_checkpoints
+    if not disk_space.saves_periodically(cfg):
+        at_peak = at_end = int(cfg.save_at_end)
+    else:  # the oldest goes only once a new one is whole
+        at_peak, at_end = (keep + 1, keep) if keep else (1, 1)
+        if cfg.max_steps and cfg.save_every_n_steps and not cfg.save_every_n_minutes:
+            saves = -(-cfg.max_steps // cfg.save_every_n_steps)
+            at_peak, at_end = (min(saves, count) if keep else saves for count in (at_peak, at_end))
+    best = weights if disk_space.keeps_best(cfg) else 0
+    disk = best + max(at_peak * checkpoint + best, at_end * checkpoint + export * (2 if best else 1))
+    disk += export * cfg.epochs * cfg.export_every_epoch
+
+    models = [(cfg.model, job.source)]
+    if cfg.teacher and job.teacher:
+        models.append((ModelConfig(path=cfg.teacher.path, revision=cfg.teacher.revision), job.teacher))
+    files = sum(_stored_bytes(source) for _, source in models)
+    download = sum(_stored_bytes(source) for model, source in models if not _is_here(model))
+
+    stages_saves = cfg.save_in_background and (disk_space.saves_periodically(cfg) or disk_space.keeps_best(cfg))
+    # Of several replicas, one does the writing.
+    staged = checkpoint * min(1.0, per_node * job.layout.dp_replicate / job.layout.world_size) * stages_saves
+    each = PROCESS_BYTES[device] + estimate.offloaded + (estimate.peak if device == "cpu" else 0)
+    in_transit = 2 * 4 * traced.largest_tensor  # rank 0 reads and exports one whole tensor at a time
+    return Footprint(checkpoint, export, disk, files, download, round(per_node * each + max(staged, in_transit)))
+
+
+def _stored_bytes(source: ModelSource) -> int:
+    stored = source.config.get("dtype") or source.config.get("torch_dtype")
+    return source.architecture.parameter_count * (2 if stored in ("bfloat16", "float16") else 4)
+
+
+def _is_here(model: ModelConfig) -> bool:
+    if Path(model.path).expanduser().is_dir():
+        return True
+    folder = hub_client.cached_folder(model.path, model.revision)
+    return folder is not None and all((folder / name).exists() for name in model_folder.weight_names(folder))

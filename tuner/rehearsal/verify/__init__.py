@@ -1,0 +1,1 @@
+"""`tune verify`: a layout against one process, on a tiny model."""

@@ -1,0 +1,136 @@
+"""A small random model that divides among ranks as the real one does, and rows for it to train on."""
+
+import json
+import math
+import random
+import re
+import string
+from collections.abc import Mapping
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+import torch
+from safetensors.torch import save_file
+
+from tuner.assembly.build import build_meta_model
+from tuner.config.layout import Layout
+from tuner.core.model_source import ModelSource
+from tuner.core.ops.linear import Projection
+from tuner.data.chat.bundled_templates import bundled_source
+from tuner.models.hf_config import text_part
+from tuner.rehearsal.job import source_of
+
+ROW_TOKENS = 128
+_SPECIAL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
+_TEMPLATE_TOKENS = 21  # what ChatML puts around one exchange, at a token a byte
+_FEWEST_TOKENS = 300  # the bytes, and the special tokens
+_WINDOW = 16  # shorter than the rows, so that a sliding window shows
+
+
+def layers_needed(source: ModelSource, text: str) -> int:
+    """How many first layers hold one of each kind, and one for each pattern such as `layers.12` in the text."""
+    numbers = range(source.architecture.layers)
+    named = [
+        next((number for number in numbers if fnmatchcase(str(number), pattern)), 0)
+        for pattern in re.findall(r"layers\.([\d*?\[\]!-]+)", text)
+    ]
+    kinds = [each.index(kind) for each in [source.architecture.windows, *_per_layer(source).values()] for kind in each]
+    return 1 + max([0, *named, *kinds])
+
+
+def shrunk(source: ModelSource, layout: Layout, fewest_layers: int, vocab_size: int = 0) -> dict[str, Any]:
+    """A config.json with the same heads and tying. Each size leaves the real one's remainder among the ranks."""
+    real, ranks = source.architecture, layout.tp * layout.dp_shard * layout.cp
+    layers = smallest_like(real.layers, max(2, fewest_layers, layout.stage_count), layout.stage_count)
+    vocab_size = vocab_size or _width_like(max(real.vocab_size, _FEWEST_TOKENS), _FEWEST_TOKENS, layout)
+    rope_fixes_head_dim = {"short_factor", "partial_rotary_factor"} & real.rope.keys()
+    text = _text_part(source) | {key: each[:layers] for key, each in _per_layer(source).items()}
+    text = {key: value for key, value in text.items() if not key.endswith("_token_id")} | {
+        "num_hidden_layers": layers,
+        "hidden_size": smallest_like(real.hidden_size, 32, math.lcm(ranks, real.heads)),
+        "head_dim": real.head_dim if rope_fixes_head_dim else smallest_like(real.head_dim, 8, math.lcm(ranks, 2)),
+        "intermediate_size": _width_like(real.mlp_width, 80, layout),
+        "vocab_size": vocab_size,
+        "eos_token_id": vocab_size - 1,
+    }
+    if text.get("sliding_window") or any(real.windows):
+        text["sliding_window"] = _WINDOW
+    return {**source.config, "text_config": text} if source.config.get("text_config") else text
+
+
+def smallest_like(size: int, at_least: int, modulus: int) -> int:
+    """The least number from `at_least` up with the remainder of `size`, or `size` itself if that is less."""
+    return min(size, at_least + (size - at_least) % modulus)
+
+
+def write_model(config: Mapping[str, Any], folder: Path, seed: int = 0) -> None:
+    """A Hugging Face folder. Norms and biases are random too, so that losing one shows."""
+    folder.mkdir()
+    (folder / "config.json").write_text(json.dumps(config))
+    source, generator, weights = source_of(config, str(folder)), torch.Generator().manual_seed(seed), {}
+    model = build_meta_model(source)
+    for name, parameter in model.named_parameters():
+        noise = torch.randn(parameter.shape, generator=generator)
+        is_matrix = parameter.ndim > 1
+        weights[name] = noise * parameter.shape[-1] ** -0.5 if is_matrix else 0.1 * noise + name.endswith("weight")
+        if is_matrix and getattr(model.get_submodule(name.rpartition(".")[0]), "transposed", False):  # as GPT-2's are
+            weights[name] = weights[name].T.contiguous()
+    save_file(weights, folder / "model.safetensors")
+    _write_tokenizer(source.architecture.vocab_size, folder)
+
+
+def write_rows(path: Path, count: int, *, packed: bool = False, pairs: bool = False) -> None:
+    """Conversations of uneven length that make `count` rows: single ones, packs or preference pairs."""
+    rng = random.Random(path.name)
+    # No two long ones fit in a pack, and a short one fits beside any of them.
+    long = [rng.randint(ROW_TOKENS // 2 + 1, ROW_TOKENS * 3 // 4) for _ in range(count)]
+    short = [rng.randint(_TEMPLATE_TOKENS + 4, ROW_TOKENS // 4) for _ in range(count)]
+    lengths = long + short if packed else rng.sample(long + short, count)
+    with path.open("w") as file:
+        for length in lengths:
+            text = "".join(rng.choices(string.ascii_letters + string.digits, k=length - _TEMPLATE_TOKENS))
+            cut = rng.randint(1, len(text) - 1)
+            messages = [{"role": "user", "content": text[:cut]}, {"role": "assistant", "content": text[cut:]}]
+            other = {"role": "assistant", "content": "-" + text[: rng.randrange(len(text) - cut)]}
+            pair = {"prompt": messages[:1], "chosen": messages[1:], "rejected": [other]}
+            print(json.dumps(pair if pairs else {"messages": messages}), file=file)
+
+
+def _text_part(source: ModelSource) -> dict[str, Any]:
+    return dict(text_part(source.config))
+
+
+def _per_layer(source: ModelSource) -> dict[str, list[Any]]:
+    return {
+        key: value
+        for key, value in _text_part(source).items()
+        if "layer" in key and isinstance(value, list) and len(value) == source.architecture.layers
+    }
+
+
+def _width_like(width: int, at_least: int, layout: Layout) -> int:
+    """TP deals a width out in blocks, whose number must leave the same remainder too."""
+    ranks = layout.tp * layout.dp_shard * layout.cp
+    candidates = range(smallest_like(width, at_least, ranks), width + 1, ranks)
+    return next(each for each in candidates if (_units(each) - _units(width)) % layout.tp == 0)
+
+
+def _units(width: int) -> int:
+    with torch.device("meta"):
+        return Projection(1, width, style="colwise").units
+
+
+def _write_tokenizer(vocab_size: int, folder: Path) -> None:
+    """A token a byte, spread over the whole vocabulary so that every TP rank's range is used."""
+    pieces = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    pieces += [f"unused{index}" for index in range(vocab_size - len(pieces) - len(_SPECIAL_TOKENS))]
+    random.Random(0).shuffle(pieces)
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE({piece: index for index, piece in enumerate(pieces)}, []))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = tokenizers.decoders.ByteLevel()
+    tokenizer.add_special_tokens(_SPECIAL_TOKENS)
+    tokenizer.save(str(folder / "tokenizer.json"))
+    settings = {"eos_token": _SPECIAL_TOKENS[-1], "chat_template": bundled_source("chatml", add_bos=False)}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))

@@ -1,0 +1,153 @@
+"""`tune verify`: the user's recipe, on their layout and on one process, with a small model and generated rows."""
+
+import inspect
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from tuner.assembly.build import check_tp_plan
+from tuner.config import Config, to_yaml
+from tuner.config.batches import rows_per_step
+from tuner.config.layout import Layout
+from tuner.config.schema.data import DatasetConfig, HeldOutConfig
+from tuner.config.schema.transforms import QatConfig
+from tuner.core.architecture import Architecture
+from tuner.errors import UserError
+from tuner.models.families import architecture_of
+from tuner.rehearsal.job import models_of
+from tuner.rehearsal.settings import ONE_PROCESS, replaced, value_of
+from tuner.rehearsal.verify import tiny_model
+from tuner.rehearsal.verify.observer import LEAST_EPS, observe
+from tuner.rehearsal.verify.spawn import CpuJob, run_jobs
+from tuner.rehearsal.verify.step_comparison import Check, compare
+
+_ORIGIN = "set by tune verify"
+_HELD_OUT_ROWS = 3
+
+_FIXED: dict[str, Any] = {
+    # Only fp32 tells a fault from rounding.
+    "device": "cpu",
+    "dtype": "fp32",
+    "compile": False,
+    "enable_fp8_training": False,
+    # It frees each gradient before that can be read.
+    "optimizer_in_bwd": False,
+    # Large enough that a wrong update shows in the next step's gradients.
+    "optimizer.lr": 3e-3,
+    "lr_scheduler.warmup_steps": None,
+    "model.revision": None,
+    "tokenizer.path": None,
+    "tokenizer.chat_template": None,
+    "tokenizer.format": None,
+    "tokenizer.role_tags": None,
+    "drop_last": False,  # the short step is the one that leaves ranks with no rows
+    "tokenizer.max_seq_len": tiny_model.ROW_TOKENS,
+    "micro_batch_tokens": tiny_model.ROW_TOKENS,
+    # It would make the rows in a step depend on the layout.
+    "gradient_accumulation_steps": None,
+    "epochs": 1,
+    "max_steps": None,
+    "max_steps_per_epoch": None,
+    "max_time": None,
+    "early_stopping_patience": None,
+    "step_timeout": "5m",
+    "resume_from_checkpoint": "auto",
+    "metric_logger": None,
+    "profiler": None,
+}
+
+
+@dataclass(frozen=True)
+class Verification:
+    real: Architecture
+    small: Architecture
+    replaced: dict[str, tuple[Any, Any]]  # each key's own value, and the one used
+    checks: list[Check]
+
+
+def verify(run_recipe: Callable[[Config], None], cfg: Config, layout: Layout, layers: int | None) -> Verification:
+    """`run_recipe` must pickle. Nothing is written outside a scratch folder."""
+    source, teacher = models_of(cfg)
+    plan = check_tp_plan(cfg, source.architecture, layout)
+    needed = tiny_model.layers_needed(source, " ".join([*plan, to_yaml(cfg)]))
+    config = tiny_model.shrunk(source, layout, max(needed, layers or 0))
+    small = architecture_of(config, source.name)
+    # Enough for several micro-batches a rank, and to fill a pipeline.
+    enough = layout.dp_size * max(4, 2 * layout.stage_count)
+    rows = tiny_model.smallest_like(rows_per_step(cfg, layout.dp_size), enough, layout.dp_size)
+    changes = _FIXED | _unquantised_optimizer(cfg) | _for_transforms(cfg, small) | {"global_batch_size": rows}
+
+    with tempfile.TemporaryDirectory(prefix="tune-verify-") as name:
+        scratch = Path(name)
+        tiny_model.write_model(config, scratch / "model")
+        stand_ins = {"model.path": str(scratch / "model"), **_write_data(cfg, rows, scratch)}
+        if teacher:
+            needed = tiny_model.layers_needed(teacher, "")
+            tiny_model.write_model(tiny_model.shrunk(teacher, layout, needed, small.vocab_size), scratch / "teacher", 1)
+            stand_ins |= {"teacher.path": str(scratch / "teacher"), "teacher.revision": None}
+
+        def job(title: str, processes: int, folder: Path, more: dict[str, Any]) -> CpuJob:
+            own = replaced(cfg, changes | stand_ins | more | {"output_dir": str(folder / "run")}, _ORIGIN)
+            return CpuJob(title, processes, partial(observe, run_recipe, own), folder)
+
+        expected, found = run_jobs(
+            [
+                # With its rows apart, so that code which a shared prefix misleads shows on any layout.
+                job("the run on one process", 1, scratch / "one", ONE_PROCESS | {"share_prefixes": False}),
+                job(f"the run as {layout}", layout.world_size, scratch / "layout", {}),
+            ]
+        )
+    if not (expected.steps and all(step.gradients for step in expected.steps)):
+        raise UserError(
+            "The recipe never calls engine.update_weights() after engine.forward_backward(), which is where "
+            "tune verify reads the gradients.\nMake both calls in each step, as full_finetune_distributed does."
+        )
+    shown: dict[str, tuple[Any, Any]]
+    shown = {"model.path": (cfg.model.path, "a small random model"), "output_dir": (cfg.output_dir, "a scratch folder")}
+    if cfg.teacher:
+        shown["teacher.path"] = cfg.teacher.path, "a small random model"
+    shown |= {key: ("set", "generated rows") for key in stand_ins if key.startswith("dataset")}
+    shown |= {key: (value_of(cfg, key), value) for key, value in changes.items() if value_of(cfg, key) != value}
+    if expected.replaced_eps is not None:
+        shown["optimizer.eps"] = expected.replaced_eps, LEAST_EPS
+    return Verification(source.architecture, small, shown, compare(expected, found))
+
+
+def _write_data(cfg: Config, rows: int, scratch: Path) -> dict[str, Any]:
+    """Two whole steps, then a step of one row, which leaves ranks with none."""
+    packed = any(section.packed for section in cfg.dataset)
+    tiny_model.write_rows(scratch / "train.jsonl", 2 * rows + 1, packed=packed, pairs=bool(cfg.dpo))
+    train_on_input = any(section.train_on_input for section in cfg.dataset)
+    sections: dict[str, Any] = {
+        "dataset": [DatasetConfig(path=str(scratch / "train.jsonl"), packed=packed, train_on_input=train_on_input)]
+    }
+    for key in ("dataset_val", "dataset_test"):
+        if getattr(cfg, key) is not None:
+            tiny_model.write_rows(scratch / f"{key}.jsonl", _HELD_OUT_ROWS, pairs=bool(cfg.dpo))
+            sections[key] = HeldOutConfig(path=str(scratch / f"{key}.jsonl"))
+    return sections
+
+
+def _for_transforms(cfg: Config, small: Architecture) -> dict[str, Any]:
+    changes: dict[str, Any] = {}
+    if cfg.lora:
+        changes["lora.adapter"] = None  # its shapes are the real model's
+        if isinstance(cfg.lora.tokens, list):
+            changes["lora.tokens"] = sorted({token % small.vocab_size for token in cfg.lora.tokens})
+    if isinstance(cfg.qat, QatConfig):
+        changes["qat.int8_activations"] = False  # an input's last bit would often change its code
+    return changes
+
+
+def _unquantised_optimizer(cfg: Config) -> dict[str, Any]:
+    """Quantised state turns a difference in a gradient's last bit into a whole step of its code."""
+    if not cfg.optimizer._component_.startswith(("torchao.", "bitsandbytes.")):
+        return {}
+    accepted = inspect.signature(torch.optim.AdamW).parameters
+    arguments = {key: value for key, value in cfg.optimizer.arguments.items() if key in accepted}
+    return {"optimizer._component_": "torch.optim.AdamW", "optimizer.arguments": arguments}

@@ -1,0 +1,1 @@
+"""A run: many steps, with their checkpoints, validations and stops."""

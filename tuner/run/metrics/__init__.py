@@ -1,0 +1,1 @@
+"""What a run reports: its history, loggers, progress bar, profile and summary."""

@@ -1,0 +1,49 @@
+"""logs/metrics.jsonl: a line a step."""
+
+import json
+import math
+import re
+import resource
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from tuner.core import atomic_files
+
+Line = dict[str, Any]
+
+
+class History:
+    """The lines of every step so far, earlier launches' included. Only rank 0 writes them."""
+
+    def __init__(self, path: Path, earlier: bytes) -> None:
+        self.path = path
+        self.text = bytearray(earlier)
+        self.lines: list[Line] = [json.loads(line) for line in earlier.splitlines()]
+
+    def append(self, line: Line) -> None:
+        text = json.dumps(line).encode() + b"\n"
+        with atomic_files.writing(self.path), self.path.open("ab") as file:
+            file.write(text)
+        self.text += text
+        self.lines.append(line)
+
+    def series(self, key: str) -> dict[int, float]:
+        return {line["step"]: line[key] for line in self.lines if line.get(key) is not None}
+
+
+def finite(values: Mapping[str, Any]) -> Line:
+    """JSON has no NaN or infinity, so they become null."""
+    return {key: None if isinstance(x, float) and not math.isfinite(x) else x for key, x in values.items()}
+
+
+def peak_memory_gib(device: torch.device) -> float:
+    """The most that this process has held: tensors on a GPU, resident memory on a CPU."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device) / 2**30
+    if sys.platform == "linux":  # where getrusage also counts the process that started this one
+        return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 2**20
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**30

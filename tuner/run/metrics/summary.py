@@ -1,0 +1,125 @@
+"""The account of a run: summary.json, and what is shown at the end."""
+
+import math
+import platform
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import cache
+from importlib import metadata
+from typing import Any
+
+import numpy as np
+import plotille
+import torch
+from tqdm import tqdm
+
+from tuner.core.mesh import Mesh
+from tuner.data.sampler import Sampler
+from tuner.errors import RunError, Stopped, UserError
+from tuner.run.metrics.history import History
+from tuner.run.output.claim import Output
+from tuner.run.output.disk_space import export_dtype
+
+_WIDTH, _HEIGHT = 60, 10
+_PACKAGES = ("tune-finetuning", "torch", "torchao", "tokenizers", "transformers")
+
+
+def summarise(
+    status: str,
+    error: BaseException | None,
+    output: Output,
+    sampler: Sampler,
+    mesh: Mesh,
+    history: History,
+    scores: dict[str, Any],
+    out_of_patience: bool,
+) -> dict[str, Any]:
+    cfg, folder, identity = output.cfg, output.folder, output.start.record["identity"]
+    steps, finished = history.lines[-1]["step"] if history.lines else 0, status == "finished"
+    sections = [section for split in sampler.data.inputs.values() for section in split]
+    stopped_early = out_of_patience and steps < sampler.total_steps
+    return {
+        "format": 1,
+        "status": status,
+        # Only our own messages, since another's might quote a secret.
+        "message": str(error) if isinstance(error, RunError | Stopped | UserError) else error and type(error).__name__,
+        "steps": steps,
+        "total_steps": sampler.total_steps,
+        "position": sampler.position(steps),
+        "early_stopping": {"patience": cfg.early_stopping_patience} if stopped_early else None,
+        "skipped_steps": len(history.series("skipped")),
+        "rows_skipped": sum({each["section"]: each["rows_skipped"] for each in sections}.values()),
+        "tokens": sum(history.series("tokens").values()),
+        "peak_memory_gib": max(history.series("peak_memory_gib").values(), default=None),
+        "scores": {"loss": next(reversed(history.series("loss").values()), None), **scores},
+        "export": str(folder.final) if finished else None,
+        "best_export": str(folder.best) if finished and "best_step" in scores else None,
+        "export_dtype": export_dtype(cfg),
+        "hardware": {
+            "device": torch.cuda.get_device_name(mesh.device) if mesh.device.type == "cuda" else "cpu",
+            "processes": mesh.layout.world_size,
+            "layout": str(mesh.layout),
+        },
+        "inputs": {
+            "recipe": identity["recipe"],
+            "model": {"path": output.source.name, "revision": output.source.revision, "sha256": identity["weights"]},
+            **({"teacher": {"path": cfg.teacher.path, "sha256": identity["teacher"]["sha256"]}} if cfg.teacher else {}),
+            **({"adapter": identity["adapter"]} if identity.get("adapter") else {}),
+            "data": sampler.data.inputs,
+            "token_hashes": identity["data"],
+            "rows_per_step": identity["rows_per_step"],
+            "dtype": identity["dtype"]["used"],
+            "versions": versions(),
+        },
+    }
+
+
+@cache
+def versions() -> dict[str, str]:
+    found = {"python": platform.python_version()}
+    for package in _PACKAGES:
+        with suppress(metadata.PackageNotFoundError):
+            found[package.removesuffix("-finetuning")] = metadata.version(package)
+    return found
+
+
+def describe_run(summary: Mapping[str, Any], history: History) -> str:
+    losses, seconds = history.series("loss"), sum(history.series("step_time_s").values())
+    scores = summary["scores"]
+    rows = {
+        "steps": f"{summary['steps']:,}" + (f" ({skipped} skipped)" if (skipped := summary["skipped_steps"]) else ""),
+        "loss": losses and f"{next(iter(losses.values())):.4f} -> {next(reversed(losses.values())):.4f}",
+        "val loss": "val_loss" in scores and f"{_number(scores['initial_val_loss'])} -> {_number(scores['val_loss'])}",
+        "best": "best_step" in scores and f"{scores['best_val_loss']:.4f} at step {scores['best_step']}",
+        "test loss": "test_loss" in scores and _number(scores["test_loss"]),
+        "trained": seconds
+        and f"{summary['tokens']:,} tokens in {tqdm.format_interval(seconds)} ({summary['tokens'] / seconds:,.0f}/s)",
+        "peak memory": summary["peak_memory_gib"] and f"{summary['peak_memory_gib']:.2f} GiB a rank",
+        "model": summary["export"],
+        "best model": summary["best_export"],
+    }
+    table = [f"{name:>11}  {text}" for name, text in rows.items() if text]
+    return "\n".join([*([_curve(losses, history.series("val_loss"))] if len(losses) > 1 else []), *table])
+
+
+def _number(value: float | None) -> str:
+    return "not finite" if value is None else f"{value:.4f}"
+
+
+def _curve(losses: Mapping[int, float], val_losses: Mapping[int, float]) -> str:
+    # The mean of each column, since a long run's noise would fill the whole chart.
+    columns = np.array_split(np.array(list(losses.items())), min(len(losses), 2 * _WIDTH))
+    steps, means = np.array([column.mean(axis=0) for column in columns]).T.tolist()
+    low, high = min(*means, *val_losses.values()), max(*means, *val_losses.values())
+    figure = plotille.Figure()
+    figure.width, figure.height, figure.origin = _WIDTH, _HEIGHT, False
+    figure.x_label, figure.y_label = "step", "loss"
+    figure.x_ticks_fkt = lambda step, _: round(step)
+    figure.y_ticks_fkt = lambda loss, _: f"{loss:.4g}"
+    # Whole steps at the ticks, one every ten columns; the upper limits are exclusive.
+    ticks = _WIDTH // 10
+    figure.set_x_limits(0, math.ceil(max(losses) / ticks) * ticks + 0.01)
+    figure.set_y_limits(low, high + 0.01 * (high - low or max(1.0, abs(high))))
+    figure.plot(steps, means)
+    figure.scatter(list(val_losses), list(val_losses.values()), marker="o")
+    return str(figure.show())

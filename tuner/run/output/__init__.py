@@ -1,0 +1,1 @@
+"""The output folder: claiming it, and deciding where a launch starts."""

@@ -1,0 +1,202 @@
+"""Claiming the output folder, before any weight is read."""
+
+import logging
+import time
+import uuid
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from types import TracebackType
+from typing import Any
+
+import filelock
+
+from tuner.config import Config, to_yaml
+from tuner.config.layout import check_layout
+from tuner.config.objective_checks import refuse_teacher
+from tuner.core import atomic_files, ranks
+from tuner.core.model_source import ModelSource
+from tuner.core.out_of_memory import failed_allocation, memory_advice
+from tuner.data import Data, Sampler
+from tuner.errors import RunError, UserError
+from tuner.run.metrics.loggers import Trackers
+from tuner.run.output import disk_space
+from tuner.run.output.few_steps import warn_of_few_steps
+from tuner.run.output.fingerprint import identify
+from tuner.run.output.resume import Start, check_folder, choose_start
+from tuner.run.output.run_folder import PROBE, RECORD_KEY, STAMP, RunFolder
+
+log = logging.getLogger("tuner")
+
+_LOCK_PATIENCE = 3.0  # seconds; the workers of a killed launch take a moment to go
+_SHARING_PATIENCE = 10.0  # seconds; a network file system shows a new file late
+
+
+@dataclass(kw_only=True)
+class Output:
+    """A locked output folder, and the checkpoint to start from. Leaving it lets the folder go."""
+
+    cfg: Config
+    source: ModelSource
+    folder: RunFolder
+    start: Start
+    sizes: disk_space.Sizes
+    saves_in_background: bool
+    trackers: Trackers
+    held: ExitStack
+
+    def __enter__(self) -> "Output":
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        self.held.__exit__(kind, error, traceback)
+        if cause := failed_allocation(error):
+            raise RunError(memory_advice(self.cfg, cause)) from error
+
+    def take_over(self, metrics: bytes) -> None:
+        """Make the folder that of this launch. Rank 0 only. If it is killed, the same command does the rest."""
+        folder, start = self.folder, self.start
+        folder.remove_partials()
+        if not start.checkpoint and folder.metrics.exists() and folder.metrics.stat().st_size:
+            log.warning(f"{folder.root} holds no whole checkpoint, so the run starts again from its first step.")
+        if atomic_files.read_json(folder.summary).get("status") == "finished":
+            if not start.checkpoint and folder.metrics.exists():  # the only record of that run's steps
+                folder.set_aside(folder.metrics)
+            folder.set_aside(folder.summary)
+        for path in start.abandoned:
+            folder.set_aside(path, path.name if path.parent == folder.checkpoints else f"best_weights_{path.name}")
+        if start.diverges:
+            folder.set_export_aside(folder.final)
+            folder.set_export_aside(folder.best)
+            for export in folder.epoch_exports():
+                if atomic_files.read_json(export / STAMP).get("step", 0) > start.step:
+                    folder.set_export_aside(export)
+            if folder.metrics.exists() and not metrics.startswith(folder.metrics.read_bytes()):
+                folder.set_aside(folder.metrics)
+        config = to_yaml(self.cfg).encode()
+        if folder.config.exists() and folder.config.read_bytes() != config:
+            folder.set_aside(folder.config)
+        folder.logs.mkdir(exist_ok=True)
+        atomic_files.replace_file(folder.metrics, metrics)
+        atomic_files.replace_file(folder.config, config)
+        atomic_files.replace_file(folder.record, atomic_files.json_bytes(start.record))
+
+
+def claim_output(cfg: Config, source: ModelSource, data: Data, *, teacher: ModelSource | None = None) -> Output:
+    """Lock `output_dir`, check that this training may use it, and choose the checkpoint to resume. Collective."""
+    if teacher is None:
+        refuse_teacher(cfg)
+    folder = RunFolder(Path(cfg.output_dir).expanduser())
+    dp_size = check_layout(cfg, ranks.world_size()).dp_size
+    # Without max_steps, about which each sampler would warn again.
+    sampler = Sampler(data, replace(cfg, max_steps=None), dp_rank=0, dp_size=dp_size)
+    beginning = sampler.position(0)
+
+    def total_steps(step: int, position: dict[str, Any]) -> int:
+        sampler.resume(step, position if position["data"] == beginning["data"] else beginning)  # without a notice
+        return min(sampler.total_steps, cfg.max_steps or sampler.total_steps)
+
+    def lock() -> None:
+        with atomic_files.writing(folder.root, UserError):
+            # First without the lock, so that a refusal, or a finished run, leaves no trace.
+            check_folder(cfg, folder, identity, total_steps)
+            _lock(cfg, folder, held)
+            check_folder(cfg, folder, identity, total_steps)
+
+    def prepare() -> None:
+        total = total_steps(start.step, start.checkpoint.manifest["position"] if start.checkpoint else beginning)
+        epochs_left = sampler.epoch(total + 1) - sampler.epoch(start.step + 1)
+        disk_space.check_disk(cfg, folder, sizes, start.step, total, epochs_left)
+        if not start.checkpoint:
+            warn_of_few_steps(cfg, data, sampler.rows_per_step, total)
+        with atomic_files.writing(folder.root, UserError):
+            if not folder.read_record():
+                atomic_files.replace_file(folder.record, atomic_files.json_bytes(start.record))
+            for place in (folder.root, folder.checkpoints, folder.logs):
+                if place.exists():
+                    _probe(place).unlink()
+        held.enter_context(trackers.opened(cfg, folder, start.record[RECORD_KEY], start.step))
+
+    ranks.on_rank_zero(lambda: _check_place(cfg, folder, source, "model"))
+    if teacher is not None:
+        ranks.on_rank_zero(lambda: _check_place(cfg, folder, teacher, "teacher"))
+    identity = ranks.on_rank_zero(lambda: identify(cfg, source, data.fingerprint, sampler.rows_per_step, teacher))
+    sizes = disk_space.estimate_sizes(cfg, source.architecture)
+    trackers = Trackers()
+    with ExitStack() as held:
+        ranks.on_rank_zero(lock)
+        _check_shared(cfg, folder)
+        start = choose_start(cfg, folder, identity, total_steps)
+        start = ranks.on_rank_zero(lambda: start)  # a new run's id is rank 0's
+        ranks.on_rank_zero(prepare)
+        return Output(
+            cfg=cfg,
+            source=source,
+            folder=folder,
+            start=start,
+            sizes=sizes,
+            saves_in_background=disk_space.can_stage(cfg, sizes),
+            trackers=trackers,
+            held=held.pop_all(),
+        )
+
+
+def _check_place(cfg: Config, folder: RunFolder, source: ModelSource, role: str) -> None:
+    root, model = folder.root.resolve(), source.folder.resolve()
+    if root.is_relative_to(model):
+        problem = f"lies inside the {role}'s folder, which is never written to"
+    elif model.is_relative_to(root):
+        problem = f"holds the {role} that this run starts from"
+    elif blocker := next((path for path in (root, *root.parents) if path.is_file()), None):
+        problem = "is a file" if blocker == root else f"cannot be made, because {blocker} is a file"
+    else:
+        return
+    raise UserError(f"{cfg.describe('output_dir')}, which {problem}.\nSet output_dir to a new folder.")
+
+
+def _lock(cfg: Config, folder: RunFolder, held: ExitStack) -> None:
+    folder.root.mkdir(parents=True, exist_ok=True)
+    try:
+        held.enter_context(filelock.FileLock(folder.lock).acquire(timeout=_LOCK_PATIENCE))
+    except filelock.Timeout:
+        raise UserError(
+            f"{cfg.describe('output_dir')}, which another run is using now.\n"
+            "Wait for it or stop it, or set a new output_dir."
+        ) from None
+
+
+def _probe(place: Path) -> Path:
+    probe = place / PROBE
+    probe.write_text(uuid.uuid4().hex)
+    return probe
+
+
+def _check_shared(cfg: Config, folder: RunFolder) -> None:
+    """Every rank must see what rank 0 has just written."""
+    if ranks.world_size() == 1:
+        return
+
+    def write() -> str:
+        with atomic_files.writing(folder.root, UserError):
+            return _probe(folder.root).read_text()
+
+    def look() -> None:
+        deadline = time.monotonic() + _SHARING_PATIENCE
+        while time.monotonic() < deadline:
+            with suppress(OSError):
+                if (folder.root / PROBE).read_text() == token:
+                    return
+            time.sleep(0.2)
+        raise UserError(
+            f"{cfg.describe('output_dir')}, but rank {ranks.rank()} does not see the folder that rank 0 writes to.\n"
+            "Every node writes its part of a checkpoint there. Set output_dir to a path on a shared file system."
+        )
+
+    token = ranks.on_rank_zero(write)
+    try:
+        ranks.on_every_rank(look)
+    finally:
+        if ranks.rank() == 0:
+            (folder.root / PROBE).unlink()

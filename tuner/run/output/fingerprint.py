@@ -1,0 +1,132 @@
+"""What makes two launches the same training: recipe, model, data and settings, by content and never by path."""
+
+import ast
+import hashlib
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from tuner.config import Config, to_dict
+from tuner.config.keys import keys_of, section_in
+from tuner.config.saved_adapter import SavedAdapter
+from tuner.core.devices import resolve_dtype
+from tuner.core.model_source import ModelSource
+from tuner.models.hub import weights_digest
+
+Identity = dict[str, Any]
+
+_SPLIT_KEYS = {"train": "dataset", "val": "dataset_val", "test": "dataset_test"}
+_COMPARED_BY_EFFECT = {"global_batch_size", "dtype"}
+_UNTRAINED_MODEL_KEYS = {"_name_or_path", "transformers_version", "use_cache"}
+
+
+def identify(
+    cfg: Config,
+    source: ModelSource,
+    fingerprint: Mapping[str, str],
+    rows_per_step: int,
+    teacher: ModelSource | None = None,
+) -> Identity:
+    """Rank 0 only, since it reads the model's files."""
+    settings = list(_settings(to_dict(cfg), Config))
+    identity = {
+        "recipe": cfg.recipe and {"name": cfg.recipe.name, "code": _code_digest(cfg.recipe.path.read_bytes())},
+        "weights": weights_digest(source),
+        "model_config": _model_config(source),
+        "teacher": teacher and {"sha256": weights_digest(teacher), "config": _model_config(teacher)},
+        "adapter": SavedAdapter(cfg).digest() if cfg.lora and cfg.lora.adapter else None,
+        "data": dict(fingerprint),
+        "rows_per_step": rows_per_step,
+        "dtype": {"asked": cfg.dtype, "used": resolve_dtype(cfg)},
+        "settings": {key: value for key, value, _ in settings},
+        "at_default": [key for key, _, default in settings if default],
+    }
+    return json.loads(json.dumps(identity))  # as it will be read back
+
+
+def _model_config(source: ModelSource) -> dict[str, Any]:
+    return {key: value for key, value in source.config.items() if key not in _UNTRAINED_MODEL_KEYS}
+
+
+def differences(saved: Identity, current: Identity, cfg: Config) -> list[str]:
+    """A phrase for each way in which the training has changed."""
+    found = []
+    was, now = saved["recipe"], current["recipe"]
+    if was and now and was["code"] != now["code"]:
+        renamed = was["name"] != now["name"]
+        found.append(
+            f"the recipe is {now['name']}, and was {was['name']}" if renamed else "the recipe's code has changed"
+        )
+    if saved["weights"] != current["weights"]:
+        found.append(f"{cfg.describe('model.path')}, a model with other weights")
+    elif keys := _differing(saved["model_config"], current["model_config"]):
+        found.append(f"{cfg.describe('model.path')}, a model whose config.json differs in {', '.join(keys)}")
+    if saved.get("adapter") != current.get("adapter"):
+        found.append(f"{cfg.describe('lora.adapter')}, which is not the adapter that it started from")
+    if saved.get("teacher") != current.get("teacher"):
+        found.append(f"{cfg.describe('teacher.path')}, which is not the teacher that it had")
+    for split in _differing(saved["data"], current["data"]):
+        change = "is new" if split not in saved["data"] else "is gone" if split not in current["data"] else None
+        found.append(f"{_SPLIT_KEYS[split]} {change or 'gives other tokens (from its rows, tokenizer or template)'}")
+    if saved["rows_per_step"] != current["rows_per_step"]:
+        found.append(
+            f"a step has {current['rows_per_step']} rows, and had {saved['rows_per_step']} "
+            f"(global_batch_size={saved['rows_per_step']} keeps that on any layout)"
+        )
+    if all(saved["dtype"][key] != current["dtype"][key] for key in ("asked", "used")):
+        found.append(f"{cfg.describe('dtype')}, and was {saved['dtype']['used']}")
+    return found + list(_changed_settings(saved, current, cfg))
+
+
+def _changed_settings(saved: Identity, current: Identity, cfg: Config) -> Iterator[str]:
+    was, now = saved["settings"], current["settings"]
+    for key in _differing(was, now):
+        # A key that only one version of tune has changes nothing while it is at its default.
+        if (key in was and key in now) or key not in saved["at_default"] + current["at_default"]:
+            origin = cfg.origins.get(key) or cfg.origins.get(key.replace(".", ".0.", 1))
+            new, old = (json.dumps(side[key], ensure_ascii=False) if key in side else "unset" for side in (now, was))
+            yield f"{key} is {new}{f' ({origin})' if origin else ''}, and was {old}"
+
+
+def _differing(saved: Mapping[str, Any], current: Mapping[str, Any]) -> list[str]:
+    return [key for key in {**current, **saved} if saved.get(key) != current.get(key)]
+
+
+def _settings(values: dict[str, Any], section: Any, prefix: str = "") -> Iterator[tuple[str, Any, bool]]:
+    """The dotted name and value of each key that affects the training, and whether it is at its default."""
+    keys = keys_of(section) if section else {}
+    rest = next((key for key in keys.values() if key.rest), None)
+    for name, value in values.items():
+        key = keys.get(name, rest)
+        is_secret = isinstance(value, str) and value.startswith("${oc.env:")
+        if (key and not key.field.metadata["trains"]) or prefix + name in _COMPARED_BY_EFFECT or is_secret:
+            continue
+        inner = section_in(key.type) if key else None
+        if inner and isinstance(value, list):
+            for index, item in enumerate(value):
+                yield from _settings(item, inner, f"{prefix}{name}.{index}.")
+        elif isinstance(value, dict):
+            yield from _settings(value, inner, f"{prefix}{name}.")
+        else:
+            declared = key is not None and not key.rest
+            default = key and (
+                key.field.default_factory() if callable(key.field.default_factory) else key.field.default
+            )
+            yield prefix + name, value, declared and value == default
+
+
+def _code_digest(source: bytes) -> str:
+    """Blind to comments, docstrings and layout, and to the empty fields that Python versions add to the tree."""
+
+    def outline(node: Any) -> Any:
+        if isinstance(node, ast.Constant):
+            return repr(node.value)
+        if isinstance(node, ast.AST):
+            parts = {name: outline(value) for name, value in ast.iter_fields(node)}
+            return [type(node).__name__, {name: part for name, part in parts.items() if part not in (None, [])}]
+        if isinstance(node, list):
+            kept = (item for item in node if not (isinstance(item, ast.Expr) and isinstance(item.value, ast.Constant)))
+            return [part for part in map(outline, kept) if part != repr("")]
+        return node
+
+    return hashlib.sha256(json.dumps(outline(ast.parse(source)), sort_keys=True).encode()).hexdigest()

@@ -1,0 +1,113 @@
+"""The two steps of the `quantize` recipe."""
+
+import logging
+from collections.abc import Iterator
+from pathlib import Path
+
+import yaml
+from torch import Tensor
+
+from tuner.assembly.build import build_meta_model
+from tuner.checkpoint.export import DTYPES
+from tuner.checkpoint.model_files import labelled
+from tuner.checkpoint.weight_reader import SourceFiles
+from tuner.config.schema import Config
+from tuner.config.schema.training import ModelConfig
+from tuner.core import atomic_files, ranks
+from tuner.core.model_source import ModelSource
+from tuner.data.tokenizer import FILE_PATTERNS
+from tuner.errors import UserError
+from tuner.models.hub import fetch_weights
+from tuner.run.output.run_folder import SERVING, RunFolder
+from tuner.transforms import check_groups, linears_of
+from tuner.transforms.lora_targets import peft_name
+
+log = logging.getLogger("tuner")
+_QUANTIZED = "quantized"  # within output_dir
+
+
+def latest_model(cfg: Config) -> ModelConfig:
+    """`final/` where `output_dir` holds a run that started from `model.path`, and otherwise that model itself."""
+
+    def choose() -> ModelConfig:
+        folder = RunFolder(Path(cfg.output_dir).expanduser())
+        ran = folder.read_record() and folder.config.exists()
+        if not ran or yaml.safe_load(folder.config.read_bytes())["model"]["path"] != cfg.model.path:
+            return cfg.model
+        if not any(folder.final.glob("*.safetensors")):
+            raise UserError(
+                f"{cfg.describe('output_dir')}, whose run has exported no weights to {folder.final}.\n"
+                "Finish the run, or set model.path to what `tune export` makes of one of its checkpoints."
+            )
+        return ModelConfig(path=str(folder.final))
+
+    return ranks.on_rank_zero(choose)
+
+
+def export_quantized(source: ModelSource, cfg: Config) -> None:
+    """Write the model to `output_dir/quantized`, with its linear layers quantised as `qat` says. Rank 0 does it all."""
+    ranks.on_rank_zero(lambda: _export(source, cfg))
+
+
+def _export(source: ModelSource, cfg: Config) -> None:
+    from tuner.checkpoint.quantized_files import (  # imports torchao
+        quantization_config,
+        quantized,
+        write_quantized_files,
+    )
+
+    folder, qat = Path(cfg.output_dir).expanduser() / _QUANTIZED, cfg.quantization
+    if folder.exists():
+        raise UserError(f"{folder} already exists. Move it away, or set another output_dir.")
+    if folder.resolve().is_relative_to(source.folder.resolve()):
+        raise UserError(f"{cfg.describe('output_dir')}, which lies inside the model's folder. Set it to another.")
+    stored = SourceFiles(fetch_weights(source))
+    linears = _linear_weights(source, stored, cfg)
+
+    def tensors() -> Iterator[tuple[str, Tensor]]:
+        for name in stored.headers:
+            tensor = stored.read(name).clone()  # tied tensors of a .bin file share their memory
+            if cfg.export_dtype and tensor.is_floating_point():
+                tensor = tensor.to(DTYPES[cfg.export_dtype])
+            if name in linears and not tensor.isfinite().all():
+                raise UserError(f"{source.name} has values in {name} that are not finite, so it can't be quantised.")
+            yield name, quantized(tensor, qat) if name in linears else tensor
+
+    patterns = (*FILE_PATTERNS, "generation_config.json", "additional_chat_templates/*", SERVING)
+    paths = [path for pattern in patterns for path in source.folder.glob(pattern) if path.is_file()]
+    others = {str(path.relative_to(source.folder)): path.read_bytes() for path in paths}
+    others["config.json"] = atomic_files.json_bytes({**source.config, "quantization_config": quantization_config(qat)})
+    if cfg.export_dtype:
+        others = labelled(others, str(DTYPES[cfg.export_dtype]).removeprefix("torch."))
+    with atomic_files.writing(folder), atomic_files.assembling(folder) as partial:
+        write_quantized_files(partial, tensors(), stored.headers, cfg.export_shard_gib * 2**30)
+        atomic_files.write_files(partial, others)
+        atomic_files.publish(partial, folder)
+    inputs = ", with 8-bit inputs" if qat.int8_activations else ""
+    log.info(
+        f"Wrote {source.name} to {folder}: {len(linears)} layers in {qat.weight_bits} bits, in groups of "
+        f"{qat.group_size}{inputs}."
+    )
+
+
+def _linear_weights(source: ModelSource, stored: SourceFiles, cfg: Config) -> set[str]:
+    """transformers finds a quantised tensor only under the name of an nn.Linear, and converts none."""
+    model = build_meta_model(source)
+    linears = linears_of(model)
+    names = {f"{peft_name(model, name)}.weight" for name in linears}
+    transposed = any(getattr(linear, "transposed", False) for linear in linears.values())
+    if transposed or source.config.get("text_config") or not names <= stored.headers.keys():
+        raise UserError(
+            f"transformers could not load a quantised copy of {source.name}: it renames or transposes that model's "
+            "linear layers.\nQuantise it while loading, with transformers' TorchAoConfig."
+        )
+    from tuner.transforms.qat import group_of
+
+    for name, linear in linears.items():
+        if group_of(cfg.quantization, linear.in_features) == 1:
+            raise UserError(
+                f"qat.group_size is {cfg.quantization.group_size}, so the {linear.in_features} inputs of {name} would "
+                f"form groups of one, which torchao can't store.\nSet it to a divisor of {linear.in_features} above 1."
+            )
+    check_groups(cfg, linears)
+    return names

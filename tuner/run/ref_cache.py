@@ -1,0 +1,89 @@
+"""Reference log-probabilities on disk: a file for each starting model, and a record for each pair's tokens."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+import torch
+import xxhash
+from filelock import FileLock
+
+from tuner.checkpoint.gather import gather_tensors
+from tuner.core import ranks
+from tuner.core.stage import Stages
+from tuner.data.splits import Split
+from tuner.data.token_cache import cache_folder, digest_of
+from tuner.errors import UserError
+from tuner.run.output.fingerprint import Identity
+
+_RECORD = np.dtype([("key", "<u8"), ("values", "<f8", 2)])
+_ODD = np.uint64(0x9E3779B97F4A7C15)
+# Any other setting may change what the starting model computes, so one that is added later is safe by default.
+_NOT_THE_MODEL = ("dpo", "dataset", "optimizer", "lr_scheduler", "clip_grad_norm", "shuffle", "tokenizer")
+_NOT_THE_MODEL_EITHER = ("data", "rows_per_step", "settings", "at_default")
+
+
+def pair_keys(split: Split) -> np.ndarray:
+    """A hash of each pair's tokens and masks, by row id."""
+    digests = np.concatenate([each.corpus.sequences["digest"][each.sequences] for each in split.selections])
+    return digests[0::2] * _ODD + digests[1::2]
+
+
+def starting_model_digest(stages: Stages, identity: Identity) -> str:
+    """Of all that decides the model's predictions, and of nothing in the layout. Collective."""
+    # The checkpoint's hash does not cover an adapter, or a recipe's own parameters.
+    added = {s.parameter for s in stages.shards if s.spec.initializer or (s.spec.derived and s.spec.saved)}
+    weights = xxhash.xxh3_128()
+    for name, tensor in gather_tensors(stages, lambda parameter: parameter if parameter in added else None):
+        weights.update(name.encode() + tensor.view(torch.uint8).numpy().tobytes())
+    run = {key: value for key, value in identity.items() if key not in _NOT_THE_MODEL_EITHER}
+    settings = {key: value for key, value in identity["settings"].items() if not key.startswith(_NOT_THE_MODEL)}
+    parts = run, settings, stages.config, stages.mesh.device.type, weights.hexdigest()
+    return ranks.on_rank_zero(lambda: digest_of(*parts, _code_version()))
+
+
+@cache
+def _code_version() -> list[str]:
+    package = Path(__file__).parents[1]
+    sources = sorted(path for layer in ("core", "models", "transforms") for path in (package / layer).rglob("*.py"))
+    return [xxhash.xxh3_64_hexdigest(path.read_bytes()) for path in sources]
+
+
+class ReferenceCache:
+    """Rank 0 only. Records are only ever appended, so a pass that is stopped keeps what it has done."""
+
+    def __init__(self, model_digest: str) -> None:
+        self._path = cache_folder().with_name("reference") / model_digest
+
+    def read(self, keys: np.ndarray) -> np.ndarray:
+        """The two values of each of these sorted keys, or NaN. Of two records with one key, the first counts."""
+        with self._locked():
+            records = np.fromfile(self._path, _RECORD)
+        stored, first = np.unique(records["key"], return_index=True)
+        _, slots, found = np.intersect1d(keys, stored, assume_unique=True, return_indices=True)
+        values = np.full((len(keys), 2), np.nan)
+        values[slots] = records["values"][first[found]]
+        return values
+
+    def add(self, keys: np.ndarray, values: np.ndarray) -> None:
+        records = np.empty(len(keys), _RECORD)
+        records["key"], records["values"] = keys, values
+        with self._locked(), self._path.open("ab") as file:
+            file.write(records.tobytes())
+
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
+        try:
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            with FileLock(f"{self._path}.lock"):
+                with self._path.open("ab") as file:
+                    if torn := file.tell() % _RECORD.itemsize:  # by a kill, or a full disk
+                        file.truncate(file.tell() - torn)
+                yield
+        except OSError as error:
+            raise UserError(
+                f"The reference cache in {self._path.parent} cannot be written: {error.strerror or error}. "
+                "Set TUNE_CACHE_DIR to a folder that is yours and has room."
+            ) from None

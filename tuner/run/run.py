@@ -1,0 +1,337 @@
+"""A run: the steps in order, with their metrics, validations, saves and stops, and the export at the end."""
+
+import logging
+import math
+import signal
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from types import TracebackType
+from typing import Any, SupportsFloat
+
+from tuner.config import Config
+from tuner.config.run_checks import seconds
+from tuner.core import atomic_files, ranks
+from tuner.core.batch import Batch
+from tuner.data.sampler import Sampler
+from tuner.errors import RunError, Stopped, UserError
+from tuner.parallel.compilation import compile_for_length
+from tuner.parallel.gradients import partial_norms, total_norm
+from tuner.run.checkpointer import METRICS, Saving
+from tuner.run.metrics.history import History, Line, finite, peak_memory_gib
+from tuner.run.metrics.profiler import Profiler
+from tuner.run.metrics.progress import Progress
+from tuner.run.metrics.summary import describe_run, summarise
+from tuner.run.output.claim import Output
+from tuner.run.publish.model_card import record_losses
+from tuner.run.signals import OUT_OF_TIME, StopRequest
+from tuner.run.validation import Validations
+from tuner.run.watchdog import Watchdog
+from tuner.training.engine import Engine
+from tuner.training.forward_pass import settle
+
+log = logging.getLogger("tuner")
+
+_LAST_SAVE_PATIENCE = 30.0  # seconds that a failing rank waits for a save, which the others may never have begun
+
+
+class Run:
+    """Entering it resumes from the checkpoint that `claim_output` chose. Every method is collective."""
+
+    def __init__(self, cfg: Config, engine: Engine, sampler: Sampler, output: Output) -> None:
+        self.step = output.start.step
+        """The step in progress, from 1; between steps, the last one done."""
+        self._cfg, self._engine, self._sampler, self._output = cfg, engine, sampler, output
+        self._folder = output.folder
+        settle(engine.stages, sampler, engine._teacher_stages)
+        checkpoint = output.start.checkpoint
+        earlier = (checkpoint.folder / METRICS).read_bytes() if checkpoint and ranks.rank() == 0 else b""
+        self._history = History(self._folder.metrics, earlier)
+        self._validations = Validations(cfg)
+        self._skipped_in_a_row = 0
+        if checkpoint:
+            saved = checkpoint.manifest
+            sampler.resume(self.step, saved["position"])
+            self._skipped_in_a_row = saved["skipped_in_a_row"]
+            if saved["identity"]["data"].get("val") == sampler.data.fingerprint.get("val"):
+                self._validations.losses.update(saved["val_losses"])
+        self._saving = Saving(engine, output, sampler, self._losses_at)
+        self._stop = StopRequest(seconds(cfg, "max_time"), output.sizes.checkpoint)
+        self._watchdog = Watchdog(seconds(cfg, "step_timeout"), cfg.describe("step_timeout"), self._folder.logs)
+        self._progress = Progress(self.step, sampler.total_steps)
+        self._profiler = Profiler(cfg.profiler, self._folder.logs, self.step, sampler.total_steps)
+        # A resumed run that has no step left does not validate again.
+        validated = next((line for line in reversed(self._history.lines) if "val_loss" in line), {})
+        self._scores = {key: value for key, value in validated.items() if key.startswith("val_") and key != "val_loss"}
+        self._in_step = self._updated = self._exported = False
+        self._step_began = self._longest_step = self._longest_validation = self._longest_export = 0.0
+
+    def __enter__(self) -> "Run":
+        with ExitStack() as stack:
+            stack.enter_context(self._stop.listening())
+            stack.enter_context(self._watchdog.running())
+            self._engine.stages.applied.add("Run")  # the weights may no longer be the starting ones
+            self._saving.restore()
+            ranks.on_rank_zero(self._take_over_folder)
+            stack.enter_context(self._profiler.available())
+            self._held = stack.pop_all()
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        with self._held:
+            self._progress.close()
+            self._watchdog.watch(f"the save of step {self.step}", slow=True)
+            if error is None:
+                self._saving.saver.wait()
+                if not self._exported:
+                    log.warning("The recipe did not call run.export(), so there is no final/.")
+                    ranks.on_rank_zero(lambda: self._write_summary("unexported"))
+                return
+            with suppress(Exception):  # the first failure is the one to report
+                agreed = ranks.world_size() == 1 or isinstance(error, RunError | UserError)
+                self._saving.saver.wait(None if agreed else _LAST_SAVE_PATIENCE)
+            with suppress(RunError):
+                if ranks.rank() == 0:
+                    self._write_summary("stopped" if isinstance(error, Stopped) else "failed", error)
+
+    def steps(self) -> Iterator[Sequence[Batch]]:
+        """This rank's micro-batches for each step that is left."""
+        if not self._validations.losses and self._sampler.data.has_split("val"):
+            self._output.trackers.send(self.step, finite({"val_loss": self._validate(), **self._scores}))
+        self._held.enter_context(self._progress.shown())
+        self._step_began = time.perf_counter()
+        flops = self._engine.stages.work.per_token * self._sampler._tokens_in_all()
+        while self.step < self._sampler.total_steps and not self._validations.out_of_patience:
+            self.step += 1
+            self._watchdog.watch(f"step {self.step}")
+            self._profiler.begin_step(self.step)
+            self._in_step = True
+            compile_for_length(self._engine.stages, self._cfg, self.step, flops)
+            self._engine.begin_step(self.step, self._sampler.total_steps)
+            yield self._sampler.micro_batches(self.step)
+            self._require_finished_step()
+        self._progress.close()
+        self._watchdog.watch(f"the work after step {self.step}", slow=True)
+        if self.step < self._sampler.total_steps:
+            log.info(f"Stopping early, at step {self.step}: {self._cfg.describe('early_stopping_patience')}.")
+
+    def finish_step(self, *, loss: SupportsFloat, grad_norm: SupportsFloat, **more_metrics: SupportsFloat) -> None:
+        """Log the step; then validate, save and stop if any is due. Further metrics are logged as rank 0 has them."""
+        if not self._in_step:
+            raise UserError("The recipe called run.finish_step() twice in one step, or outside run.steps().")
+        self._in_step = False
+        cfg, step, total_steps = self._cfg, self.step, self._sampler.total_steps
+        line = self._measure(loss, grad_norm, more_metrics)
+        self._profiler.end_step(step)
+        self._skipped_in_a_row = self._skipped_in_a_row + 1 if self._engine.skipped else 0
+        if self._engine.skipped:
+            rows = self._sampler.describe_rows(step)
+            log.warning(f"Step {step} was skipped: its loss or gradient is not finite. Its rows: {rows}")
+        ruined = self._skipped_in_a_row >= cfg.max_skipped_steps
+        if self._sampler.data.has_split("val") and self._validations.due(step, total_steps) and not ruined:
+            line["val_loss"] = self._validate()
+            line |= self._held_out_metrics("val")
+            with self._between_steps(f"the save of step {step}"):
+                self._saving.offer_as_best(step, line["val_loss"])
+
+        last = step == total_steps or self._validations.out_of_patience
+        longest = self._longest_step + self._longest_validation + self._longest_export
+        reason = self._stop.reason(longest, self._saving.saver.longest_seconds)
+        own = (0 if last and reason == OUT_OF_TIME else reason, self._saving.due(step), self._saving.saver.failed)
+        votes = ranks.from_all_ranks((*own, line["peak_memory_gib"]))
+        stop, save_due, save_failed, line["peak_memory_gib"] = map(max, zip(*votes, strict=True))
+        ranks.on_rank_zero(lambda: self._report(finite(line), due=last or step % cfg.log_every_n_steps == 0))
+
+        if ruined:
+            raise RunError(self._ruin(f"{self._skipped_in_a_row} steps in a row had a non-finite loss or gradient"))
+        if save_failed:
+            self._saving.saver.wait()
+        if not self._updated and not self._engine.skipped:
+            self._after_first_update()
+        # Before any save of this step, since a resumed run never comes back to it.
+        if cfg.export_every_epoch and self._sampler.epoch(step + 1) != self._sampler.epoch(step):
+            self._export_epoch()
+        if stop:
+            self._save(wait=True)
+            raise Stopped(stop, self._how_to_continue(stop))
+        # After a skipped step the weights are in doubt, and must not displace a good checkpoint.
+        if save_due and not self._engine.skipped:
+            self._save(wait=last)
+        elif step + 1 < total_steps:
+            self._saving.look_ahead(step + 1, line["step_time_s"])
+
+    def export(self) -> None:
+        """Write final/. With a best model, then load that, write best/, and score `dataset_test` on it."""
+        self._require_finished_step()
+        self._progress.close()
+        data, saving, folder = self._sampler.data, self._saving, self._folder
+        self._refuse_ruined_weights()
+        if data.has_split("val"):
+            if self.step not in self._validations.losses:
+                saving.offer_as_best(self.step, self._validate())
+            if self._validations.losses[self.step] is None:
+                raise RunError(self._ruin("the final validation loss is not finite"))
+        if self._cfg.save_at_end:
+            self._save(wait=True)
+        self._watchdog.watch(f"the export of step {self.step}", slow=True)
+        saving.saver.wait()
+        saving.saver.release_memory()
+        saving.export(folder.final, self.step)
+        if saving.best_step is not None:
+            self._watchdog.watch(f"the export of step {saving.best_step}", slow=True)
+            saving.restore_best()
+            saving.export(folder.best, saving.best_step)
+        if data.has_split("test"):
+            self._watchdog.watch("the scoring of dataset_test", slow=True)
+            self._scores["test_loss"] = self._engine.evaluate(self._sampler.held_out("test"))
+            self._scores |= self._held_out_metrics("test")
+            self._output.trackers.send(self.step, finite(self._scores))
+            tested, step = (folder.final, self.step) if saving.best_step is None else (folder.best, saving.best_step)
+            ranks.on_rank_zero(lambda: record_losses(tested, self._losses_at(step) | finite(self._scores)))
+        self._exported = True
+        ranks.on_rank_zero(lambda: log.info(describe_run(self._write_summary("finished"), self._history)))
+
+    def _export_epoch(self) -> None:
+        began = time.perf_counter()
+        with self._between_steps(f"the export of step {self.step}"):
+            self._refuse_ruined_weights()
+            self._saving.export_epoch(self.step)
+        self._longest_export = max(self._longest_export, time.perf_counter() - began)
+
+    def _losses_at(self, step: int) -> dict[str, Any]:
+        measured = self._validations.losses
+        line = next((line for line in reversed(self._history.lines) if line["step"] == step), {})
+        return {"loss": line.get("loss"), "initial_val_loss": measured.get(0), "val_loss": measured.get(step)}
+
+    def _take_over_folder(self) -> None:
+        start = self._output.start
+        with atomic_files.writing(self._folder.root):
+            self._output.take_over(bytes(self._history.text))
+        self._write_summary("running")
+        if start.checkpoint:
+            log.info(
+                f"Resuming from {start.checkpoint.folder}, after step {start.step} of {self._sampler.total_steps}."
+            )
+        for change in start.changes:
+            log.warning(f"Changed since that checkpoint: {change}.")
+
+    def _require_finished_step(self) -> None:
+        if self._in_step:
+            raise UserError(f"The recipe did not call run.finish_step() in step {self.step}. Call it in every step.")
+
+    def _measure(self, loss: SupportsFloat, grad_norm: SupportsFloat, more: dict[str, SupportsFloat]) -> Line:
+        engine, elapsed = self._engine, time.perf_counter() - self._step_began
+        self._step_began += elapsed
+        self._longest_step = max(self._longest_step, elapsed)
+        line = {
+            "step": self.step,
+            "epoch": self._sampler.epoch(self.step),
+            "loss": float(loss),
+            "grad_norm": float(grad_norm),
+            "lr": engine.lr,
+            "tokens": engine.tokens,
+            "input_tokens": engine.input_tokens,
+            "step_time_s": elapsed,
+            "tokens_per_second_per_gpu": engine.tokens / elapsed / ranks.world_size(),
+            **engine._utilisation(elapsed),
+            "peak_memory_gib": peak_memory_gib(engine.mesh.device),
+        }
+        named = {**engine.metrics, **more}
+        if taken := named.keys() & {*line, "val_loss", "skipped"}:
+            raise UserError(f"The recipe logs a metric named {min(taken)}, as tune does. Give it another name.")
+        return (
+            line | {key: float(value) for key, value in named.items()} | ({"skipped": True} if engine.skipped else {})
+        )
+
+    def _report(self, line: Line, *, due: bool) -> None:
+        self._history.append(line)
+        self._progress.update(line, due=due, named=self._engine.metrics)
+        if due or "val_loss" in line:
+            self._output.trackers.send(self.step, line)
+
+    def _after_first_update(self) -> None:
+        self._updated = True
+        self._saving.check_optimizer()
+        # A pipeline's stages run different code, so one rank reading a key is enough.
+        unread = set.intersection(*map(set, ranks.from_all_ranks(self._cfg.custom.unread())))
+        for key in sorted(unread):
+            log.warning(
+                f"{key} is set ({self._cfg.origins.get(key, 'in the config')}), but the recipe has not read it."
+            )
+
+    def _validate(self) -> float:
+        began = time.perf_counter()
+        with self._between_steps(f"the validation at step {self.step}"):
+            loss = self._engine.evaluate(self._sampler.held_out("val"))
+        if self._cfg.run_val_every_n_steps:
+            self._longest_validation = max(self._longest_validation, time.perf_counter() - began)
+        self._validations.losses[self.step] = loss if math.isfinite(loss) else None
+        self._scores |= (named := self._held_out_metrics("val"))
+        shown = "  ".join(f"{name} {value:.4f}" for name, value in {"val_loss": loss, **named}.items())
+        log.info(f"{shown} " + (f"at step {self.step}" if self.step else "before training"))
+        return loss
+
+    def _held_out_metrics(self, split: str) -> dict[str, float]:
+        """What the objective named, in the last pass over held-out rows."""
+        return {f"{split}_{name}": value for name, value in self._engine.held_out_metrics.items()}
+
+    def _save(self, *, wait: bool) -> None:
+        progress = {
+            "position": self._sampler.position(self.step),
+            "val_losses": list(self._validations.losses.items()),
+            "skipped_in_a_row": self._skipped_in_a_row,
+        }
+        with self._between_steps(f"the save of step {self.step}"):
+            self._saving.save(self.step, progress, bytes(self._history.text), wait=wait)
+
+    @contextmanager
+    def _between_steps(self, activity: str) -> Iterator[None]:
+        """Work that may take long, and is no part of a step's time."""
+        self._watchdog.watch(activity, slow=True)
+        began = time.perf_counter()
+        yield
+        self._step_began += time.perf_counter() - began
+
+    def _refuse_ruined_weights(self) -> None:
+        """The last steps may have been skipped for their rows, or because the step before broke the weights."""
+        if not self._skipped_in_a_row:
+            return
+        last_good = self.step - self._skipped_in_a_row
+        if not last_good:
+            raise RunError(self._ruin("no step had a finite loss and gradient"))
+        engine, micro_batches = self._engine, self._sampler.micro_batches(last_good)
+        if self._cfg.optimizer_in_bwd:  # a backward pass would train
+            outcome = engine.evaluate([micro_batches])
+        else:
+            outcome = engine.forward_backward(micro_batches) + total_norm(partial_norms(engine.stages.shards))
+            engine.optimizer.zero_grad()
+        if not math.isfinite(outcome):
+            raise RunError(self._ruin(f"the update of step {last_good} broke the weights"))
+
+    def _ruin(self, what: str) -> str:
+        latest = self._saving.last_good()
+        return (
+            f"{what}, so the run ends at step {self.step} without an export.\n"
+            "Look at the rows named above, or lower optimizer.lr"
+            + (f"; with resume_from_checkpoint set to {latest}, the run continues from there." if latest else ".")
+        )
+
+    def _how_to_continue(self, number: int) -> str:
+        cause = f"as {self._cfg.describe('max_time')}" if number == OUT_OF_TIME else f"on {signal.Signals(number).name}"
+        addition = " with resume_from_checkpoint=auto" if self._cfg.resume_from_checkpoint is False else ""
+        return (
+            f"Stopped after step {self.step} of {self._sampler.total_steps}, {cause}. Saved in {self._saving.latest}.\n"
+            f"To continue, run the same command again{addition}."
+        )
+
+    def _write_summary(self, status: str, error: BaseException | None = None) -> dict[str, Any]:
+        scores = self._validations.scores() | self._saving.best_scores() | finite(self._scores)
+        patience = self._validations.out_of_patience
+        summary = summarise(
+            status, error, self._output, self._sampler, self._engine.mesh, self._history, scores, patience
+        )
+        with atomic_files.writing(self._folder.summary):
+            atomic_files.replace_file(self._folder.summary, atomic_files.json_bytes(summary))
+        return summary

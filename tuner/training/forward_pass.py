@@ -1,0 +1,82 @@
+"""Micro-batches through a model, on any layout: what training, validation, DPO's reference and a teacher share."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from tuner.config.schema import Config
+from tuner.core.batch import Batch
+from tuner.core.head import Head
+from tuner.core.model_inputs import Feed
+from tuner.core.stage import Stages
+from tuner.data.sampler import Sampler
+from tuner.models.fallback import FallbackStage
+from tuner.models.families import architecture_of
+from tuner.parallel.context_parallel import make_feed
+from tuner.parallel.executors import PipelineExecutor, PlainExecutor
+from tuner.parallel.fsdp import release_weights
+
+T = TypeVar("T")
+
+
+def executor_for(stages: Stages, cfg: Config) -> PlainExecutor:
+    executor = PipelineExecutor if stages.mesh.pp.size > 1 else PlainExecutor
+    return executor(stages, keep_weights=not cfg.fsdp_reshard_after_forward)
+
+
+def settle(stages: Stages, sampler: Sampler, teacher: Stages | None = None) -> None:
+    """What depends on both the model and the rows, before the first pass."""
+    if stages.has_dropout:
+        sampler._keep_rows_apart("dropout gives each of them other values")
+    for name, model in [("model", stages), ("teacher", teacher)]:  # the sampler knows only the model's source
+        if model and isinstance(model[0], FallbackStage):
+            sampler._keep_rows_apart(f"transformers runs the {name}")
+        elif model and architecture_of(model.config, name).long_from not in (None, sampler.data.architecture.long_from):
+            sampler._keep_rows_apart(f"the {name}'s LongRoPE depends on each row's length")
+
+
+def speaks(stages: Stages) -> bool:
+    """The ranks of a TP, CP or pipeline group have the same rows, so one speaks for each group."""
+    return stages[-1].is_last and stages.mesh.tp.rank == 0 and stages.mesh.cp.rank == 0
+
+
+def filled(batches: Sequence[Batch], executor: PlainExecutor, most: int) -> list[Batch]:
+    """Empty micro-batches keep this rank in every collective that the busiest one, with `most`, makes."""
+    return [*batches, *(Batch.from_rows([]) for _ in range(executor.micro_batch_count(most) - len(batches)))]
+
+
+@contextmanager
+def inference(stages: Stages) -> Iterator[None]:
+    """Without dropout and without gradients."""
+    modes = [(module, module.training) for _, module in stages.named_modules()]
+    for stage in stages:
+        stage.eval()
+    with torch.no_grad():
+        yield
+    release_weights(stages)
+    for module, training in modes:
+        module.training = training
+
+
+@torch.no_grad()
+def read_heads(
+    stages: Stages, executor: PlainExecutor, batches: Sequence[Batch], read: Callable[[Head], T]
+) -> list[tuple[Batch, T]]:
+    """A forward pass of `filled` batches. The last stage gets what `read` makes of each one's head; others, nothing."""
+    results = []
+
+    def feed_of(batch: Batch) -> Feed:
+        def score(head: Head) -> Tensor:
+            if batch.target_count:
+                results.append((batch, read(head)))
+            return torch.zeros((), device=stages.mesh.device)
+
+        feed = make_feed(batch, stages.mesh)
+        feed.score = score
+        return feed
+
+    executor.run([feed_of(batch) for batch in batches])
+    return results
