@@ -23,16 +23,16 @@ def measure(overrides: list[str], scratch: str | None) -> tuple[list[float], lis
     """The hold-up at each save, each step's time, and a checkpoint's size."""
     from tuner.config import load_config
     from tuner.launch.worker import run_recipe
-    from tuner.run.checkpointer import Saving
+    from tuner.run.checkpointer import Checkpointer
 
-    save, hold_ups = Saving.save, []
+    save, hold_ups = Checkpointer.save, []
 
     def timed(*arguments: Any, **options: Any) -> None:
         began = time.perf_counter()
         save(*arguments, **options)
         hold_ups.append(time.perf_counter() - began)
 
-    Saving.save = timed  # type: ignore[method-assign]
+    Checkpointer.save = timed  # type: ignore[method-assign]
     logging.getLogger("tuner").setLevel(logging.WARNING)
     with tempfile.TemporaryDirectory(dir=scratch) as folder:
         run_recipe(None, load_config(None, [*overrides, f"output_dir={folder}"]))

@@ -67,7 +67,9 @@ def tokenizer_for(folder, name):
 
 
 def source_of(folder, max_positions=4096):
-    sizes = dict.fromkeys(["vocab_size", "hidden_size", "mlp_width", "layers", "heads", "kv_heads", "head_dim"], 8)
+    sizes = dict.fromkeys(
+        ["vocab_size", "hidden_size", "intermediate_size", "layers", "heads", "num_kv_heads", "head_dim"], 8
+    )
     architecture = Architecture(
         **sizes,
         max_positions=max_positions,
@@ -119,7 +121,7 @@ def decoded(data, name="train"):
     tokenizer = Tokenizer.from_buffer(data.tokenizer_files.files["tokenizer.json"])
     found = []
     for sequence in sequences(data, name):
-        runs = groupby(zip(sequence.tokens.tolist(), sequence.trained, strict=True), key=lambda pair: pair[1])
+        runs = groupby(zip(sequence.tokens.tolist(), sequence.loss_mask, strict=True), key=lambda pair: pair[1])
         trained = [[token for token, _ in run] for is_trained, run in runs if is_trained]
         text, *answers = (
             tokenizer.decode(ids, skip_special_tokens=False) for ids in [sequence.tokens.tolist(), *trained]

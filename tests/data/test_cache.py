@@ -14,15 +14,15 @@ from tests.support.tiny import CHATML
 from tuner.data import cache_transfer
 from tuner.data.chat import renderer
 from tuner.data.token_cache import cache_folder
-from tuner.data.tokenization import Tokenizing
+from tuner.data.tokenization import RowTokenizer
 
 
 @pytest.fixture
 def passes(tmp_path, monkeypatch):
     """An empty cache, and a list that grows with each pass of the tokenizer over a data set."""
     monkeypatch.setenv("TUNE_CACHE_DIR", str(tmp_path / "cache"))
-    made, write = [], Tokenizing.write
-    monkeypatch.setattr(Tokenizing, "write", lambda self, folder: made.append(folder) or write(self, folder))
+    made, write = [], RowTokenizer.write
+    monkeypatch.setattr(RowTokenizer, "write", lambda self, folder: made.append(folder) or write(self, folder))
     return made
 
 

@@ -45,10 +45,10 @@ def test_a_pack_keeps_its_documents_apart(model, chats):
         batch = Batch.from_rows([row])
         for number, (start, length, parent, sequence_id) in enumerate(batch.segments):
             document = by_id[sequence_id]
-            assert parent == -1 and batch.positions[start : start + length].tolist() == list(range(length))
+            assert parent == -1 and batch.position_ids[start : start + length].tolist() == list(range(length))
             targets = batch.target_sequences == number
-            assert batch.target_tokens[targets].tolist() == document.tokens[document.trained].tolist()
-            assert (batch.target_positions[targets] - start + 1).tolist() == np.flatnonzero(document.trained).tolist()
+            assert batch.target_tokens[targets].tolist() == document.tokens[document.loss_mask].tolist()
+            assert (batch.target_positions[targets] - start + 1).tolist() == np.flatnonzero(document.loss_mask).tolist()
 
 
 def test_packs_default_to_4096_tokens_within_the_models_limit(model, chats):

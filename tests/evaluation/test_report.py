@@ -22,7 +22,7 @@ class Page(HTMLParser):
     def __init__(self, path="report.html"):
         super().__init__()
         self.tags, self.text = [], ""
-        self.feed(Path(path).read_text())
+        self.inputs(Path(path).read_text())
 
     def handle_starttag(self, tag, attributes):
         self.tags.append((tag, dict(attributes)))

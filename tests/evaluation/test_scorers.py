@@ -12,7 +12,7 @@ from tuner.data.tokenizer import Tokenizer
 from tuner.evaluation.answer_parser import final_number, json_within, same_arguments, tool_calls
 from tuner.evaluation.questions import Question
 from tuner.evaluation.scorers import Scorer, summarise
-from tuner.generation.prompt import Prompt, Wording
+from tuner.generation.prompt import Prompt, PromptEncoder
 from tuner.models.hub import find_model
 
 LEAST = ["model.path=m", "dataset.path=d", "output_dir=o"]
@@ -97,7 +97,9 @@ def test_calls_are_read_as_real_templates_write_them(tiny_model, name):
     cfg = load_config(None, [*LEAST, f"model.path={tiny_model}", f"tokenizer.chat_template={template}"])
     tokenizer = Tokenizer(cfg, find_model(cfg.model))
     tokenizer.special_tokens["bos_token"], tokenizer._chats = "<|endoftext|>", {}
-    ((tool, arguments),) = tool_calls(Wording(tokenizer, []).answer_text(Prompt(asked("?")), CALLING), ["weather"])
+    ((tool, arguments),) = tool_calls(
+        PromptEncoder(tokenizer, []).answer_text(Prompt(asked("?")), CALLING), ["weather"]
+    )
     assert tool == "weather" and same_arguments(arguments, ARGUMENTS)
     assert not same_arguments(arguments, ARGUMENTS | {"days": 4})
 

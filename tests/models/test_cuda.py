@@ -9,7 +9,7 @@ from tests.gpu.test_cuda import assert_close
 from tests.models import zoo
 from tests.support.parity import assert_same_training, make_steps, our_training, plain_training
 from tuner.core.model_inputs import Spans
-from tuner.models.attention_kernels import attend, attend_spelt_out
+from tuner.models.attention_kernels import attend, eager_attention
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 STEPS = make_steps(sizes=(4, 3), longest=60)
@@ -36,7 +36,7 @@ def test_the_flash_kernel_with_more_keys_than_queries(window):
     inputs = [torch.randn(shape, device="cuda", dtype=torch.bfloat16, requires_grad=True) for shape in shapes]
     grad = torch.randn_like(inputs[0])
     fused = attend(*inputs, spans, 0.2, window)
-    spelt = attend_spelt_out(*(x.float() for x in inputs), spans, 0.2, window, None, None).bfloat16()
+    spelt = eager_attention(*(x.float() for x in inputs), spans, 0.2, window, None, None).bfloat16()
     ours, expected = ([output, *torch.autograd.grad(output, inputs, grad)] for output in (fused, spelt))
     torch.testing.assert_close(ours, expected, atol=0.06, rtol=0.03)
 

@@ -22,7 +22,7 @@ from tuner.config.layout import check_layout
 from tuner.core.batch import Batch, Segment
 from tuner.errors import UserError
 from tuner.models.hub import find_model
-from tuner.parallel.context_parallel import make_feed
+from tuner.parallel.context_parallel import make_inputs
 
 STEPS = make_steps(sizes=(3, 1))  # ranks get different numbers of rows, and then one gets none
 FSDP, DDP, RECOMPUTE = (
@@ -109,16 +109,16 @@ def test_a_shared_prefix_reaches_recurrent_layers(folder):
     batch = replace(
         Batch.from_rows([]),
         tokens=tokens,
-        positions=torch.tensor([0, 1, 2, 3, 4, 5, 6, 7, 4, 5, 6, 7]),
+        position_ids=torch.tensor([0, 1, 2, 3, 4, 5, 6, 7, 4, 5, 6, 7]),
         segments=(Segment(0, 4), Segment(4, 4, 0), Segment(8, 4, 0)),
         target_positions=torch.arange(4, 12),
         target_tokens=none,
     )
 
     def logits(engine):
-        feed = make_feed(batch, engine.mesh)
-        feed.score = lambda head: head.map_logits(lambda logits, _: logits)
-        return engine.stages[0](None, feed).detach()
+        inputs = make_inputs(batch, engine.mesh)
+        inputs.score = lambda head: head.map_logits(lambda logits, _: logits)
+        return engine.stages[0](None, inputs).detach()
 
     model = zoo.load(folder("qwen3.5-vision"))
     expected = [model(torch.cat([tokens[:4], ending])[None]).logits[0, 4:] for ending in tokens[4:].chunk(2)]

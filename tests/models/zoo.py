@@ -181,14 +181,14 @@ def in_our_names(training, folder):
 def our_logits(folder, tokens, settings="", **options):
     """For all but the last token, [tokens - 1, vocabulary]."""
     from tuner.core.batch import Batch, Row, TokenSequence
-    from tuner.parallel.context_parallel import make_feed
+    from tuner.parallel.context_parallel import make_inputs
 
     def forward(engine):
         sequence = TokenSequence(0, tokens.numpy(), torch.ones_like(tokens).bool().numpy())
-        feed = make_feed(Batch.from_rows([Row(0, [sequence])]), engine.mesh)
-        feed.score = lambda head: head.map_logits(lambda logits, _: logits)
+        inputs = make_inputs(Batch.from_rows([Row(0, [sequence])]), engine.mesh)
+        inputs.score = lambda head: head.map_logits(lambda logits, _: logits)
         with torch.no_grad():
-            return engine.stages[0](None, feed)
+            return engine.stages[0](None, inputs)
 
     return with_engine(folder, settings, forward, **options)
 

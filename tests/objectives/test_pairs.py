@@ -110,7 +110,7 @@ def test_both_sides_fit_the_limit_and_pairs_with_nothing_to_compare_are_counted(
         {"prompt": "Q", "chosen": "good", "rejected": ""},
     ]
     data = read(rows, "tokenizer.max_seq_len=30")
-    assert [(len(s.tokens), s.trained.sum()) for s in data.splits["train"].row(0).sequences] == [(30, 10)] * 2
+    assert [(len(s.tokens), s.loss_mask.sum()) for s in data.splits["train"].row(0).sequences] == [(30, 10)] * 2
     assert data.inputs["train"][0]["rows"] == 1 and data.inputs["train"][0]["rows_with_nothing_to_train"] == 4
     for line, note in enumerate(["truncated", "identical, so", "identical within", "no answer within", "nothing"], 1):
         assert re.search(f"1 row: .*{note}.*line {line}\\)", caplog.text), note

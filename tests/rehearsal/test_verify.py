@@ -121,7 +121,7 @@ def test_refusals_keep_their_status(verify):
 def test_the_small_model_divides_as_the_real_one_does(name, layout):
     source = source_of(SHAPES[name], name)
     real, small = source.architecture, architecture_of(tiny_model.shrunk(source, layout, 1), name)
-    for size in ("hidden_size", "mlp_width", "vocab_size", "heads", "kv_heads", "head_dim"):
+    for size in ("hidden_size", "intermediate_size", "vocab_size", "heads", "num_kv_heads", "head_dim"):
         for degree in (layout.tp, layout.dp_shard * layout.cp):
             assert getattr(small, size) % degree == getattr(real, size) % degree
     assert small.tied_embeddings == real.tied_embeddings and small.rope == real.rope

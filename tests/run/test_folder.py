@@ -169,7 +169,7 @@ def test_free_memory_is_within_the_limit_of_any_enclosing_cgroup(tmp_path, line,
 
 def test_without_memory_to_stage_a_save_training_waits_for_it(job, unbroken, monkeypatch):
     monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=100_000))
-    monkeypatch.setattr("tuner.checkpoint.async_writer.Saver._stage", lambda *_: pytest.fail("a copy was staged"))
+    monkeypatch.setattr("tuner.checkpoint.async_writer.AsyncWriter._stage", lambda *_: pytest.fail("a copy was staged"))
     assert "training will wait for each save" in job.train("save_every_n_steps=2").log
     assert job.saved_steps() == [4, 6]
     assert_same_weights(job.out / "final", unbroken.out / "final")
@@ -181,11 +181,11 @@ def test_training_goes_on_during_a_save_which_holds_its_own_step(job, unbroken, 
     from tuner.checkpoint import async_writer
     from tuner.cli.main import main
 
-    write_boxes, next_save_is_near = async_writer.write_boxes, threading.Event()
+    write_chunks, next_save_is_near = async_writer.write_chunks, threading.Event()
 
     def slow_disk(*arguments):
         assert next_save_is_near.wait(60)
-        return write_boxes(*arguments)
+        return write_chunks(*arguments)
 
     def release():
         assert job.column("step") == [1, 2, 3] and job.saved_steps() == []

@@ -11,11 +11,11 @@ from torch.profiler import ProfilerActivity, profile
 from tests.run.harness import Job, _launch, assert_same_weights, at_step
 from tests.support.ranks import run_ranks
 from tests.support.tiny import make_model
-from tuner.checkpoint.dcp_chunks import BoxReader
+from tuner.checkpoint.dcp_chunks import ChunkReader
 from tuner.checkpoint.export import DTYPES
 from tuner.core.params import local
 from tuner.errors import Stopped
-from tuner.run.checkpointer import Saving
+from tuner.run.checkpointer import Checkpointer
 
 TP_FSDP = ("tensor_parallel_dim=2", "data_parallel_shard_dim=2")
 LEAN = {
@@ -28,7 +28,7 @@ LEAN = {
 
 def _count_restores(counts, patch):
     """Note the most bytes that each resume allocates, beside the rank's weights and the largest whole tensor."""
-    restore = Saving.restore
+    restore = Checkpointer.restore
 
     def counting(saving):
         if not saving.latest:
@@ -41,7 +41,7 @@ def _count_restores(counts, patch):
         share = sum(local(shard.parameter).nbytes for shard in shards)
         counts.append((peak, share, max(math.prod(s.spec.shape) * s.parameter.element_size() for s in shards)))
 
-    patch.setattr(Saving, "restore", counting)
+    patch.setattr(Checkpointer, "restore", counting)
 
 
 def _launch_all(launches):
@@ -86,7 +86,7 @@ def test_a_stopped_and_resumed_run_is_the_unbroken_one(name, runs):
 
 @pytest.mark.parametrize("name", ["8bit", "4bit"])
 def test_the_saved_state_is_quantised(name, runs):
-    assert any("exp_avg_codes" in key for key in BoxReader(runs[name][1].checkpoint(2)).tensors)
+    assert any("exp_avg_codes" in key for key in ChunkReader(runs[name][1].checkpoint(2)).tensors)
 
 
 def test_quantised_state_resumes_on_one_process(runs, tmp_path):
@@ -107,4 +107,4 @@ def test_the_optimizers_state_follows_a_change_of_dtype(before, after, job, unbr
     job.stop_after(2, f"dtype={before}")
     job.train(f"dtype={after}", f"resume_from_checkpoint={job.checkpoint(2)}")
     assert job.column("loss") == pytest.approx(unbroken.column("loss"), rel=0.01)
-    assert {tensor.properties.dtype for tensor in BoxReader(job.checkpoint(6)).tensors.values()} == {DTYPES[after]}
+    assert {tensor.properties.dtype for tensor in ChunkReader(job.checkpoint(6)).tensors.values()} == {DTYPES[after]}

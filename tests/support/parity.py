@@ -63,7 +63,7 @@ def plain_training(folder, steps, loss_of=cross_entropy, change=None, device="cp
     def mean_loss(rows):
         total, count = 0, 0
         for sequence in (sequence for row in rows for sequence in row.sequences):
-            tokens, mask = torch.tensor(sequence.tokens, device=device), torch.tensor(sequence.trained[1:])
+            tokens, mask = torch.tensor(sequence.tokens, device=device), torch.tensor(sequence.loss_mask[1:])
             total = total + loss_of(model(tokens[None]).logits[0, :-1][mask], tokens[1:][mask])
             count += int(mask.sum())
         return total / count

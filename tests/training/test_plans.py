@@ -109,5 +109,5 @@ def test_context_ranks_share_tokens_and_attention_evenly(seed, rows, ranks):
     ]
     assert sorted(token for tokens in dealt for token in tokens) == list(range(len(batch.tokens)))
     assert max(map(len, dealt)) - min(map(len, dealt)) <= 2
-    keys_seen = [int(batch.positions[tokens].sum()) for tokens in dealt]
+    keys_seen = [int(batch.position_ids[tokens].sum()) for tokens in dealt]
     assert max(keys_seen) - min(keys_seen) <= 2 * len(batch.tokens)

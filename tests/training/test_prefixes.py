@@ -33,7 +33,7 @@ def contexts(batch):
     for start, length, parent, _ in batch.segments:
         before = seen[batch.segments[parent].start + batch.segments[parent].length - 1] if parent >= 0 else ()
         seen += [(*before, *batch.tokens[start : stop + 1].tolist()) for stop in range(start, start + length)]
-    assert [len(each) - 1 for each in seen] == batch.positions.tolist()
+    assert [len(each) - 1 for each in seen] == batch.position_ids.tolist()
     return [seen[position] for position in batch.target_positions]
 
 

@@ -13,7 +13,7 @@ from tests.run.harness import Job, _launch, assert_same_weights, edited_recipe, 
 from tests.support.ranks import run_ranks
 from tests.training.test_layouts import settings_of
 from tests.transforms.oracles import assert_same_logits, dequantise_base, load, logits, with_adapter
-from tuner.checkpoint.dcp_chunks import BoxReader
+from tuner.checkpoint.dcp_chunks import ChunkReader
 from tuner.cli import export
 from tuner.errors import UserError
 
@@ -86,7 +86,7 @@ def test_peft_loads_the_adapter_and_gives_the_merged_models_logits(layout, metho
 @pytest.mark.parametrize("method", ADAPTED)
 def test_a_checkpoint_holds_only_what_trains_and_exports_with_the_base(method, runs, tmp_path):
     whole, _ = runs("tp2 fsdp2")[method]
-    assert all(".adapter." in name for name in BoxReader(whole.checkpoint(3)).tensors)
+    assert all(".adapter." in name for name in ChunkReader(whole.checkpoint(3)).tensors)
     exported = tune_export(whole.checkpoint(3), tmp_path / "export")
     assert_same_weights(exported, whole.out / "final")
     assert_same_weights(exported / "adapter", whole.out / "final" / "adapter")

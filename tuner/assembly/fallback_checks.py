@@ -15,7 +15,7 @@ from tuner.core.head import Head
 from tuner.core.stage import Stages
 from tuner.errors import UserError
 from tuner.models.fallback import FallbackStage
-from tuner.parallel.context_parallel import make_feed
+from tuner.parallel.context_parallel import make_inputs
 from tuner.parallel.fsdp import release_weights
 
 log = logging.getLogger("tuner")
@@ -67,16 +67,16 @@ def _probe(stage: FallbackStage, stages: Stages) -> tuple[Tensor, Tensor]:
     tokens = np.tile(np.random.default_rng(0).integers(0, vocab_size, _TOKENS + 1), (2, 1))
     tokens[1, -2] = (tokens[0, -2] + 1) % vocab_size
     rows = [Row(i, [TokenSequence(i, tokens[i], np.ones(_TOKENS + 1, bool))]) for i in range(2)]
-    feed = make_feed(Batch.from_rows(rows), stages.mesh)
+    inputs = make_inputs(Batch.from_rows(rows), stages.mesh)
 
     def both(head: Head) -> Tensor:
-        return torch.cat([head.map_logits(lambda logits, _: logits), stage.own_logits(feed).float()])
+        return torch.cat([head.map_logits(lambda logits, _: logits), stage.own_logits(inputs).float()])
 
-    feed.score = both
+    inputs.score = both
     modes = [(module, module.training) for module in stage.modules()]
     stage.eval()
     try:
-        logits = stage(None, feed)
+        logits = stage(None, inputs)
     except (UserError, torch.OutOfMemoryError):
         raise
     except Exception as error:  # in code that tune has never seen

@@ -10,7 +10,7 @@ from tuner.config.schema import Config
 from tuner.core.mesh import Mesh
 from tuner.core.ops.linear import Projection
 from tuner.core.ops.output_layer import OutputLayer
-from tuner.core.stage import Stage, Work
+from tuner.core.stage import FlopCount, Stage
 from tuner.models.decoder import Decoder
 from tuner.models.families import architecture_of
 from tuner.models.hf_config import text_part
@@ -32,7 +32,7 @@ _PEAKS = {
 }
 
 
-def work_of(model: Stage) -> Work:
+def work_of(model: Stage) -> FlopCount:
     """Of the whole model, as the recipe has changed it."""
     a, blocks = model.provenance.source.architecture, model.blocks()
     if isinstance(model, Decoder):
@@ -49,7 +49,7 @@ def work_of(model: Stage) -> Work:
             per_token += weight.numel() * _per_weight(weight) * (in_use if weight.shape[:-2] == (experts,) else 1)
     heads = [module for module in model.modules() if isinstance(module, OutputLayer)]
     windows = Counter(a.window(layer % a.layers) for layer in range(len(blocks)))
-    return Work(
+    return FlopCount(
         per_token=round(per_token),
         per_target=sum(head.in_features * head.out_features * _per_weight(head.weight) for head in heads),
         per_pair={window: layers * 12 * a.heads * a.head_dim for window, layers in windows.items()},

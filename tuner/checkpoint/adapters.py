@@ -14,7 +14,7 @@ from tuner.checkpoint.weight_reader import FLOAT_TYPES, SourceFiles
 from tuner.core.adaptation import Adaptation
 from tuner.core.model_source import ModelSource
 from tuner.core.stage import Stage, Stages
-from tuner.core.state_dict_adapter import StoredForm
+from tuner.core.state_dict_adapter import StateDictAdapter
 from tuner.data.tokenizer import FILE_PATTERNS
 from tuner.errors import RunError
 from tuner.models.fallback import FallbackStage
@@ -88,7 +88,7 @@ def describe_adapters(stages: Stages) -> dict[str, Any]:
 
 
 def read_apart(
-    lora: Mapping[str, Any] | None, saved: _Tensors, form: StoredForm, source: ModelSource | None
+    lora: Mapping[str, Any] | None, saved: _Tensors, form: StateDictAdapter, source: ModelSource | None
 ) -> tuple[Adapters, _Tensors]:
     """As `gather_apart`, from a checkpoint's tensors and the model that its run started from."""
     if lora is None:

@@ -17,7 +17,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from tuner.checkpoint import checkpoint_format
-from tuner.checkpoint.dcp_chunks import INDEX, Box, write_boxes
+from tuner.checkpoint.dcp_chunks import INDEX, Chunk, write_chunks
 from tuner.checkpoint.state_dict import Snapshot
 from tuner.core import atomic_files, ranks
 from tuner.errors import RunError
@@ -35,7 +35,7 @@ class SaveJob:
     when_whole: Callable[[], None]  # called on rank 0, once the folder is published
 
 
-class Saver:
+class AsyncWriter:
     """Creating one is collective, and so is `save`. Its own group keeps its traffic apart from training's."""
 
     def __init__(self) -> None:
@@ -82,10 +82,10 @@ class Saver:
     def release_memory(self) -> None:
         self._buffers.clear()
 
-    def _stage(self, box: Box) -> Box:
+    def _stage(self, box: Chunk) -> Chunk:
         return replace(box, values=self._buffer_for(box).copy_(box.values))
 
-    def _buffer_for(self, box: Box) -> Tensor:
+    def _buffer_for(self, box: Chunk) -> Tensor:
         values, buffer = box.values, self._buffers.get(box.name)
         if buffer is None or (buffer.shape, buffer.dtype) != (values.shape, values.dtype):
             memory = torch.from_numpy(np.empty(values.nbytes, np.uint8))  # numpy asks for huge pages; torch doesn't
@@ -102,7 +102,7 @@ class Saver:
         started, partial = time.monotonic(), atomic_files.partial_path(job.folder)
         try:
             with atomic_files.writing(job.folder):
-                names = write_boxes(partial, job.snapshot.boxes, self._group)
+                names = write_chunks(partial, job.snapshot.boxes, self._group)
                 parts = self._gather(lambda: (_describe_files(partial, names), job.snapshot.entries))
                 self._gather(lambda: _publish(job, parts) if ranks.rank() == 0 else None)
         except RunError:
@@ -127,7 +127,7 @@ class Saver:
         return outcomes
 
 
-def _has_values(box: Box) -> bool:
+def _has_values(box: Chunk) -> bool:
     return box.values.numel() > 0
 
 

@@ -23,7 +23,7 @@ _FILE_BYTES = 2**28
 
 
 @dataclass(frozen=True)
-class Box:
+class Chunk:
     """Part of the tensor that a checkpoint holds under `name`."""
 
     name: str
@@ -32,15 +32,15 @@ class Box:
     values: Tensor
 
     @staticmethod
-    def whole(name: str, values: Tensor) -> "Box":
-        return Box(name, values.shape, (0,) * values.ndim, values)
+    def whole(name: str, values: Tensor) -> "Chunk":
+        return Chunk(name, values.shape, (0,) * values.ndim, values)
 
     @property
     def chunk(self) -> ChunkStorageMetadata:
         return ChunkStorageMetadata(torch.Size(self.offsets), self.values.shape)
 
 
-def write_boxes(folder: Path, boxes: Iterable[Box], group: dist.ProcessGroup | None) -> list[str]:
+def write_chunks(folder: Path, boxes: Iterable[Chunk], group: dist.ProcessGroup | None) -> list[str]:
     """Write every rank's boxes, and return the names of this rank's files. A failure is raised on all ranks."""
     warnings.filterwarnings("ignore", message="torch.distributed is disabled, unavailable or uninitialized")
     writer = _Writer(folder)
@@ -53,7 +53,7 @@ def write_boxes(folder: Path, boxes: Iterable[Box], group: dist.ProcessGroup | N
     return writer.written
 
 
-class BoxReader:
+class ChunkReader:
     """Reads any box of a checkpoint's tensors, however they were cut when saved. No collectives."""
 
     def __init__(self, folder: Path) -> None:
@@ -63,19 +63,19 @@ class BoxReader:
         self._reader = dcp.FileSystemReader(folder)
         self._reader.set_up_storage_reader(metadata, is_coordinator=False)
 
-    def fill(self, box: Box) -> None:
+    def fill(self, box: Chunk) -> None:
         if box.values.numel():
             items = create_read_items_for_chunk_list(box.name, self.tensors[box.name], [box.chunk])
             self._reader.read_data(LoadPlan(items), _LoadPlanner(box.values)).wait()
 
     def read(self, name: str) -> Tensor:
         whole = torch.empty(self.tensors[name].size, dtype=self.tensors[name].properties.dtype)
-        self.fill(Box.whole(name, whole))
+        self.fill(Chunk.whole(name, whole))
         return whole
 
 
 class _SavePlanner(dcp.DefaultSavePlanner):
-    def __init__(self, boxes: dict[str, Box]) -> None:
+    def __init__(self, boxes: dict[str, Chunk]) -> None:
         super().__init__(flatten_state_dict=False)
         self._boxes = boxes
 

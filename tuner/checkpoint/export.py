@@ -13,7 +13,7 @@ from torch import Tensor
 
 from tuner.checkpoint.adapters import ADAPTER, describe_adapters, gather_apart, read_apart
 from tuner.checkpoint.checkpoint_format import Checkpoint
-from tuner.checkpoint.dcp_chunks import BoxReader
+from tuner.checkpoint.dcp_chunks import ChunkReader
 from tuner.checkpoint.folds import apply_folds, find_folds, name_folds
 from tuner.checkpoint.model_files import labelled
 from tuner.checkpoint.state_dict import WEIGHTS
@@ -22,7 +22,7 @@ from tuner.checkpoint.weight_writer import write_weight_files
 from tuner.core import atomic_files, ranks
 from tuner.core.model_source import ModelSource
 from tuner.core.stage import Stages
-from tuner.core.state_dict_adapter import StoredForm
+from tuner.core.state_dict_adapter import StateDictAdapter
 from tuner.errors import RunError, UserError
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -50,7 +50,7 @@ class Export:
                 "dtype": self.dtype,
                 "shard_gib": self.shard_gib,
                 "folds": name_folds(stages.folds),
-                "form": stages.stored_form.to_json(),
+                "form": stages.state_dict_adapter.to_json(),
                 "origin": origin_of(stages.source),
                 **describe_adapters(stages),
             },
@@ -67,7 +67,7 @@ def export_model(stages: Stages, folder: Path, export: Export, make_room: Callab
                 folded = apply_folds(adapters.merged_into(tensors), adapters.others(stages.specs), stages.folds)
                 merges = adapters.adaptation is None or adapters.adaptation.merges
                 whole = replace(export, files=adapters.beside(export.files), names=export.names if merges else [])
-                _write_folder(folder, folded, whole, stages.stored_form, stages.source, make_room)
+                _write_folder(folder, folded, whole, stages.state_dict_adapter, stages.source, make_room)
         finally:
             deque(tensors, maxlen=0)  # even after a failure: the other ranks are still sending
 
@@ -86,9 +86,9 @@ def export_checkpoint(
         dtype=dtype or saved["dtype"],
         shard_gib=saved["shard_gib"],
     )
-    reader = BoxReader(checkpoint.folder)
+    reader = ChunkReader(checkpoint.folder)
     tensors = ((name, reader.read(WEIGHTS + name)) for name in parameters)
-    form = StoredForm.from_json(saved["form"]) if "form" in saved else StoredForm()
+    form = StateDictAdapter.from_json(saved["form"]) if "form" in saved else StateDictAdapter()
     lora, source = saved.get("lora"), None
     if form.kept or lora:
         origin = {"path": model} if model else saved["origin"]
@@ -105,7 +105,7 @@ def _write_folder(
     folder: Path,
     tensors: Iterable[tuple[str, Tensor]],
     export: Export,
-    form: StoredForm,
+    form: StateDictAdapter,
     source: ModelSource | None,
     make_room: Callable[[], None],
 ) -> None:

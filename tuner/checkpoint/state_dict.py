@@ -10,8 +10,8 @@ from torch.distributed.tensor import DTensor, Replicate
 from torch.optim import Optimizer
 
 from tuner.checkpoint.checkpoint_format import Checkpoint
-from tuner.checkpoint.dcp_chunks import Box, BoxReader
-from tuner.core.params import Coarse, Shard, local
+from tuner.checkpoint.dcp_chunks import Chunk, ChunkReader
+from tuner.core.params import BlockState, Shard, local
 from tuner.core.stage import Stages
 from tuner.errors import UserError
 
@@ -25,7 +25,7 @@ Entry = dict[str, Any]  # describes one item of one parameter's state; "kind" sa
 class Snapshot:
     """What this rank writes. The boxes are views of the live tensors."""
 
-    boxes: list[Box] = field(default_factory=list)
+    boxes: list[Chunk] = field(default_factory=list)
     entries: dict[str, dict[str, Entry]] = field(default_factory=dict)  # by parameter, then by the optimizer's key
 
 
@@ -42,7 +42,7 @@ def take_snapshot(stages: Stages, optimizer: Optimizer | None = None) -> Snapsho
             elif entry["kind"] == "coarse" and shard.owner:
                 snapshot.boxes.append(_coarse_part(_state_name(shard, key), shard, value))
             elif entry["kind"] == "whole" and shard.owner:
-                snapshot.boxes.append(Box.whole(_state_name(shard, key), local(value.detach())))
+                snapshot.boxes.append(Chunk.whole(_state_name(shard, key), local(value.detach())))
     return snapshot
 
 
@@ -56,7 +56,7 @@ def restore_weights(checkpoint: Checkpoint, stages: Stages) -> None:
                 f"{checkpoint.folder} is a checkpoint of another model: {name} is {there} there, and {here} here.\n"
                 "Use the model and recipe that it was trained with, or start afresh in a new output_dir."
             )
-    reader = BoxReader(checkpoint.folder)
+    reader = ChunkReader(checkpoint.folder)
     for shard in stages.shards:
         if shard.spec.saved:
             reader.fill(_part(WEIGHTS + shard.spec.name, shard, shard.parameter))
@@ -70,7 +70,7 @@ def restore_optimizer(checkpoint: Checkpoint, stages: Stages, optimizer: Optimiz
             f"The checkpoint holds the state of {saved['class']}, so {optimizer_class(optimizer)} starts afresh."
         )
         return
-    reader = BoxReader(checkpoint.folder)
+    reader = ChunkReader(checkpoint.folder)
     groups = {parameter: group for group in optimizer.param_groups for parameter in group["params"]}
     for shard in stages.shards:
         if shard.parameter in groups:
@@ -89,13 +89,13 @@ def optimizer_class(optimizer: Optimizer) -> str:
     return f"{name} with amsgrad" if optimizer.defaults.get("amsgrad") else name
 
 
-def _part(name: str, shard: Shard, tensor: Tensor) -> Box:
-    return Box(name, shard.spec.shape, shard.offsets, shard.view(tensor))
+def _part(name: str, shard: Shard, tensor: Tensor) -> Chunk:
+    return Chunk(name, shard.spec.shape, shard.offsets, shard.view(tensor))
 
 
-def _coarse_part(name: str, shard: Shard, state: Coarse) -> Box:
+def _coarse_part(name: str, shard: Shard, state: BlockState) -> Chunk:
     (rows, columns), (first_row, first_column) = shard.spec.shape, shard.offsets
-    return Box(name, (rows, columns // state.per), (first_row, first_column // state.per), state.values)
+    return Chunk(name, (rows, columns // state.per), (first_row, first_column // state.per), state.values)
 
 
 def _state_name(shard: Shard, key: str) -> str:
@@ -109,7 +109,7 @@ def _is_whole(shard: Shard) -> bool:
 def _describe(shard: Shard, key: str, value: Any) -> Entry:
     if value is None or isinstance(value, bool | int | float | str):
         return {"kind": "value", "value": value}
-    if isinstance(value, Coarse):
+    if isinstance(value, BlockState):
         return {"kind": "coarse", "dtype": str(value.values.dtype).removeprefix("torch."), "per": value.per}
     if isinstance(value, Tensor) and type(local(value.detach())) is Tensor:
         dtype = str(value.dtype).removeprefix("torch.")
@@ -129,7 +129,7 @@ def _describe(shard: Shard, key: str, value: Any) -> Entry:
     )
 
 
-def _rebuild(reader: BoxReader, shard: Shard, key: str, entry: Entry, group: dict[str, Any]) -> Any:
+def _rebuild(reader: ChunkReader, shard: Shard, key: str, entry: Entry, group: dict[str, Any]) -> Any:
     if entry["kind"] == "value":
         return entry["value"]
     parameter, dtype = shard.parameter, getattr(torch, entry["dtype"])
@@ -144,7 +144,7 @@ def _rebuild(reader: BoxReader, shard: Shard, key: str, entry: Entry, group: dic
         reader.fill(_part(_state_name(shard, key), shard, value))
         return value
     if entry["kind"] == "coarse":
-        coarse = Coarse.zeros(shard, entry["per"], dtype)
+        coarse = BlockState.zeros(shard, entry["per"], dtype)
         reader.fill(_coarse_part(_state_name(shard, key), shard, coarse))
         return coarse
     value = reader.read(_state_name(shard, key)).to(device)

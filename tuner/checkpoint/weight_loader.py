@@ -15,7 +15,7 @@ from tuner.core.model_source import ModelSource
 from tuner.core.params import ParamSpec
 from tuner.core.randomness import key_of
 from tuner.core.stage import Stages
-from tuner.core.state_dict_adapter import Group, StoredForm
+from tuner.core.state_dict_adapter import Group, StateDictAdapter
 from tuner.errors import UserError
 from tuner.models.fallback import FallbackStage
 from tuner.models.families import architecture_of
@@ -29,14 +29,14 @@ _NEW_ROW_SPREAD = 0.01  # of the old rows' own: enough to tell new tokens apart,
 
 class _Contents(NamedTuple):
     dtypes: dict[str, torch.dtype]  # in which each parameter will be sent
-    form: StoredForm
+    form: StateDictAdapter
     buffers: dict[str, Tensor]
 
 
 def read_weights(stages: Stages, source: ModelSource, seed: int) -> None:
     """Fill `stages.shards`. Every name and shape is checked first, from the files' headers."""
     mesh, checkpoint = stages.mesh, _Checkpoint(stages, source, seed)
-    dtypes, stages.stored_form, buffers = ranks.on_rank_zero(checkpoint.check)
+    dtypes, stages.state_dict_adapter, buffers = ranks.on_rank_zero(checkpoint.check)
     shards = {shard.spec.name: shard for shard in stages.shards}
     for name, spec in stages.specs.items():
         if ranks.rank() == 0:
@@ -77,7 +77,7 @@ class _Checkpoint:
         unused = [name for name in stored if name not in claimed and not name.endswith("rotary_emb.inv_freq")]
         groups = [self._groups[name] for name in stages.exported_names if name in self._groups]
         unusual = [group for group in groups if group.transposed or group.stored != group.parameters]
-        return _Contents(dtypes, StoredForm(unusual, self._kept(unused)), buffers)
+        return _Contents(dtypes, StateDictAdapter(unusual, self._kept(unused)), buffers)
 
     def start_of(self, spec: ParamSpec, device: torch.device) -> Tensor:
         if spec.derived is None or spec.initializer is not None:

@@ -20,7 +20,7 @@ FLOAT_TYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float1
 _TYPE_NAMES = {dtype: name for name, dtype in FLOAT_TYPES.items()}
 
 
-class Header(NamedTuple):
+class TensorHeader(NamedTuple):
     path: Path
     shape: tuple[int, ...]
     dtype: str
@@ -28,7 +28,7 @@ class Header(NamedTuple):
 
 class SourceFiles:
     def __init__(self, paths: Sequence[Path]) -> None:
-        self.headers: dict[str, Header] = {}
+        self.headers: dict[str, TensorHeader] = {}
         self._open_bin: tuple[Path, dict[str, Tensor]] | None = None
         for path in paths:
             self.headers |= self._bin_headers(path) if path.suffix == ".bin" else _safetensors_headers(path)
@@ -47,9 +47,9 @@ class SourceFiles:
         with safe_open(path, "pt") as file:
             return file.get_tensor(name)
 
-    def _bin_headers(self, path: Path) -> dict[str, Header]:
+    def _bin_headers(self, path: Path) -> dict[str, TensorHeader]:
         tensors = self._bin(path).items()
-        return {name: Header(path, tuple(t.shape), _TYPE_NAMES.get(t.dtype, str(t.dtype))) for name, t in tensors}
+        return {name: TensorHeader(path, tuple(t.shape), _TYPE_NAMES.get(t.dtype, str(t.dtype))) for name, t in tensors}
 
     def _bin(self, path: Path) -> dict[str, Tensor]:
         if self._open_bin is None or self._open_bin[0] != path:
@@ -58,11 +58,13 @@ class SourceFiles:
         return self._open_bin[1]
 
 
-def _safetensors_headers(path: Path) -> dict[str, Header]:
+def _safetensors_headers(path: Path) -> dict[str, TensorHeader]:
     try:
         with safe_open(path, "pt") as file:
             slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
-            return {name: Header(path, tuple(part.get_shape()), part.get_dtype()) for name, part in slices.items()}
+            return {
+                name: TensorHeader(path, tuple(part.get_shape()), part.get_dtype()) for name, part in slices.items()
+            }
     except (SafetensorError, OSError) as error:
         raise UserError(f"{path} can't be read as safetensors ({error}).\nDownload or copy it again.") from error
 

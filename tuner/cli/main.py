@@ -11,7 +11,7 @@ from typing import NoReturn
 
 from tuner.errors import UserError, did_you_mean
 from tuner.launch.console import prepare_to_exit, say, set_up_logging
-from tuner.launch.exit_status import KNOWN_ENDINGS, ending_of
+from tuner.launch.exit_status import KNOWN_ENDINGS, exit_status_of
 from tuner.launch.start_up import hold_garbage_collection
 
 # Each is a module of this package, with add_arguments(parser) and run(args).
@@ -51,7 +51,7 @@ def _status_of(argv: list[str]) -> int:
     try:
         return _dispatch(argv)
     except KNOWN_ENDINGS as error:
-        ending = ending_of(error)
+        ending = exit_status_of(error)
         say(ending.message)
         return ending.status
     except KeyboardInterrupt:

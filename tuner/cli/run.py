@@ -22,8 +22,8 @@ from tuner.config.tree import Node
 from tuner.errors import UserError
 from tuner.launch import torchrun
 from tuner.launch.console import say
-from tuner.launch.exit_status import Ending, interrupted, stop_signals
-from tuner.launch.job_folder import Job
+from tuner.launch.exit_status import ExitStatus, interrupted, stop_signals
+from tuner.launch.job_folder import JobSpec
 from tuner.launch.launcher import launch
 from tuner.launch.recipe_loader import find_recipe, generates, recipe_for
 from tuner.launch.worker import start_recipe
@@ -64,7 +64,7 @@ def start(tree: Node, flags: dict[str, str], recipe_of: Callable[[Config], Recip
         _run_here(recipe_of(cfg), cfg, smoke)
         return
     recipe = recipe_of(_check_quietly(tree, torchrun.world_size_of(flags)))
-    job = Job(recipe, tree, os.getpid(), "OMP_NUM_THREADS" not in os.environ, torchrun.may_restart(flags), smoke)
+    job = JobSpec(recipe, tree, os.getpid(), "OMP_NUM_THREADS" not in os.environ, torchrun.may_restart(flags), smoke)
     _exit(launch(job, flags))
 
 
@@ -105,7 +105,7 @@ def _run_here(recipe: Recipe, cfg: Config, smoke: bool) -> None:
             signal.signal(number, handler)
 
 
-def _exit(ending: Ending) -> NoReturn:
+def _exit(ending: ExitStatus) -> NoReturn:
     """Without waiting for threads, which may be downloading, or calling a machine that is gone."""
     with suppress(OSError, RuntimeError):  # a signal may arrive in the middle of a write
         sys.stdout.flush()

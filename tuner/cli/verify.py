@@ -20,9 +20,9 @@ _SIZES = {
     "layers": "layers",
     "hidden_size": "hidden size",
     "heads": "heads",
-    "kv_heads": "KV heads",
+    "num_kv_heads": "KV heads",
     "head_dim": "head size",
-    "mlp_width": "MLP width",
+    "intermediate_size": "MLP width",
     "vocab_size": "vocabulary",
     "tied_embeddings": "tied",
 }

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from tuner.compat.sections import COMPONENT, Section, is_torchtunes
+from tuner.compat.sections import COMPONENT, TorchtuneSection, is_torchtunes
 from tuner.config.keys import keys_of
 from tuner.config.schema.data import DatasetConfig, HeldOutConfig
 from tuner.config.tree import Node
@@ -48,15 +48,15 @@ _LOAD_ARGUMENTS = [
 _OWN_ROWS = "Write a function that returns the rows, untokenised, and name it there; or use one of torchtune's."
 
 
-def translate_rows(top: Section) -> None:
+def translate_rows(top: TorchtuneSection) -> None:
     out = top.out
     if (node := top.take("dataset")) is None:
         raise top.refuse("dataset", "so there is nothing to train on. Add that section.")
     if isinstance(node.value, list):
-        sections = [Section(f"dataset.{index}", each, out) for index, each in enumerate(node.value)]
+        sections = [TorchtuneSection(f"dataset.{index}", each, out) for index, each in enumerate(node.value)]
         out.put("dataset", Node([_section(each) for each in sections], node.origin, node.layer))
     else:
-        out.put("dataset", _section(Section("dataset", node, out)))
+        out.put("dataset", _section(TorchtuneSection("dataset", node, out)))
 
     validation = top.left.get("dataset_val")
     is_theirs = validation is not None and isinstance(validation.value, dict) and COMPONENT in validation.value
@@ -75,11 +75,11 @@ def translate_rows(top: Section) -> None:
     top.give("", "drop_last", True)
 
 
-def _batch_size(top: Section) -> Any:
+def _batch_size(top: TorchtuneSection) -> Any:
     return getattr(top.node.value.get("batch_size"), "value", None)
 
 
-def _section(dataset: Section) -> Node:
+def _section(dataset: TorchtuneSection) -> Node:
     native: dict[str, Node] = {}
 
     def give(key: str, name: str, value: Any) -> None:
@@ -110,7 +110,7 @@ def _section(dataset: Section) -> Node:
 Keys = dict[str, tuple[str, Any]]  # by our name: the user's key that it comes from, and its value
 
 
-def _source(dataset: Section, builder: Builder) -> Keys:
+def _source(dataset: TorchtuneSection, builder: Builder) -> Keys:
     """One plain file or hub set is read by our readers, whose messages have line numbers; the rest by `datasets`."""
     dataset.ignore("trust_remote_code", "the datasets library no longer runs a data set's script", unless=[False])
     source = dataset.value("source", str, builder.source) or dataset.value("path", str) or dataset.required("source")
@@ -140,7 +140,7 @@ def _source(dataset: Section, builder: Builder) -> Keys:
     return keys | {"split": ("split", None if is_default else split)}
 
 
-def _columns(dataset: Section, builder: Builder) -> Keys:
+def _columns(dataset: TorchtuneSection, builder: Builder) -> Keys:
     """torchtune reads the columns that it is told of and no others, where we would use any that we know."""
     format, key = builder.format, "column_map"
     if format == "messages":
@@ -163,7 +163,7 @@ def _columns(dataset: Section, builder: Builder) -> Keys:
     return {"format": (COMPONENT, format), "column_map": (key, mapped or None), "columns": (key, columns)}
 
 
-def _training(dataset: Section, builder: Builder) -> Keys:
+def _training(dataset: TorchtuneSection, builder: Builder) -> Keys:
     keys: Keys = {}
     if builder.format == "text":
         keys["add_end_token"] = ("add_eos", dataset.value("add_eos", bool))

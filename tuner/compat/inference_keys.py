@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from tuner.compat.sections import Section
+from tuner.compat.sections import TorchtuneSection
 from tuner.compat.tokenizer_builders import translate_tokenizer
 from tuner.compat.training_keys import translate_device, translate_plan, translate_quantizer
 from tuner.config.tree import Node
@@ -16,7 +16,7 @@ def recipe_of(tree: Node) -> str | None:
     return None if trains else next((recipe for key, recipe in _RECIPES.items() if key in tree.value), None)
 
 
-def translate_serving(top: Section, recipe: str, folder: Path) -> None:
+def translate_serving(top: TorchtuneSection, recipe: str, folder: Path) -> None:
     translate_device(top)
     if recipe == "quantize":
         translate_quantizer(top.required_section("quantizer"))
@@ -37,14 +37,14 @@ def translate_serving(top: Section, recipe: str, folder: Path) -> None:
         _prompt(top)
 
 
-def _refuse_a_runs_folder(top: Section, folder: Path) -> None:
+def _refuse_a_runs_folder(top: TorchtuneSection, folder: Path) -> None:
     """Given a run's starting model and its folder, our recipe takes that run's export."""
     output = top.out.tree.value.get("output_dir")
     if output and Path(output.value, "final").is_dir() and Path(output.value).resolve() not in folder.resolve().parents:
         raise top.refuse("output_dir", f"which holds a run, but the model to quantise is {folder}. Set another folder.")
 
 
-def _prompt(top: Section) -> None:
+def _prompt(top: TorchtuneSection) -> None:
     if not isinstance(top.left["prompt"].value, dict):
         top.carry("prompt", "prompt.user", str)
         return

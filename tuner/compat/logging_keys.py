@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from tuner.compat.sections import COMPONENT, Section
+from tuner.compat.sections import COMPONENT, TorchtuneSection
 from tuner.config.keys import keys_of
 from tuner.config.schema.run import MetricLoggerConfig
 
@@ -10,7 +10,7 @@ _LOGGERS = ["DiskLogger", "StdoutLogger", "TensorBoardLogger", "WandBLogger", "M
 _TRACE_OPTIONS = {"record_shapes": True, "profile_memory": False, "with_stack": False}
 
 
-def translate_reporting(top: Section) -> None:
+def translate_reporting(top: TorchtuneSection) -> None:
     if logger := top.section("metric_logger"):
         if COMPONENT in logger.left:
             _logger(logger)
@@ -26,7 +26,7 @@ def translate_reporting(top: Section) -> None:
     top.ignore("epochs_to_save save_last_epoch_only", "every epoch is exported", unless=[False, "all"])
 
 
-def _logger(logger: Section) -> None:
+def _logger(logger: TorchtuneSection) -> None:
     kind = logger.component(_LOGGERS, "Every run writes logs/metrics.jsonl, which your own code can read.")
     output = logger.out.tree.value.get("output_dir")
     logs = Path(output.value if output else "", "logs")
@@ -54,7 +54,7 @@ def _logger(logger: Section) -> None:
         logger.ignore("filename", "the metrics are in logs/metrics.jsonl")
 
 
-def _profiler(profiler: Section) -> None:
+def _profiler(profiler: TorchtuneSection) -> None:
     if COMPONENT in profiler.left:
         profiler.component(["setup_torch_profiler"], "Name torchtune.training.setup_torch_profiler.")
     if not profiler.value("enabled", bool):  # as in torchtune, none of its other keys is then read

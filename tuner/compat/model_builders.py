@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from typing import Any, Literal
 
-from tuner.compat.sections import COMPONENT, Section, is_torchtunes
+from tuner.compat.sections import COMPONENT, TorchtuneSection, is_torchtunes
 from tuner.errors import did_you_mean
 
 # The `model_type` in the config.json of each of torchtune's families.
@@ -32,7 +32,7 @@ _STANDARD_WEIGHTS = re.compile(r"(model|pytorch_model)(-\d+-of-\d+)?\.(safetenso
 _LLAMA2_VOCABULARIES, _LLAMA3_VOCABULARY = range(32_000, 32_100), 128_256
 
 
-def translate_model(top: Section, *, writes: bool) -> Path:
+def translate_model(top: TorchtuneSection, *, writes: bool) -> Path:
     """Returns the folder of the model's weights."""
     model, checkpointer = top.required_section("model"), top.required_section("checkpointer")
     folder = _weights(top, checkpointer, "model")
@@ -70,7 +70,7 @@ def above_original(folder: Path) -> Path:
     return next((each.parent for each in [folder, folder.parent] if each.name == "original"), folder)
 
 
-def _weights(top: Section, checkpointer: Section, native: str | None) -> Path:
+def _weights(top: TorchtuneSection, checkpointer: TorchtuneSection, native: str | None) -> Path:
     ours = top.node.value.get(native)
     if ours and isinstance(ours.value, dict) and getattr(ours.value.get("path"), "text", None):
         checkpointer.ignore(f"{COMPONENT} checkpoint_dir checkpoint_files model_type", f"{native}.path is read instead")
@@ -103,7 +103,7 @@ def _weights(top: Section, checkpointer: Section, native: str | None) -> Path:
     return folder
 
 
-def _require_weights(checkpointer: Section, folder: Path, kind: str) -> None:
+def _require_weights(checkpointer: TorchtuneSection, folder: Path, kind: str) -> None:
     fetch = f"`tune download HUB_ID --output-dir {folder}` fetches them"
     has_weights = any(_STANDARD_WEIGHTS.fullmatch(file.name) for file in folder.glob("*"))
     if kind == _META and not (has_weights and _description(folder)):
@@ -116,7 +116,7 @@ def _require_weights(checkpointer: Section, folder: Path, kind: str) -> None:
         raise checkpointer.refuse("checkpoint_dir", f"but there is no such folder, so no weights.\n{fetch}.")
 
 
-def _check_files(checkpointer: Section, folder: Path) -> None:
+def _check_files(checkpointer: TorchtuneSection, folder: Path) -> None:
     """The folder's own index says which files are read. Other weights beside those must not be passed over."""
     listed = checkpointer.value("checkpoint_files", dict[str, str] | list[str], [])
     if isinstance(listed, dict):
@@ -147,7 +147,7 @@ def _description(folder: Path) -> dict[str, Any]:
         return {}
 
 
-def _builder(model: Section, folder: Path) -> re.Match[str]:
+def _builder(model: TorchtuneSection, folder: Path) -> re.Match[str]:
     name = model.required(COMPONENT)
     builder = _BUILDER.fullmatch(name)
     if not builder:
@@ -164,7 +164,7 @@ def _builder(model: Section, folder: Path) -> re.Match[str]:
     return builder
 
 
-def _check_fit(model: Section, builder: re.Match[str], description: dict[str, Any], file: Path) -> None:
+def _check_fit(model: TorchtuneSection, builder: re.Match[str], description: dict[str, Any], file: Path) -> None:
     family, found = builder["family"], description.get("model_type")
     if found == "llama" == _FAMILIES[family] and builder["size"]:  # the two generations share that model_type
         vocabulary = description.get("vocab_size")
@@ -194,7 +194,7 @@ def _parameters(description: dict[str, Any]) -> int | None:
         return None
 
 
-def _adapters(model: Section, quantized: bool) -> None:
+def _adapters(model: TorchtuneSection, quantized: bool) -> None:
     attention = model.required("lora_attn_modules", list[Literal["q_proj", "k_proj", "v_proj", "output_proj"]])
     mlp = ["gate_proj", "up_proj", "down_proj"] * model.value("apply_lora_to_mlp", bool, False)
     model.carry("lora_rank", "lora.rank", int, 8)
@@ -207,7 +207,7 @@ def _adapters(model: Section, quantized: bool) -> None:
     model.ignore("apply_lora_to_output", "the output layer takes no adapter, so it stays frozen", unless=[False])
 
 
-def _output(top: Section, checkpointer: Section) -> None:
+def _output(top: TorchtuneSection, checkpointer: TorchtuneSection) -> None:
     """torchtune's weights go to the checkpointer's folder, so that is where scripts look."""
     if output := checkpointer.carry("output_dir", "output_dir", str):
         if getattr(top.left.get("output_dir"), "text", None) == checkpointer.node.value["output_dir"].text:
@@ -233,7 +233,7 @@ def _output(top: Section, checkpointer: Section) -> None:
         )
 
 
-def _only_read(checkpointer: Section, main: Section) -> None:
+def _only_read(checkpointer: TorchtuneSection, main: TorchtuneSection) -> None:
     same = [main.node.value["output_dir"].value] if "output_dir" in main.node.value else []
     checkpointer.ignore("output_dir", "nothing is written for that model", unless=same)
     checkpointer.ignore("recipe_checkpoint adapter_checkpoint safe_serialization", "only that model's weights are read")

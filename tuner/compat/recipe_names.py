@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from tuner.compat.sections import COMPONENT, Section, imports_torchtune, is_torchtunes
+from tuner.compat.sections import COMPONENT, TorchtuneSection, imports_torchtune, is_torchtunes
 from tuner.config.schema import Config
 from tuner.config.tree import Node
 from tuner.errors import UserError
@@ -89,7 +89,7 @@ def refuse_missing_kinds(tree: Node) -> None:
             raise UserError(f"{key} is set ({tree.value[key].origin}), but tune does not have {lacking(key)}.")
 
 
-def check_method(top: Section) -> None:
+def check_method(top: TorchtuneSection) -> None:
     native = top.out.tree.value
     if top.out.recipe in ALIASES and ALIASES[top.out.recipe][0] == "dpo" and "dpo" not in native | top.left:
         raise UserError(f"The recipe is {top.out.recipe}, but loss.{COMPONENT} is not torchtune.rlhf.loss.DPOLoss.")

@@ -39,7 +39,7 @@ class Translation:
         )
 
 
-class Section:
+class TorchtuneSection:
     """One mapping of the user's config. Reading a key takes it out, so that what is left has not been dealt with."""
 
     def __init__(self, name: str, node: Node, out: Translation) -> None:
@@ -75,11 +75,11 @@ class Section:
             )
         return value
 
-    def section(self, key: str) -> "Section | None":
+    def section(self, key: str) -> "TorchtuneSection | None":
         node = self.take(key)
-        return Section(self.dotted(key), node, self.out) if node else None
+        return TorchtuneSection(self.dotted(key), node, self.out) if node else None
 
-    def required_section(self, key: str) -> "Section":
+    def required_section(self, key: str) -> "TorchtuneSection":
         if section := self.section(key):
             return section
         raise UserError(f"{self.describe(key)}, and a config in torchtune's format needs that section. Add it.")

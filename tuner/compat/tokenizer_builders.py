@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from tuner.compat.model_builders import above_original
-from tuner.compat.sections import COMPONENT, Section, is_torchtunes
+from tuner.compat.sections import COMPONENT, TorchtuneSection, is_torchtunes
 from tuner.config.keys import keys_of
 from tuner.config.schema.data import TokenizerConfig
 from tuner.errors import did_you_mean
@@ -37,7 +37,7 @@ _FILES = ["tokenizer_json_path", "path", "vocab_path"]
 _BESIDE = ["merges_file", "merges_path", "tokenizer_config_json_path", "generation_config_path"]
 
 
-def translate_tokenizer(top: Section, model_folder: Path, *, trains: bool = True) -> None:
+def translate_tokenizer(top: TorchtuneSection, model_folder: Path, *, trains: bool = True) -> None:
     tokenizer = top.required_section("tokenizer")
     otherwise = "Name your model's own, such as torchtune.models.llama3.llama3_tokenizer."
     format, template = _TOKENIZERS[tokenizer.component(_TOKENIZERS, otherwise)]
@@ -72,7 +72,7 @@ def translate_tokenizer(top: Section, model_folder: Path, *, trains: bool = True
     tokenizer.pass_on("tokenizer", keys_of(TokenizerConfig))
 
 
-def _find_files(tokenizer: Section, model_folder: Path) -> None:
+def _find_files(tokenizer: TorchtuneSection, model_folder: Path) -> None:
     folder = model_folder
     for key in _FILES:
         if not (named := tokenizer.value(key, str)):
@@ -90,7 +90,7 @@ def _find_files(tokenizer: Section, model_folder: Path) -> None:
             tokenizer.differs(key, f"it is not read; the tokenizer is that of {folder}")
 
 
-def _role_tags(tokenizer: Section, default: str | None) -> Any:
+def _role_tags(tokenizer: TorchtuneSection, default: str | None) -> Any:
     if "prompt_template" not in tokenizer.left:
         return _TEMPLATES.get(default or "")
     template = tokenizer.value("prompt_template", str | dict[str, tuple[str | None, str | None]])

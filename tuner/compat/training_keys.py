@@ -5,7 +5,7 @@ from importlib.util import find_spec
 from typing import Any, Literal
 
 from tuner.compat.recipe_names import ALIASES
-from tuner.compat.sections import COMPONENT, Section, is_torchtunes
+from tuner.compat.sections import COMPONENT, TorchtuneSection, is_torchtunes
 from tuner.config.keys import keys_of
 from tuner.config.schema.training import ScheduleConfig
 
@@ -27,7 +27,7 @@ _QUANTIZERS = {
 _SHARDING_HINTS = "custom_sharded_layers memory_efficient_fsdp_wrap context_parallel_rotate_method enable_loss_parallel"
 
 
-def translate_training(top: Section) -> None:
+def translate_training(top: TorchtuneSection) -> None:
     _optimizer(top.required_section("optimizer"))
     _schedule(top)
     _losses(top)
@@ -45,7 +45,7 @@ def translate_training(top: Section) -> None:
     top.give("", "export_every_epoch", True)
 
 
-def translate_device(top: Section) -> None:
+def translate_device(top: TorchtuneSection) -> None:
     device = top.value("device", str, "auto")
     top.give("device", "device", device.removesuffix(":0"))
     if "seed" in top.left and top.carry("seed", "seed", int) is None:
@@ -54,7 +54,7 @@ def translate_device(top: Section) -> None:
     top.ignore("log_level", "progress and warnings are always shown", unless=["INFO", "info"])
 
 
-def translate_quantizer(quantizer: Section) -> None:
+def translate_quantizer(quantizer: TorchtuneSection) -> None:
     name = quantizer.component(_QUANTIZERS, "It has 4-bit weights, with or without 8-bit activations.")
     quantizer.give(COMPONENT, "qat.int8_activations", _QUANTIZERS[name])
     quantizer.carry("groupsize", "qat.group_size", int, 128 if name == "Int4WeightOnlyQuantizer" else 256)
@@ -63,7 +63,7 @@ def translate_quantizer(quantizer: Section) -> None:
     quantizer.rest()
 
 
-def _optimizer(optimizer: Section) -> None:
+def _optimizer(optimizer: TorchtuneSection) -> None:
     name = optimizer.required(COMPONENT).replace("torchao.prototype.low_bit_optim.", "torchao.optim.")
     last = name.rpartition(".")[2]
     if last == "CPUOffloadOptimizer":
@@ -98,7 +98,7 @@ def _optimizer(optimizer: Section) -> None:
     optimizer.pass_on("optimizer", optimizer.left)  # the optimizer itself judges its arguments
 
 
-def _schedule(top: Section) -> None:
+def _schedule(top: TorchtuneSection) -> None:
     schedule = top.section("lr_scheduler")
     if schedule is None:
         top.give("", "lr_scheduler.name", "constant")
@@ -115,7 +115,7 @@ def _schedule(top: Section) -> None:
     schedule.pass_on("lr_scheduler", keys_of(ScheduleConfig))
 
 
-def _losses(top: Section) -> None:
+def _losses(top: TorchtuneSection) -> None:
     otherwise = "It has cross-entropy, DPO and the forward KL. Another loss is a few lines in a copy of a recipe."
     if loss := top.section("loss"):
         if getattr(loss.left.get(COMPONENT), "value", None) == "torch.nn.CrossEntropyLoss":
@@ -130,14 +130,14 @@ def _losses(top: Section) -> None:
         _chunking(loss)
 
 
-def _chunking(loss: Section) -> None:
+def _chunking(loss: TorchtuneSection) -> None:
     loss.ignore("num_output_chunks", "logits are always computed in chunks, whose size follows the device")
     loss.ignore("ignore_index", "untrained tokens are never scored", unless=[-100])
     loss.ignore("mask_ignored_tokens", "untrained tokens are never scored", unless=[True])
     loss.rest()
 
 
-def translate_plan(top: Section) -> None:
+def translate_plan(top: TorchtuneSection) -> None:
     for key in ("parallelize_plan", "tensor_parallel_plan"):
         node = top.left.get(key)
         named = node.plain().get(COMPONENT) if node and isinstance(node.value, dict) else None
@@ -156,7 +156,7 @@ def translate_plan(top: Section) -> None:
             top.out.put("tensor_parallel_plan", plan.node)
 
 
-def _layout(top: Section) -> None:
+def _layout(top: TorchtuneSection) -> None:
     translate_plan(top)
     top.ignore(_SHARDING_HINTS, "the layout alone decides how the model and the loss are split", unless=[False])
     top.ignore("fsdp", "no recipe of torchtune's reads it either; the key is fsdp_cpu_offload")

@@ -14,7 +14,7 @@ from tuner.compat import (
     training_keys,
 )
 from tuner.compat.recipe_names import check_method, refuse_missing_kinds
-from tuner.compat.sections import COMPONENT, Section, Translation
+from tuner.compat.sections import COMPONENT, TorchtuneSection, Translation
 from tuner.config.builder import OTHER_NAMES
 from tuner.config.interpolation import escape, interpolate
 from tuner.config.keys import all_keys, keys_of
@@ -38,7 +38,7 @@ def translate(tree: Node, recipe: str | None = None, *, needs_model: bool = Fals
     refuse_missing_kinds(tree)
     interpolate(tree)
     out = Translation(recipe, needs_model, Node({}, tree.origin))
-    top = Section("", tree, out)
+    top = TorchtuneSection("", tree, out)
 
     kind = inference_keys.recipe_of(tree)
     folder = model_builders.translate_model(top, writes=kind in (None, "quantize"))
@@ -60,7 +60,7 @@ def translate(tree: Node, recipe: str | None = None, *, needs_model: bool = Fals
     return out.tree
 
 
-def _pass_on_native_keys(top: Section, variables: set[str]) -> None:
+def _pass_on_native_keys(top: TorchtuneSection, variables: set[str]) -> None:
     """Ours work beside theirs. A key that neither reads is harmless there, but is most often a slip."""
     for key, node in list(top.left.items()):
         if key in keys_of(Config):

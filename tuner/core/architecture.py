@@ -11,10 +11,10 @@ class Architecture:
 
     vocab_size: int
     hidden_size: int
-    mlp_width: int
+    intermediate_size: int
     layers: int
     heads: int
-    kv_heads: int
+    num_kv_heads: int
     head_dim: int
     max_positions: int
     tied_embeddings: bool
@@ -60,7 +60,7 @@ class Architecture:
     @property
     def parameter_count(self) -> int:
         """The parameters of the matrices, which is close enough to size memory and disk."""
-        attention = 2 * (self.heads + self.kv_heads) * self.head_dim
+        attention = 2 * (self.heads + self.num_kv_heads) * self.head_dim
         embeddings = self.vocab_size * (1 if self.tied_embeddings else 2)
-        estimate = self.hidden_size * (self.layers * (attention + 3 * self.mlp_width) + embeddings)
+        estimate = self.hidden_size * (self.layers * (attention + 3 * self.intermediate_size) + embeddings)
         return self.counted_parameters or estimate

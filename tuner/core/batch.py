@@ -17,13 +17,13 @@ class TokenSequence(NamedTuple):
 
     id: int
     tokens: np.ndarray
-    trained: np.ndarray  # true where the model learns to produce that token
+    loss_mask: np.ndarray  # true where the model learns to produce that token
 
     @property
     def inputs(self) -> np.ndarray:
         """The tokens before the last trained one. What follows them reaches no loss."""
-        trained = np.flatnonzero(self.trained)
-        return self.tokens[: trained[-1] if len(trained) else 0]
+        loss_mask = np.flatnonzero(self.loss_mask)
+        return self.tokens[: loss_mask[-1] if len(loss_mask) else 0]
 
 
 class Row(NamedTuple):
@@ -47,7 +47,7 @@ class Batch:
     """Tokens on the host, with the targets that an objective scores."""
 
     tokens: Tensor  # [tokens]
-    positions: Tensor  # [tokens], from 0 in each sequence
+    position_ids: Tensor  # [tokens], from 0 in each sequence
     segments: tuple[Segment, ...]
     target_positions: Tensor  # [targets], index of the token whose output predicts the target
     target_tokens: Tensor  # [targets]
@@ -69,11 +69,11 @@ class Batch:
         paths = (sharing and sharing.paths(inputs)) or apart(inputs)
         segments, slots = _laid_out(paths, [int(sequence.id) for sequence in sequences])
         own = [path[-1] for path in paths.values()]
-        predictors = [np.flatnonzero(sequence.trained[1:]) for sequence in sequences]
+        predictors = [np.flatnonzero(sequence.loss_mask[1:]) for sequence in sequences]
         row_of = [index for index, row in enumerate(rows) for _ in row.sequences]
         return Batch(
             tokens=_joined([inputs[owner][start:] for owner, start, _ in own]),
-            positions=_joined([np.arange(start, stop) for _, start, stop in own]),
+            position_ids=_joined([np.arange(start, stop) for _, start, stop in own]),
             segments=segments,
             target_positions=_joined([slots[number][each] for number, each in enumerate(predictors)]),
             target_tokens=_joined([s.tokens[each + 1] for s, each in zip(sequences, predictors, strict=True)]),

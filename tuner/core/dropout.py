@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from tuner.core.model_inputs import Feed
+from tuner.core.model_inputs import ModelInputs
 from tuner.core.ops.collectives import own_rows
 from tuner.core.ops.kernels import Kernel
 from tuner.core.randomness import keep_mask, mix
@@ -23,13 +23,13 @@ class Dropout(nn.Module):
         self.drop = Kernel(_dropped, varying=2)  # uncompiled, the mask takes some twenty passes in int64
         self._name = ""  # its place in the whole model, set when the model is split into stages
 
-    def forward(self, x: Tensor, feed: Feed, first_feature: int = 0) -> Tensor:
+    def forward(self, x: Tensor, inputs: ModelInputs, first_feature: int = 0) -> Tensor:
         """`x` is [tokens, features]. Where it is a rank's share of the features, give the index of the first."""
         if not self.training or not self.p:
             return x
-        keys = feed.token_keys(self._name)
+        keys = inputs.token_keys(self._name)
         if len(x) != len(keys):
-            keys = own_rows(keys, feed.sequence_parallel)
+            keys = own_rows(keys, inputs.sequence_parallel)
         return self.drop(x, keys, first_feature, self.p)
 
     def attention_mask(self, query_keys: Tensor, heads: Tensor, key_count: int) -> Tensor:

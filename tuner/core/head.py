@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from tuner.core.model_inputs import Feed
-from tuner.core.ops.collectives import summed
+from tuner.core.model_inputs import ModelInputs
+from tuner.core.ops.collectives import reduce_from_group
 from tuner.core.ops.output_layer import OutputLayer
 from tuner.core.ops.row_gather import picked
 
@@ -20,27 +20,27 @@ class Head:
     context stay in here.
     """
 
-    def __init__(self, layer: OutputLayer, hidden: Tensor, feed: Feed) -> None:
+    def __init__(self, layer: OutputLayer, hidden: Tensor, inputs: ModelInputs) -> None:
         self._layer = layer
-        self._feed = feed
-        hidden, index = layer.enter(hidden), feed.target_positions
-        repeats = hidden.is_cuda and len(feed.batch.target_positions.unique()) < feed.batch.target_count
+        self._inputs = inputs
+        hidden, index = layer.enter(hidden), inputs.target_positions
+        repeats = hidden.is_cuda and len(inputs.batch.target_positions.unique()) < inputs.batch.target_count
         self._hidden = picked(hidden, index) if repeats else hidden.index_select(0, index)
 
     @cached_property
     def tokens(self) -> Tensor:
         """The token to predict, [targets]."""
-        return self._on_device(self._feed.batch.target_tokens)
+        return self._on_device(self._inputs.batch.target_tokens)
 
     @cached_property
     def row_ids(self) -> Tensor:
         """Each target's row, as its index in the data set, [targets]."""
-        batch = self._feed.batch
+        batch = self._inputs.batch
         return self._on_device(torch.tensor(batch.row_ids, dtype=torch.int64)[batch.target_rows])
 
     def column(self, name: str) -> Tensor:
         """One of the batch's extra columns, [targets, ...] or [sequences, ...]."""
-        return self._on_device(self._feed.batch.columns[name])
+        return self._on_device(self._inputs.batch.columns[name])
 
     def log_probs(self) -> Tensor:
         """The log-probability of each target, [targets]."""
@@ -56,11 +56,11 @@ class Head:
         if weights is None:
             weights = torch.ones_like(self.tokens, dtype=torch.float32)
         # The short cut holds a gradient as large as the head until the backward pass.
-        if self._feed.holds_graph or not torch.is_grad_enabled() or weights.requires_grad or "_scores" in vars(self):
+        if self._inputs.holds_graph or not torch.is_grad_enabled() or weights.requires_grad or "_scores" in vars(self):
             return -(weights * self.log_probs()).sum()
-        own = self._feed.own_targets
-        total = self._layer.nll_sum(self._hidden, self.tokens[own], weights[own].float(), self._feed.loss_scale)
-        return summed(total, self._feed.cp)
+        own = self._inputs.own_targets
+        total = self._layer.nll_sum(self._hidden, self.tokens[own], weights[own].float(), self._inputs.loss_scale)
+        return reduce_from_group(total, self._inputs.cp)
 
     def map_logits(self, function: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
         """Any function of a target's logits, [targets, ...].
@@ -74,30 +74,32 @@ class Head:
             return function(self._layer.whole_logits(hidden, weight), index)
 
         chunks = list(self._layer.chunks(self._hidden, whole_vocabulary=True)) or [slice(0)]
-        parts = [checkpoint(values, self._hidden[c], self._feed.own_targets[c], use_reentrant=False) for c in chunks]
+        parts = [checkpoint(values, self._hidden[c], self._inputs.own_targets[c], use_reentrant=False) for c in chunks]
         return self._for_all_targets(torch.cat(parts))
 
     def sequence_sums(self, values: Tensor) -> Tensor:
         """A value for each target, summed over each sequence of the batch, [sequences]."""
-        batch = self._feed.batch
+        batch = self._inputs.batch
         return values.new_zeros(batch.sequence_count).index_add(0, self._on_device(batch.target_sequences), values)
 
     @torch.no_grad()
     def _frozen_logits(self, index: Tensor) -> Tensor:
         """A teacher's logits for the targets that the student's `map_logits` names, which are this rank's in both."""
-        hidden = self._hidden[torch.searchsorted(self._feed.own_targets, index)]
+        hidden = self._hidden[torch.searchsorted(self._inputs.own_targets, index)]
         return self._layer.whole_logits(hidden, self._layer.weight)
 
     @cached_property
     def _scores(self) -> tuple[Tensor, ...]:
-        scores = self._layer.scores(self._hidden, self.tokens[self._feed.own_targets])
+        scores = self._layer.scores(self._hidden, self.tokens[self._inputs.own_targets])
         return self._for_all_targets(torch.stack(scores, dim=1)).unbind(1)
 
     def _for_all_targets(self, own: Tensor) -> Tensor:
-        if self._feed.cp.size == 1:
+        if self._inputs.cp.size == 1:
             return own
-        spread = own.new_zeros(self._feed.batch.target_count, *own.shape[1:]).index_copy(0, self._feed.own_targets, own)
-        return summed(spread, self._feed.cp)
+        spread = own.new_zeros(self._inputs.batch.target_count, *own.shape[1:]).index_copy(
+            0, self._inputs.own_targets, own
+        )
+        return reduce_from_group(spread, self._inputs.cp)
 
     def _on_device(self, tensor: Tensor) -> Tensor:
         return tensor.to(self._hidden.device, non_blocking=True)

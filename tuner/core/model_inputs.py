@@ -18,33 +18,33 @@ class Spans(NamedTuple):
 
     query_lengths: list[int]
     key_lengths: list[int]
-    query_bounds: Tensor  # cumulative lengths from 0, int32
-    key_bounds: Tensor
+    cu_seqlens_q: Tensor  # cumulative lengths from 0, int32
+    cu_seqlens_k: Tensor
     key_index: Tensor | None  # picks the runs of keys out of all context-parallel ranks' tokens; None: the queries'
 
 
-class KeyCache(Protocol):
+class KVCache(Protocol):
     """The keys and values of tokens that earlier passes computed, for generating."""
 
     def attend(self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         """Keep this pass's keys and values, and mix all that the layer has seen. Each is [tokens, heads, head_dim]."""
 
 
-class Feed:
+class ModelInputs:
     """Not a dataclass, because FSDP would walk through one and copy it at every block."""
 
     score: Callable[["Head"], Tensor]  # the last stage returns what this makes of its Head
     step_key: int = 0  # from the seed and the step
     loss_scale: float = 1.0  # what the engine will multiply the objective's sum by
     holds_graph: bool = False  # other forward passes come before this one's backward pass
-    cache: KeyCache | None = None
+    cache: KVCache | None = None
 
     def __init__(
         self,
         *,
         batch: Batch,
         tokens: Tensor,
-        positions: Tensor,
+        position_ids: Tensor,
         sequence_ids: Tensor,
         spans: Spans,
         target_positions: Tensor,
@@ -54,7 +54,7 @@ class Feed:
     ) -> None:
         self.batch = batch
         self.tokens = tokens
-        self.positions = positions
+        self.position_ids = position_ids
         self.sequence_ids = sequence_ids
         self.spans = spans
         self.target_positions = target_positions  # of this rank's targets, in `tokens`
@@ -65,4 +65,4 @@ class Feed:
 
     def token_keys(self, name: str) -> Tensor:
         """A random key for each token, the same wherever and with whichever others the token is computed."""
-        return mix(mix(key_of(self.step_key, name), self.sequence_ids), self.positions)
+        return mix(mix(key_of(self.step_key, name), self.sequence_ids), self.position_ids)

@@ -56,16 +56,16 @@ class Shard:
 
 
 @dataclass(frozen=True)
-class Coarse:
+class BlockState:
     """Optimizer state of a matrix with one value for each `per` columns: block scales, or packed codes."""
 
     values: Tensor  # for a shard's box, without padding
     per: int
 
     @staticmethod
-    def zeros(shard: Shard, per: int, dtype: torch.dtype) -> "Coarse":
+    def zeros(shard: Shard, per: int, dtype: torch.dtype) -> "BlockState":
         rows, columns = shard.sizes
-        return Coarse(torch.zeros(rows, columns // per, dtype=dtype, device=local(shard.parameter).device), per)
+        return BlockState(torch.zeros(rows, columns // per, dtype=dtype, device=local(shard.parameter).device), per)
 
 
 def local(tensor: Tensor) -> Tensor:

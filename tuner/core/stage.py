@@ -10,10 +10,10 @@ from torch import Tensor, nn
 from tuner.core.adaptation import Adaptation
 from tuner.core.batch import Batch
 from tuner.core.mesh import Mesh
-from tuner.core.model_inputs import Feed
+from tuner.core.model_inputs import ModelInputs
 from tuner.core.model_source import ModelSource
 from tuner.core.params import Derived, Fold, Initializer, ParamSpec, Shard
-from tuner.core.state_dict_adapter import StoredForm
+from tuner.core.state_dict_adapter import StateDictAdapter
 from tuner.errors import UserError
 
 
@@ -31,15 +31,15 @@ class Provenance:
 
 
 @dataclass(frozen=True)
-class Work:
-    """The FLOPs of training a model, without recomputation, filler and the gradients of frozen weights."""
+class FlopCount:
+    """The FLOPs of training a model, without recomputation, padding and the gradients of frozen weights."""
 
     per_token: int = 0
     per_target: int = 0
     per_pair: Mapping[int | None, int] = field(default_factory=dict)  # of a query and a key, by attention window
 
     def of(self, batch: Batch) -> int:
-        seen = batch.positions.numpy() + 1
+        seen = batch.position_ids.numpy() + 1
         attention = sum(flops * int(seen.clip(0, window).sum()) for window, flops in self.per_pair.items())
         return self.per_token * len(seen) + self.per_target * batch.target_count + attention
 
@@ -67,8 +67,8 @@ class Stage(nn.Module):
     def is_last(self) -> bool:
         return self._index == self._count - 1
 
-    def forward(self, hidden: Tensor | None, feed: Feed) -> Tensor:
-        """Hidden states, [tokens, hidden size]; from the last stage, `feed.score` of its Head."""
+    def forward(self, hidden: Tensor | None, inputs: ModelInputs) -> Tensor:
+        """Hidden states, [tokens, hidden size]; from the last stage, `inputs.score` of its Head."""
         raise NotImplementedError
 
     def blocks(self) -> Sequence[nn.Module]:
@@ -98,9 +98,9 @@ class Stages(list[Stage]):
         self.offloaded = False  # parameters live in host memory
         self.compiled = False
         self.has_dropout = False  # anywhere in the whole model
-        self.work = Work()  # of the whole model
+        self.work = FlopCount()  # of the whole model
         self.shards: list[Shard] = []  # filled when weights load
-        self.stored_form = StoredForm()  # of the source's files, found when weights load
+        self.state_dict_adapter = StateDictAdapter()  # of the source's files, found when weights load
         self.tp_axes: dict[str, int] = {}  # the dimension that TP splits, by the name of a parameter held here
         self.tp_partial: set[str] = set()  # replicated parameters of which each TP rank has one term of the gradient
         self._spec_names = {alias: name for name, spec in specs.items() for alias in (name, *spec.tied_names)}

@@ -36,7 +36,7 @@ class Group(NamedTuple):
 
 
 @dataclass(frozen=True)
-class StoredForm:
+class StateDictAdapter:
     """An export takes the form of its source, so that whatever read the one reads the other."""
 
     groups: Sequence[Group] = field(default_factory=list)  # a parameter in none is stored under its own name
@@ -60,5 +60,5 @@ class StoredForm:
         return {"groups": [list(group) for group in self.groups], "kept": list(self.kept)}
 
     @staticmethod
-    def from_json(saved: Mapping[str, list]) -> "StoredForm":
-        return StoredForm([Group(*group) for group in saved["groups"]], saved["kept"])
+    def from_json(saved: Mapping[str, list]) -> "StateDictAdapter":
+        return StateDictAdapter([Group(*group) for group in saved["groups"]], saved["kept"])

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from tuner.config.schema.data import COLUMN_ALIASES
-from tuner.data.format_tokenization import FormatPairTokenizing, FormatTokenizing
+from tuner.data.format_tokenization import FormatPairTokenizer, FormatRowTokenizer
 from tuner.data.notes import (
     CUT_AWAY,
     EMPTY,
@@ -21,10 +21,10 @@ from tuner.data.notes import (
     counted,
     in_section,
 )
-from tuner.data.pair_tokenization import PairTokenizing
+from tuner.data.pair_tokenization import PairTokenizer
 from tuner.data.readers.sources import Section, open_rows
 from tuner.data.token_cache import Entry, code_version, digest_of
-from tuner.data.tokenization import ROW, SEQUENCE, TOKEN, Tokenizing
+from tuner.data.tokenization import ROW, SEQUENCE, TOKEN, RowTokenizer
 from tuner.data.tokenizer import Tokenizer
 from tuner.errors import UserError
 
@@ -104,10 +104,10 @@ def load_corpus(section: Section, tokenizer: Tokenizer, max_length: int, group_b
     source = open_rows(section)
     settings = [getattr(section.keys, name) for name in _KEYED]
     inputs_digest = digest_of(source.content, tokenizer.digest, settings, max_length, group_by)
-    tokenizing: type[Tokenizing] = PairTokenizing if section.cfg.dpo else Tokenizing
+    tokenizing: type[RowTokenizer] = PairTokenizer if section.cfg.dpo else RowTokenizer
     if section.cfg.tokenizer.format:
         inputs_digest = digest_of(inputs_digest, section.cfg.tokenizer.format, section.cfg.tokenizer.role_tags)
-        tokenizing = FormatPairTokenizing if section.cfg.dpo else FormatTokenizing
+        tokenizing = FormatPairTokenizer if section.cfg.dpo else FormatRowTokenizer
     entry = Entry(digest_of(inputs_digest, tokenizing.__name__, code_version()))
     entry.ensure(lambda folder: tokenizing(section, source, tokenizer, max_length, group_by).write(folder))
     record = entry.record()

@@ -11,9 +11,9 @@ import tokenizers
 from tuner.data.chat.fixed_formats import BOS, EOS, FORMATS, Format, Part, Turn, with_tags
 from tuner.data.encoder import TOKEN
 from tuner.data.notes import EMPTY, TRUNCATED, Place, RowError
-from tuner.data.pair_tokenization import PairTokenizing
+from tuner.data.pair_tokenization import PairTokenizer
 from tuner.data.readers.examples import Example, is_trained
-from tuner.data.tokenization import Rendered, Tokenizing, check_characters
+from tuner.data.tokenization import Rendered, RowTokenizer, check_characters
 
 _ROLES = ("system", "user", "assistant")
 _NEVER_SPELT = (BOS, EOS, "unk_token")
@@ -25,7 +25,7 @@ class Parts(NamedTuple):
     parts: list[Part]
 
 
-class FormatTokenizing(Tokenizing):
+class FormatRowTokenizer(RowTokenizer):
     @cached_property
     def _format(self) -> Format:
         return FORMATS[self._section.cfg.tokenizer.format or ""]
@@ -126,5 +126,5 @@ class FormatTokenizing(Tokenizing):
             self._notes.add(TRUNCATED, row.place)
 
 
-class FormatPairTokenizing(PairTokenizing, FormatTokenizing):  # type: ignore[misc]
+class FormatPairTokenizer(PairTokenizer, FormatRowTokenizer):  # type: ignore[misc]
     pass

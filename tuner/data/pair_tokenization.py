@@ -9,10 +9,10 @@ from tuner.data.chat.loss_mask import Marked
 from tuner.data.encoder import Encoded
 from tuner.data.notes import CUT_AWAY, EMPTY, SAME_SIDES, SAME_WHEN_CUT, TRUNCATED, Notes, Place, RowError
 from tuner.data.readers.pairs import Pair, PairReader
-from tuner.data.tokenization import Rendered, Tokenizing
+from tuner.data.tokenization import Rendered, RowTokenizer
 
 
-class PairTokenizing(Tokenizing):
+class PairTokenizer(RowTokenizer):
     reader = PairReader
 
     def _render(self, example: Pair, place: Place) -> list[Marked]:  # type: ignore[override]

@@ -48,7 +48,7 @@ class Rendered(NamedTuple):
     is_text: bool
 
 
-class Tokenizing:
+class RowTokenizer:
     reader: Any = ExampleReader
 
     def __init__(

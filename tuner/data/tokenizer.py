@@ -16,7 +16,7 @@ from tuner.data.chat.bundled_templates import BUNDLED, bundled_source
 from tuner.data.chat.fixed_formats import FORMATS
 from tuner.data.chat.loss_mask import Chat
 from tuner.data.chat.renderer import Renderer
-from tuner.data.chat.template_capabilities import learn_habits, marker_pattern
+from tuner.data.chat.template_capabilities import marker_pattern, probe_template
 from tuner.data.notes import RowError, printable
 from tuner.errors import UserError, did_you_mean
 
@@ -177,7 +177,7 @@ class Tokenizer:
             markers = FORMATS[self._cfg.tokenizer.format].markers
         added = self._add([*markers, *self._cfg.tokenizer.add_tokens])
         if chosen is not None:
-            added += self._add([self.chat().habits.terminator])
+            added += self._add([self.chat().capabilities.terminator])
         if added:
             named = ", ".join(f"{token} (id {self.backend.token_to_id(token)})" for token in added)
             log.info("%s", printable(f"Special tokens added to the tokenizer: {named}."))
@@ -205,7 +205,7 @@ class Tokenizer:
         try:
             render = Renderer(source, self.special_tokens)
             markers = marker_pattern(token.content for token in self.backend.get_added_tokens_decoder().values())
-            return Chat(render, learn_habits(render, markers, self.special_tokens.get("eos_token"), source))
+            return Chat(render, probe_template(render, markers, self.special_tokens.get("eos_token"), source))
         except jinja2.TemplateSyntaxError as error:
             raise UserError(printable(f"{opening} is not valid Jinja: line {error.lineno}: {error.message}")) from None
         except RowError as error:

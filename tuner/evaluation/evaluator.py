@@ -77,7 +77,7 @@ def check_threshold(evaluation: dict[str, Any], least: float) -> None:
 
 
 def _answers(cfg: Config, model: GeneratorSource, posed: Sequence[_Posed]) -> list[Answer]:
-    longest = max(len(model.wording.encode(each.expected)) for each in posed)
+    longest = max(len(model.encoder.encode(each.expected)) for each in posed)
     with open_generator(model) as generator:
         return generator.answer(
             [each.prompt for each in posed], cfg.max_new_tokens or max(_FEWEST_NEW_TOKENS, 2 * longest)
@@ -161,10 +161,10 @@ def _pose(cfg: Config, question: Question, model: GeneratorSource, system: str |
     prompt = as_asked(model, question.prompt._replace(messages=with_system(question.prompt.messages, system)))
     expected = question.expected["content"].strip()
     try:
-        length = len(model.wording.encode(model.wording.text_of(prompt)))
-        model.wording.encode(expected)
+        length = len(model.encoder.encode(model.encoder.text_of(prompt)))
+        model.encoder.encode(expected)
         if question.expected.keys() & {"tool_calls", "reasoning_content"}:
-            expected = model.wording.answer_text(prompt, question.expected)
+            expected = model.encoder.answer_text(prompt, question.expected)
     except RowError as error:
         if question.may_skip:
             raise

@@ -16,7 +16,7 @@ from tuner.errors import UserError
 from tuner.generation.request import Request
 from tuner.generation.sampling import Sampling
 from tuner.inference.generator import Generator
-from tuner.parallel.context_parallel import make_feed
+from tuner.parallel.context_parallel import make_inputs
 
 _Pair = tuple[list[int], list[int]]  # a context and its continuation
 _NEW_TOKENS = 256  # lm-eval's default
@@ -25,30 +25,30 @@ _NEW_TOKENS = 256  # lm-eval's default
 class HarnessModel(TemplateLM):
     def __init__(self, generator: Generator) -> None:
         super().__init__()
-        self._generator, self._wording, self._cfg = generator, generator._wording, generator._found.cfg
+        self._generator, self._encoder, self._cfg = generator, generator._encoder, generator._found.cfg
         self.max_length = min(generator._max_length, self._cfg.tokenizer.max_seq_len or generator._max_length)
 
     @property
     def eot_token_id(self) -> int:
-        return self._wording.tokenizer.end_of_text()
+        return self._encoder.tokenizer.end_of_text()
 
     @property
     def prefix_token_id(self) -> int:
-        tokenizer = self._wording.tokenizer
+        tokenizer = self._encoder.tokenizer
         opening = tokenizer.backend.token_to_id(tokenizer.special_tokens.get("bos_token", ""))
         return self.eot_token_id if opening is None else opening
 
     @property
     def tokenizer_name(self) -> str:
-        return self._wording.tokenizer.digest
+        return self._encoder.tokenizer.digest
 
     def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> list[int]:
-        tokens, opening = self._wording.encode(string), self._wording.tokenizer.opening
+        tokens, opening = self._encoder.encode(string), self._encoder.tokenizer.opening
         return tokens if add_special_tokens is False or tokens[: len(opening)] == opening else opening + tokens
 
     def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
-        chat = self._wording.tokenizer.chat()
-        text = chat.render(chat.habits.spelling(chat_history), None, prompt=add_generation_prompt)
+        chat = self._encoder.tokenizer.chat()
+        text = chat.render(chat.capabilities.spelling(chat_history), None, prompt=add_generation_prompt)
         if add_generation_prompt:
             return text
         begun = chat_history[-1]["content"].strip()  # the answer that the model is to go on with
@@ -74,25 +74,27 @@ class HarnessModel(TemplateLM):
         for index, (context, options) in enumerate(request.args for request in requests):
             until = options.get("until") or []
             stops.append([stop for stop in ([until] if isinstance(until, str) else until) if stop])
-            most = self._cfg.max_new_tokens or options.get("max_gen_toks", options.get("max_new_tokens", _NEW_TOKENS))
-            if most >= self.max_length:
+            max_new_tokens = self._cfg.max_new_tokens or options.get(
+                "max_gen_toks", options.get("max_new_tokens", _NEW_TOKENS)
+            )
+            if max_new_tokens >= self.max_length:
                 raise UserError(
-                    f"The task asks for {most:,} new tokens, but a sequence has {self.max_length:,} at most.\n"
+                    f"The task asks for {max_new_tokens:,} new tokens, but only {self.max_length:,} tokens fit.\n"
                     "Lower max_new_tokens."
                 )
-            prompt = self.tok_encode(context)[most - self.max_length :] or [self.prefix_token_id]
-            request = Request(index, prompt, most, self._wording.ends, self._watch_for(stops[-1]))
+            prompt = self.tok_encode(context)[max_new_tokens - self.max_length :] or [self.prefix_token_id]
+            request = Request(index, prompt, max_new_tokens, self._encoder.eos_token_ids, self._watch_for(stops[-1]))
             groups[self._sampling_of(options)].append(request)
         texts = [""] * len(requests)
         for sampling, group in groups.items():
             for request, answer in zip(group, self._generator._answers(group, sampling), strict=True):
-                text = self._wording.tokenizer.backend.decode(answer.tokens)
+                text = self._encoder.tokenizer.backend.decode(answer.tokens)
                 texts[request.id] = text[: min((text.find(s) for s in stops[request.id] if s in text), default=None)]
         return texts
 
     def _watch_for(self, stops: list[str]) -> Any:
         recent = max((len(stop.encode()) for stop in stops), default=0) + 2  # a token has a byte or more
-        return lambda tokens: any(stop in self._wording.decode(tokens[-recent:]) for stop in stops)
+        return lambda tokens: any(stop in self._encoder.decode(tokens[-recent:]) for stop in stops)
 
     def _sampling_of(self, options: dict[str, Any]) -> Sampling:
         """The config's, or else the task's."""
@@ -105,9 +107,9 @@ class HarnessModel(TemplateLM):
         stages, scores = self._generator._stages, []
         with self._generator._progress("Scoring", len(pairs)) as bar:
             for rows in self._micro_batches(pairs):
-                feed = make_feed(Batch.from_rows(rows), stages.mesh)
-                feed.score = _sums
-                scores += [(value, not misses) for value, misses in stages[0](None, feed).tolist()]
+                inputs = make_inputs(Batch.from_rows(rows), stages.mesh)
+                inputs.score = _sums
+                scores += [(value, not misses) for value, misses in stages[0](None, inputs).tolist()]
                 bar.update(len(rows))
         return scores
 

@@ -28,7 +28,7 @@ def load_tasks(cfg: Config, source: GeneratorSource) -> list[Any]:
     if importlib.util.find_spec("lm_eval") is None:
         raise UserError("eleuther_eval needs lm-eval.\nInstall that with `pip install 'tune-finetuning[lm-eval]'`.")
     if cfg.apply_chat_template:
-        source.wording.tokenizer.chat()  # refuses a model that has none
+        source.encoder.tokenizer.chat()  # refuses a model that has none
     if cfg.output_dir != NO_OUTPUT:
         ranks.on_rank_zero(lambda: check_place(cfg, RunFolder(Path(cfg.output_dir)), [source.source.folder]))
     return ranks.on_every_rank(lambda: _load(cfg))

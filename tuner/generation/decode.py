@@ -10,10 +10,10 @@ import torch
 
 from tuner.core.batch import Batch, Segment
 from tuner.core.stage import Stages
-from tuner.generation.kv_cache import Run, SlotCache
+from tuner.generation.kv_cache import SlotKVCache, TokenRange
 from tuner.generation.request import Request
 from tuner.generation.sampling import Sampling
-from tuner.parallel.context_parallel import make_feed
+from tuner.parallel.context_parallel import make_inputs
 
 
 @dataclass
@@ -22,7 +22,7 @@ class _Slot:
     cached: int  # of its tokens
 
 
-class Decoding:
+class DecodeLoop:
     """The ranks of a TP group see the same logits, so each takes the same decisions by itself."""
 
     def __init__(self, stages: Stages, sampling: Sampling, slots: int, tokens_a_pass: int) -> None:
@@ -34,9 +34,9 @@ class Decoding:
             self._short_limit = architecture.rope.get("original_max_position_embeddings", architecture.max_positions)
 
     def run(self, requests: Sequence[Request], finished: Callable[[], object]) -> None:
-        longest = max(len(request.prompt) + request.most for request in requests)
+        longest = max(len(request.prompt) + request.max_new_tokens for request in requests)
         count = min(self._slot_count, len(requests))
-        self._cache = SlotCache(count, longest, self._stages.mesh.device)
+        self._cache = SlotKVCache(count, longest, self._stages.mesh.device)
         shared = self._share_prefix(requests) if len(requests) > 1 and longest <= self._short_limit else 0
         # Rows of like length come together, so that few keys are masked.
         waiting = deque(sorted(requests, key=lambda request: -len(request.prompt)))
@@ -59,7 +59,7 @@ class Decoding:
         """Compute once the tokens that open every prompt. They stay in each slot, for all who come to it."""
         shared = len(commonprefix([request.prompt[:-1] for request in requests]))  # noqa: RUF071
         for start in range(0, shared, self._tokens_a_pass):
-            self._forward([(requests[0], Run(0, start, min(shared, start + self._tokens_a_pass)))])
+            self._forward([(requests[0], TokenRange(0, start, min(shared, start + self._tokens_a_pass)))])
         self._cache.copy(0, slice(1, None), shared)
         return shared
 
@@ -69,26 +69,28 @@ class Decoding:
         for index, slot in enumerate(slots):
             if room and slot.request.length - slot.cached > 1:
                 # Its last token is left for the pass that all make together.
-                runs.append(Run(index, slot.cached, min(slot.request.length - 1, slot.cached + room)))
+                runs.append(TokenRange(index, slot.cached, min(slot.request.length - 1, slot.cached + room)))
                 room -= runs[-1].stop - runs[-1].start
         for run in runs:
             slots[run.slot].cached = run.stop
         together = all(slot.request.length - slot.cached == 1 for slot in slots)
-        singles = [Run(index, slot.cached, slot.cached + 1) for index, slot in enumerate(slots)] if together else []
+        singles = (
+            [TokenRange(index, slot.cached, slot.cached + 1) for index, slot in enumerate(slots)] if together else []
+        )
         # In one pass a layer stores all keys before any query reads, so a last token may come before its prompt.
         tokens = self._forward([(slots[run.slot].request, run) for run in singles + runs], len(singles))
         for slot, token in zip(slots, tokens, strict=False):
             slot.cached = 0 if slot.request.length == self._short_limit else slot.request.length
             slot.request.add(token)
 
-    def _forward(self, runs: Sequence[tuple[Request, Run]], choices: int = 0) -> list[int]:
+    def _forward(self, runs: Sequence[tuple[Request, TokenRange]], choices: int = 0) -> list[int]:
         """The tokens that follow the first `choices` runs."""
         lengths = [run.stop - run.start for _, run in runs]
         starts = accumulate([0, *lengths])
         targets = torch.arange(choices)
         batch = Batch(
             tokens=torch.tensor([token for request, run in runs for token in _tokens_of(request, run)]),
-            positions=torch.tensor([position for _, run in runs for position in range(run.start, run.stop)]),
+            position_ids=torch.tensor([position for _, run in runs for position in range(run.start, run.stop)]),
             segments=tuple(Segment(next(starts), length, -1, index) for index, length in enumerate(lengths)),
             target_positions=targets,
             target_tokens=targets,
@@ -97,21 +99,21 @@ class Decoding:
             row_ids=tuple(range(len(runs))),
             sequence_count=len(runs),
         )
-        feed = make_feed(batch, self._stages.mesh)
+        inputs = make_inputs(batch, self._stages.mesh)
         if self._short_limit < float("inf"):
             # LongRoPE takes a sequence's length from the batch's positions, plus a last token that is only a target.
             whole = torch.tensor([request.length - 2 for request, _ in runs]).repeat_interleave(torch.tensor(lengths))
-            feed.batch = replace(batch, positions=whole)
+            inputs.batch = replace(batch, position_ids=whole)
         self._cache.begin([run for _, run in runs])
-        feed.cache = self._cache
+        inputs.cache = self._cache
 
         def choose(logits: torch.Tensor, index: torch.Tensor) -> torch.Tensor:
             return self._sampling.choose(logits, [runs[each][0].key for each in index.tolist()])
 
-        feed.score = lambda head: head.map_logits(choose) if choices else targets
-        return self._stages[0](None, feed).tolist()
+        inputs.score = lambda head: head.map_logits(choose) if choices else targets
+        return self._stages[0](None, inputs).tolist()
 
 
-def _tokens_of(request: Request, run: Run) -> list[int]:
+def _tokens_of(request: Request, run: TokenRange) -> list[int]:
     given = len(request.prompt)
     return request.prompt[run.start : run.stop] + request.tokens[max(0, run.start - given) : max(0, run.stop - given)]

@@ -11,15 +11,15 @@ from tuner.core.stage import Stages
 from tuner.generation.request import Request
 from tuner.generation.sampling import Sampling
 from tuner.models.fallback_plain import plain_model
-from tuner.parallel.context_parallel import make_feed
+from tuner.parallel.context_parallel import make_inputs
 
 
-class FallbackDecoding:
+class HFDecodeLoop:
     def __init__(self, stages: Stages, sampling: Sampling, slots: int, tokens_a_pass: int) -> None:
         self._stages, self._sampling, self._slots, self._tokens_a_pass = stages, sampling, slots, tokens_a_pass
 
     def run(self, requests: Sequence[Request], finished: Callable[[], object]) -> None:
-        with plain_model(self._stages[0], make_feed(Batch.from_rows([]), self._stages.mesh)) as model:
+        with plain_model(self._stages[0], make_inputs(Batch.from_rows([]), self._stages.mesh)) as model:
             for batch in self._batches(requests):
                 self._generate(model, batch)
                 for _ in batch:
@@ -32,7 +32,7 @@ class FallbackDecoding:
         for request in sorted(requests, key=lambda request: -len(request.prompt)):
             width = len(batch[0].prompt) if batch else 0
             full = len(batch) == self._slots or (len(batch) + 1) * width > self._tokens_a_pass
-            if batch and (full or width + request.most > limit):
+            if batch and (full or width + request.max_new_tokens > limit):
                 yield batch
                 batch = []
             batch.append(request)
@@ -56,7 +56,9 @@ class FallbackDecoding:
             return torch.tensor([request.done for request in batch], device=device)
 
         # With no end token of its own, transformers stops a row only when `done` says so.
-        model.generation_config = GenerationConfig(max_new_tokens=max(each.most for each in batch), pad_token_id=0)
+        model.generation_config = GenerationConfig(
+            max_new_tokens=max(each.max_new_tokens for each in batch), pad_token_id=0
+        )
         model.generate(
             input_ids=tokens,
             attention_mask=mask.to(device),

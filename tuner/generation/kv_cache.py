@@ -8,12 +8,12 @@ import torch
 from torch import Tensor, nn
 
 from tuner.core.model_inputs import Spans
-from tuner.models.attention_kernels import attend, attend_spelt_out
+from tuner.models.attention_kernels import attend, eager_attention
 
 _ROOM_STEP = 64  # tokens
 
 
-class Run(NamedTuple):
+class TokenRange(NamedTuple):
     """The positions of one slot's sequence that a pass computes. The cache has all before them."""
 
     slot: int
@@ -21,15 +21,15 @@ class Run(NamedTuple):
     stop: int
 
 
-class SlotCache:
-    """A `KeyCache`. A pass has one token for each of the first slots, and then runs of any length, for prompts."""
+class SlotKVCache:
+    """A `KVCache`. A pass has one token for each of the first slots, and then runs of any length, for prompts."""
 
     def __init__(self, slots: int, longest: int, device: torch.device) -> None:
         self._slots, self._longest, self._device = slots, longest, device
         self._layers: dict[nn.Module, Tensor] = {}  # [keys or values, slot, KV head, position, head_dim]
         self._room = 0
 
-    def begin(self, runs: Sequence[Run]) -> None:
+    def begin(self, runs: Sequence[TokenRange]) -> None:
         """Say what the next pass's tokens are."""
         if (needed := max(run.stop for run in runs)) > self._room:
             self._room = max(needed, min(self._longest, needed + max(_ROOM_STEP, needed // 2)))
@@ -38,7 +38,7 @@ class SlotCache:
         self._stops = [run.stop for run in runs[: self._singles]]
         self._masks: dict[int | None, Tensor] = {}
         if prompts := runs[self._singles :]:
-            self._history = self._index([Run(run.slot, 0, run.stop) for run in prompts])
+            self._history = self._index([TokenRange(run.slot, 0, run.stop) for run in prompts])
             lengths = [run.stop - run.start for run in prompts], [run.stop for run in prompts]
             bounds = [self._on_device(np.cumsum([0, *each], dtype=np.int32)) for each in lengths]
             self._spans = Spans(lengths[0], lengths[1], bounds[0], bounds[1], None)
@@ -58,7 +58,7 @@ class SlotCache:
             slots, positions = self._history
             seen = q[singles:], keys[slots, :, positions], values[slots, :, positions]
             settings = self._spans, layer.scale, layer.window
-            parts.append(attend_spelt_out(*seen, *settings, cap, None) if cap else attend(*seen, *settings))
+            parts.append(eager_attention(*seen, *settings, cap, None) if cap else attend(*seen, *settings))
         return parts[0] if len(parts) == 1 else torch.cat(parts)
 
     def _attend_singles(self, layer: Any, q: Tensor, keys: Tensor, values: Tensor) -> Tensor:
@@ -87,7 +87,7 @@ class SlotCache:
                 self._layers[layer][:, :, :, : held.shape[3]] = held
         return self._layers[layer]
 
-    def _index(self, runs: Sequence[Run]) -> tuple[Tensor, Tensor]:
+    def _index(self, runs: Sequence[TokenRange]) -> tuple[Tensor, Tensor]:
         slots = np.repeat([run.slot for run in runs], [run.stop - run.start for run in runs])
         return self._on_device(slots), self._on_device(np.concatenate([np.arange(r.start, r.stop) for r in runs]))
 

@@ -23,18 +23,20 @@ def with_system(messages: list[Message], system: str | None) -> list[Message]:
     return [{"role": "system", "content": system}, *messages[messages[0]["role"] == "system" :]]
 
 
-class Wording:
+class PromptEncoder:
     """Every rank holds one, so it pickles: without the compiled templates, which are made again on use."""
 
-    def __init__(self, tokenizer: Tokenizer, ends: Sequence[int]) -> None:
+    def __init__(self, tokenizer: Tokenizer, eos_token_ids: Sequence[int]) -> None:
         self.tokenizer = tokenizer
-        self.ends = set(ends)
+        self.eos_token_ids = set(eos_token_ids)
         if self.chats:
-            habits = tokenizer.chat().habits
-            found = map(tokenizer.backend.token_to_id, filter(None, [habits.terminator, habits.stop_after_calls]))
-            self.ends |= {token for token in found if token is not None}
-        if not self.ends and "eos_token" in tokenizer.special_tokens:
-            self.ends = {tokenizer.end_of_text()}
+            capabilities = tokenizer.chat().capabilities
+            found = map(
+                tokenizer.backend.token_to_id, filter(None, [capabilities.terminator, capabilities.stop_after_calls])
+            )
+            self.eos_token_ids |= {token for token in found if token is not None}
+        if not self.eos_token_ids and "eos_token" in tokenizer.special_tokens:
+            self.eos_token_ids = {tokenizer.end_of_text()}
 
     def __getstate__(self) -> dict[str, Any]:
         self.tokenizer._chats = {}
@@ -51,7 +53,7 @@ class Wording:
             return self.decode(self.tokenizer.opening) + messages[0]["content"]
         chat = self.tokenizer.chat(bool(prompt.tools))
         chat._check_support(messages, list(prompt.tools), lambda _: None)
-        return chat.render(chat.habits.spelling(messages), prompt.tools, prompt=True)
+        return chat.render(chat.capabilities.spelling(messages), prompt.tools, prompt=True)
 
     def answer_text(self, prompt: Prompt, answer: Message) -> str:
         """What a model is trained to generate for that answer, less the token that ends it. Raises RowError."""
@@ -59,7 +61,7 @@ class Wording:
         context = [{**turn, "weight": 0} if turn["role"] == "assistant" else turn for turn in prompt.messages]
         marked = chat.mark([*context, answer], list(prompt.tools), lambda _: None, withheld=False)[-1]
         tokens = self.encode(marked.text[slice(*marked.answers[-1])])
-        return self.decode(tokens[:-1] if tokens and tokens[-1] in self.ends else tokens).strip()
+        return self.decode(tokens[:-1] if tokens and tokens[-1] in self.eos_token_ids else tokens).strip()
 
     def encode(self, text: str) -> list[int]:
         try:

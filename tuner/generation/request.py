@@ -10,15 +10,15 @@ class Request:
 
     id: int  # keys its random draws
     prompt: list[int]
-    most: int  # new tokens
-    ends: Collection[int]
+    max_new_tokens: int  # new tokens
+    eos_token_ids: Collection[int]
     watch: Callable[[list[int]], object] | None = None  # sees the answer grow, and ends it by returning true
     tokens: list[int] = field(default_factory=list)  # without the token that ends it
-    ended: bool = False  # and was not cut off at `most`
+    ended: bool = False  # and was not cut off at `max_new_tokens`
 
     @property
     def done(self) -> bool:
-        return self.ended or len(self.tokens) >= self.most
+        return self.ended or len(self.tokens) >= self.max_new_tokens
 
     @property
     def length(self) -> int:
@@ -29,7 +29,7 @@ class Request:
         return self.id, len(self.tokens)
 
     def add(self, token: int) -> None:
-        if token in self.ends:
+        if token in self.eos_token_ids:
             self.ended = True
             return
         self.tokens.append(token)

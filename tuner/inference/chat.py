@@ -38,7 +38,7 @@ def read_prompts(cfg: Config, source: GeneratorSource) -> list[Prompt]:
     else:
         prompts = [] if keys.user is None else [Prompt([{"role": "user", "content": keys.user}])]
     if not prompts:
-        source.wording.tokenizer.chat()  # refuses a model that has no template
+        source.encoder.tokenizer.chat()  # refuses a model that has no template
     prompts = [as_asked(source, each._replace(messages=with_system(each.messages, _system(cfg)))) for each in prompts]
     for prompt in prompts:
         encode_prompt(source, prompt)

@@ -20,8 +20,8 @@ from tuner.core.out_of_memory import failed_allocation
 from tuner.core.stage import Stages
 from tuner.data.notes import RowError, counted, printable
 from tuner.errors import RunError, UserError
-from tuner.generation.decode import Decoding
-from tuner.generation.hf_decode import FallbackDecoding
+from tuner.generation.decode import DecodeLoop
+from tuner.generation.hf_decode import HFDecodeLoop
 from tuner.generation.prompt import Prompt, with_system
 from tuner.generation.request import Request
 from tuner.generation.sampling import Sampling
@@ -51,7 +51,7 @@ def open_generator(source: GeneratorSource) -> Iterator["Generator"]:
     cfg = source.cfg
     try:
         with open_mesh(source.layout, cfg) as mesh:
-            model = build_meta_model(source.source, vocab_size=source.wording.tokenizer.vocab_size)
+            model = build_meta_model(source.source, vocab_size=source.encoder.tokenizer.vocab_size)
             with _without_notices():  # they speak of training
                 apply_transforms(model, cfg)
             stages = split_pipeline(model, mesh)
@@ -73,7 +73,7 @@ class Generator:
 
     def __init__(self, stages: Stages, found: GeneratorSource) -> None:
         cfg = found.cfg
-        self._stages, self._found, self._wording = stages, found, found.wording
+        self._stages, self._found, self._encoder = stages, found, found.encoder
         self._sampling = Sampling(cfg.temperature, cfg.top_k, cfg.top_p, cfg.seed)
         self._max_length = stages.source.architecture.max_positions
         self._tokens_a_pass = cfg.micro_batch_tokens or auto_micro_batch_tokens(
@@ -90,27 +90,29 @@ class Generator:
         request, pieces = self._request(encode_prompt(self._found, prompt)), DecodeStream(skip_special_tokens=False)
 
         def watch(tokens: list[int]) -> None:
-            if piece := pieces.step(self._wording.tokenizer.backend, tokens[-1]):
+            if piece := pieces.step(self._encoder.tokenizer.backend, tokens[-1]):
                 write(piece)
 
         request.watch = watch if ranks.rank() == 0 else None
         return self._answers([request])[0]
 
-    def _request(self, prompt: list[int], most: int | None = None) -> Request:
-        most = min(most or self._found.cfg.max_new_tokens or NEW_TOKENS, self._max_length - len(prompt))
+    def _request(self, prompt: list[int], max_new_tokens: int | None = None) -> Request:
+        max_new_tokens = min(
+            max_new_tokens or self._found.cfg.max_new_tokens or NEW_TOKENS, self._max_length - len(prompt)
+        )
         self._asked += 1
-        return Request(self._asked, prompt, most, self._wording.ends)
+        return Request(self._asked, prompt, max_new_tokens, self._encoder.eos_token_ids)
 
     def _answers(self, requests: Sequence[Request], sampling: Sampling | None = None) -> list[Answer]:
         if not requests:
             return []
-        kind = FallbackDecoding if self._stages.source.architecture.fallback else Decoding
+        kind = HFDecodeLoop if self._stages.source.architecture.fallback else DecodeLoop
         decoding = kind(self._stages, sampling or self._sampling, self._slots(requests), self._tokens_a_pass)
 
         def generate(own: Sequence[Request]) -> list[Answer]:
             with self._progress("Answering", len(own)) as bar:
                 decoding.run(own, bar.update)
-            return [Answer(self._wording.decode(each.tokens), each.tokens, not each.ended) for each in own]
+            return [Answer(self._encoder.decode(each.tokens), each.tokens, not each.ended) for each in own]
 
         return self._shared(requests, generate)
 
@@ -137,8 +139,8 @@ class Generator:
             memory = psutil.virtual_memory().total // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
         size = mesh.compute_dtype.itemsize
         room = _CACHE_SHARE[mesh.device.type] * (memory - size * a.parameter_count / mesh.tp.size)
-        a_token = 2 * size * a.layers * -(-a.kv_heads // mesh.tp.size) * a.head_dim
-        fitting = int(room / (a_token * max(len(request.prompt) + request.most for request in requests)))
+        a_token = 2 * size * a.layers * -(-a.num_kv_heads // mesh.tp.size) * a.head_dim
+        fitting = int(room / (a_token * max(len(request.prompt) + request.max_new_tokens for request in requests)))
         return max(1, min(_MOST_SLOTS[mesh.device.type], *ranks.from_all_ranks(fitting)))
 
 
@@ -151,7 +153,7 @@ def as_asked(found: GeneratorSource, prompt: Prompt) -> Prompt:
 
 def encode_prompt(found: GeneratorSource, prompt: Prompt) -> list[int]:
     try:
-        tokens = found.wording.encode(found.wording.text_of(as_asked(found, prompt)))
+        tokens = found.encoder.encode(found.encoder.text_of(as_asked(found, prompt)))
     except RowError as error:
         raise UserError(printable(f"{prompt.row}: {error}")) from None
     if not 0 < len(tokens) < (limit := found.source.architecture.max_positions):

@@ -23,7 +23,7 @@ from tuner.core.devices import resolve_dtype
 from tuner.core.model_source import ModelSource
 from tuner.data.tokenizer import Tokenizer
 from tuner.errors import UserError
-from tuner.generation.prompt import Wording
+from tuner.generation.prompt import PromptEncoder
 from tuner.models import hub_client, model_folder
 from tuner.models.hub import find_model
 from tuner.run.output.run_folder import SERVING, RunFolder
@@ -40,7 +40,7 @@ class GeneratorSource:
     source: ModelSource
     layout: Layout
     tp_plan: Mapping[str, str]
-    wording: Wording
+    encoder: PromptEncoder
     system_prompt: str | None  # that it was trained with
     of_this_run: bool  # it is the config's model, or lies in its output_dir
 
@@ -79,14 +79,14 @@ def find_named(cfg: Config, name: str, named_by: str, *, fair: bool = False) -> 
     with about(named_by):
         own, folder = ranks.on_rank_zero(lambda: _config_for(cfg, name))
         source = find_model(own.model)
-        wording, system_prompt = ranks.on_rank_zero(lambda: _read_wording(cfg, own, source, name, folder, fair))
+        encoder, system_prompt = ranks.on_rank_zero(lambda: _read_wording(cfg, own, source, name, folder, fair))
     return GeneratorSource(
         name=name,
         cfg=own,
         source=source,
         layout=layout,
         tp_plan=check_tp_plan(own, source.architecture, layout),
-        wording=wording,
+        encoder=encoder,
         system_prompt=system_prompt,
         of_this_run=ranks.on_rank_zero(lambda: name == cfg.model.path or _is_in_run(cfg, name)),
     )
@@ -159,7 +159,7 @@ def _base_of(adapter: Path, cfg: Config, is_base: bool) -> ModelConfig:
 
 def _read_wording(
     cfg: Config, own: Config, source: ModelSource, name: str, adapter: Path | None, fair: bool
-) -> tuple[Wording, str | None]:
+) -> tuple[PromptEncoder, str | None]:
     folders = [source.folder] if adapter is None else [adapter, source.folder]
     home = next((folder for folder in folders if (folder / "tokenizer.json").exists()), None)
 
@@ -185,13 +185,13 @@ def _read_wording(
 
     text_config = source.config.get("text_config") or {}
     settings = [atomic_files.read_json(folders[0] / "generation_config.json"), source.generation_config]
-    ends = next(
+    eos_token_ids = next(
         (ids for each in (*settings, source.config, text_config) if (ids := _ids(each.get("eos_token_id")))), []
     )
     # An export's adapter lies one folder below its record.
     places = [folders[0], *([adapter.parent] if adapter and adapter.name == ADAPTER else [])]
     record = next((model_folder.read_json(at / SERVING) for at in places if (at / SERVING).exists()), {})
-    return Wording(tokenizer, ends), record.get("system_prompt")
+    return PromptEncoder(tokenizer, eos_token_ids), record.get("system_prompt")
 
 
 def _ids(value: int | list[int] | None) -> list[int]:

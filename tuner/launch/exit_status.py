@@ -33,7 +33,7 @@ class Kind(IntEnum):
 
 
 @dataclass(frozen=True)
-class Ending:
+class ExitStatus:
     kind: Kind
     status: int
     message: str = ""
@@ -49,49 +49,51 @@ class Ending:
         return self.kind in (Kind.LOST_PEER, Kind.CRASHED, Kind.DIED)
 
 
-def cause_among(endings: Iterable[Ending]) -> Ending:
+def cause_among(endings: Iterable[ExitStatus]) -> ExitStatus:
     return max(endings, key=lambda ending: (ending.kind, -ending.at))
 
 
-def ending_of(error: BaseException, rank: int | None = None) -> Ending:
+def exit_status_of(error: BaseException, rank: int | None = None) -> ExitStatus:
     if isinstance(error, UserError | RunError):
-        return Ending(Kind.FAILED, 2 if isinstance(error, UserError) else 1, f"error: {error}")
+        return ExitStatus(Kind.FAILED, 2 if isinstance(error, UserError) else 1, f"error: {error}")
     if isinstance(error, Stopped):
-        return Ending(Kind.STOPPED, 128 + error.signal, str(error))
+        return ExitStatus(Kind.STOPPED, 128 + error.signal, str(error))
     if isinstance(error, Finished):
-        return Ending(Kind.FINISHED, 0, str(error))
+        return ExitStatus(Kind.FINISHED, 0, str(error))
     if isinstance(error, SystemExit):
-        return Ending(Kind.FAILED, 1, f"error: the recipe exited with {error.code!r}.") if error.code else done()
+        return ExitStatus(Kind.FAILED, 1, f"error: the recipe exited with {error.code!r}.") if error.code else done()
     if isinstance(error, BrokenPipeError):  # as in `tune eval --json | head`
-        return Ending(Kind.FAILED, 128 + signal.SIGPIPE)
+        return ExitStatus(Kind.FAILED, 128 + signal.SIGPIPE)
     if rank is not None and isinstance(error, RuntimeError) and _LOST_PEER.search(str(error)):
         message = f"error: rank {rank} lost its connection to another rank, which ended early or whose machine is gone."
-        return Ending(Kind.LOST_PEER, 1, f"{message}\n{CONTINUE}")
+        return ExitStatus(Kind.LOST_PEER, 1, f"{message}\n{CONTINUE}")
     if rank is not None and isinstance(error, RuntimeError) and _TIMED_OUT.search(str(error)):
         message = f"error: rank {rank} has waited too long for another rank, which is probably hung."
-        return Ending(Kind.CRASHED, 1, f"{message}\n{CONTINUE} Raise step_timeout if the work really takes that long.")
+        return ExitStatus(
+            Kind.CRASHED, 1, f"{message}\n{CONTINUE} Raise step_timeout if the work really takes that long."
+        )
     heading = "" if rank is None else f"error: rank {rank} failed.\n"
-    return Ending(Kind.CRASHED, 1, heading + "".join(traceback.format_exception(error)).rstrip())
+    return ExitStatus(Kind.CRASHED, 1, heading + "".join(traceback.format_exception(error)).rstrip())
 
 
-def done() -> Ending:
-    return Ending(Kind.DONE, 0)
+def done() -> ExitStatus:
+    return ExitStatus(Kind.DONE, 0)
 
 
-def interrupted(number: int) -> Ending:
+def interrupted(number: int) -> ExitStatus:
     message = f"Stopped by {signal.Signals(number).name}, with nothing new to save. Run the same command again."
-    return Ending(Kind.INTERRUPTED, 128 + number, message)
+    return ExitStatus(Kind.INTERRUPTED, 128 + number, message)
 
 
-def died(who: str, exit_code: int | None) -> Ending:
+def died(who: str, exit_code: int | None) -> ExitStatus:
     """The ending of a process that left no word of its own."""
     if exit_code is not None and -exit_code in STOP_SIGNALS:
         return interrupted(-exit_code)
     if exit_code is None or exit_code >= 0:  # it has probably said why, as the watchdog does
         status = f", with status {exit_code}" if exit_code else ""
-        return Ending(Kind.DIED, 1, f"The job failed: {who} exited before the run was over{status}.")
+        return ExitStatus(Kind.DIED, 1, f"The job failed: {who} exited before the run was over{status}.")
     cause = ", which often means that the machine ran out of memory" if -exit_code == signal.SIGKILL else ""
-    return Ending(Kind.DIED, 1, f"error: {who} was killed by {signal.Signals(-exit_code).name}{cause}.\n{CONTINUE}")
+    return ExitStatus(Kind.DIED, 1, f"error: {who} was killed by {signal.Signals(-exit_code).name}{cause}.\n{CONTINUE}")
 
 
 def stop_signals() -> list[signal.Signals]:

@@ -12,7 +12,7 @@ from dataclasses import astuple
 from datetime import timedelta
 from typing import Any
 
-from tuner.launch.exit_status import CONTINUE, Ending, Kind
+from tuner.launch.exit_status import CONTINUE, ExitStatus, Kind
 from tuner.launch.job_folder import Worker
 
 SILENCE_S = 40  # a node that has said nothing for this long is gone
@@ -25,19 +25,19 @@ class Peers(threading.Thread):
 
     def __init__(self, worker: Worker) -> None:
         super().__init__(daemon=True)
-        self.mine: tuple[Ending | None, bool] = (None, False)  # this node's ending so far, and whether it is over
+        self.mine: tuple[ExitStatus | None, bool] = (None, False)  # this node's ending so far, and whether it is over
         self._worker = worker
         others = [node for node in range(worker.nodes) if node != worker.node]
-        self._states: dict[int, tuple[Ending | None, bool]] = dict.fromkeys(others, (None, False))
+        self._states: dict[int, tuple[ExitStatus | None, bool]] = dict.fromkeys(others, (None, False))
         self._heard = dict.fromkeys(others, time.monotonic())
         self._leaving = False
 
-    def endings(self) -> list[Ending]:
+    def endings(self) -> list[ExitStatus]:
         endings = [ending for ending, _ in self._states.values() if ending]
         for node, (_, over) in self._states.items():
             if not over and time.monotonic() - self._heard[node] > SILENCE_S:
                 message = f"error: node {node} has not answered for {SILENCE_S} s, so the job was ended."
-                endings.append(Ending(Kind.DIED, 1, f"{message}\n{CONTINUE}"))
+                endings.append(ExitStatus(Kind.DIED, 1, f"{message}\n{CONTINUE}"))
         return endings
 
     def all_over(self) -> bool:
@@ -59,7 +59,7 @@ class Peers(threading.Thread):
                 if store.check(keys):
                     for node, state in zip(self._states, store.multi_get(keys), strict=True):
                         heard, fields, over = json.loads(state)
-                        self._states[node] = (fields and Ending(Kind(fields[0]), *fields[1:]), over)
+                        self._states[node] = (fields and ExitStatus(Kind(fields[0]), *fields[1:]), over)
                         if heard != beats[node]:
                             beats[node], self._heard[node] = heard, time.monotonic()
                 if leaving and store.add("tune/left", int(not left)) == me.nodes:

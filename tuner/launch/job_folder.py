@@ -8,11 +8,11 @@ from typing import Any
 
 from tuner.config.schema import Recipe
 from tuner.config.tree import Node
-from tuner.launch.exit_status import Ending
+from tuner.launch.exit_status import ExitStatus
 
 
 @dataclass(frozen=True)
-class Job:
+class JobSpec:
     recipe: Recipe
     tree: Node  # read once, by the launcher: the file may be a pipe, or be edited while the workers start
     launcher_pid: int
@@ -30,7 +30,7 @@ class Worker:
     nodes: int
     store: tuple[str, int]
     attempt: int
-    ending: Ending | None = None
+    ending: ExitStatus | None = None
 
     @classmethod
     def from_torchrun(cls) -> "Worker":
@@ -44,10 +44,10 @@ class JobFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
 
-    def write_job(self, job: Job) -> None:
+    def write_job(self, job: JobSpec) -> None:
         self._write("job", job)
 
-    def read_job(self) -> Job:
+    def read_job(self) -> JobSpec:
         return pickle.loads((self.path / "job").read_bytes())
 
     def report(self, worker: Worker) -> None:

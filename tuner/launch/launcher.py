@@ -13,9 +13,9 @@ from types import FrameType
 import psutil
 
 from tuner.launch.console import say
-from tuner.launch.exit_status import Ending, Kind, cause_among, died, interrupted, stop_signals
+from tuner.launch.exit_status import ExitStatus, Kind, cause_among, died, interrupted, stop_signals
 from tuner.launch.heartbeat import Peers
-from tuner.launch.job_folder import Job, JobFolder, Worker
+from tuner.launch.job_folder import JobFolder, JobSpec, Worker
 from tuner.launch.torchrun import Agent
 
 _TICK_S = 0.1
@@ -23,7 +23,7 @@ _GRACE_S = 10  # after one rank fails, for the others to finish a save that is u
 _REAPING_S = 10
 
 
-def launch(job: Job, flags: dict[str, str]) -> Ending:
+def launch(job: JobSpec, flags: dict[str, str]) -> ExitStatus:
     with tempfile.TemporaryDirectory(prefix="tune-", ignore_cleanup_errors=True) as path:
         folder = JobFolder(Path(path))
         folder.write_job(job)
@@ -44,7 +44,7 @@ class _Launcher:
         self.relayed = 0
         self.workers: list[Worker] = []
 
-    def watch(self) -> Ending:
+    def watch(self) -> ExitStatus:
         for number in stop_signals():
             signal.signal(number, self._note_signal)
         self.agent.start()
@@ -60,7 +60,7 @@ class _Launcher:
     def _note_signal(self, number: int, frame: FrameType | None) -> None:
         self.signals.append(number)
 
-    def _watch_attempt(self) -> Ending:
+    def _watch_attempt(self) -> ExitStatus:
         deadline = float("inf")
         while True:
             endings, over = self._local_endings()
@@ -78,7 +78,7 @@ class _Launcher:
                 return cause_among(endings)
             time.sleep(_TICK_S)
 
-    def _local_endings(self) -> tuple[list[Ending], bool]:
+    def _local_endings(self) -> tuple[list[ExitStatus], bool]:
         """This node's endings so far, and whether it is over."""
         # In this order, so that a worker which reports and exits in between is not taken for dead.
         agent_over = not self.agent.is_alive()
@@ -106,7 +106,7 @@ class _Launcher:
                     with suppress(ProcessLookupError):
                         os.kill(worker.pid, number)
 
-    def _death_among(self, dead: list[Worker]) -> Ending:
+    def _death_among(self, dead: list[Worker]) -> ExitStatus:
         """torchrun tells the exit codes only once every worker is gone, and a hung one ignores its SIGTERM."""
         _kill(worker.pid for worker in self.workers)
         deadline = time.monotonic() + _REAPING_S
@@ -118,7 +118,7 @@ class _Launcher:
         where = f" on {socket.gethostname()}" if first.nodes > 1 else ""
         return died(f"rank {first.rank}{where}", codes.get(first.pid))
 
-    def _restarts_after(self, ending: Ending) -> bool:
+    def _restarts_after(self, ending: ExitStatus) -> bool:
         """Wait until torchrun has started new workers, or has given up."""
         if self.signals or ending.kind == Kind.FAILED:
             return False

@@ -10,7 +10,7 @@ from typing import Any
 
 import tuner
 from tuner.errors import UserError
-from tuner.launch.exit_status import Ending, Kind
+from tuner.launch.exit_status import ExitStatus, Kind
 from tuner.launch.start_up import end_start_up
 
 # Listed here because asking torchrun would import torch. Left out: those that say how to run a script.
@@ -99,15 +99,15 @@ class Agent(threading.Thread):
         """By process id, for the workers that failed."""
         return {failure.pid: failure.exitcode for failure in getattr(self.error, "failures", {}).values()}
 
-    def ending(self) -> Ending:
+    def ending(self) -> ExitStatus:
         """Why it ended, where no worker has said."""
         if codes := self.exit_codes():
-            return Ending(Kind.CRASHED, 1, f"error: a worker could not start (status {max(codes.values())}).")
+            return ExitStatus(Kind.CRASHED, 1, f"error: a worker could not start (status {max(codes.values())}).")
         reason = str(self.error or "the job was already full or over").splitlines() or [type(self.error).__name__]
         if isinstance(self.error, ValueError | AssertionError):
-            return Ending(Kind.FAILED, 2, f"error: torchrun refused its flags: {reason[0]}")
+            return ExitStatus(Kind.FAILED, 2, f"error: torchrun refused its flags: {reason[0]}")
         advice = "Check that every node was started, and that the address is right and its port free and open."
-        return Ending(Kind.FAILED, 1, f"error: torchrun could not gather the job's nodes: {reason[0]}\n{advice}")
+        return ExitStatus(Kind.FAILED, 1, f"error: torchrun could not gather the job's nodes: {reason[0]}\n{advice}")
 
 
 def _refuse(message: str) -> None:

@@ -21,8 +21,8 @@ from tuner.config.run_checks import group_timeout
 from tuner.config.schema import Recipe
 from tuner.errors import UserError
 from tuner.launch.console import prepare_to_exit, say, set_up_logging
-from tuner.launch.exit_status import Ending, Kind, done, ending_of, stop_signals
-from tuner.launch.job_folder import Job, JobFolder, Worker
+from tuner.launch.exit_status import ExitStatus, Kind, done, exit_status_of, stop_signals
+from tuner.launch.job_folder import JobFolder, JobSpec, Worker
 from tuner.launch.recipe_loader import calls_of, import_recipe, recipe_for
 from tuner.launch.start_up import end_start_up, hold_garbage_collection
 
@@ -116,7 +116,7 @@ def main(folder: JobFolder) -> None:
         start_recipe(job.recipe, cfg, job.smoke)
         ending = done()
     except BaseException as error:
-        ending = ending_of(error, me.rank)
+        ending = exit_status_of(error, me.rank)
     prepare_to_exit()
     try:
         folder.report(replace(me, ending=ending))
@@ -126,7 +126,7 @@ def main(folder: JobFolder) -> None:
     _leave(ending, store, world_size, job)
 
 
-def _config(job: Job, me: Worker, world_size: int) -> Config:
+def _config(job: JobSpec, me: Worker, world_size: int) -> Config:
     from tuner.core.ranks import from_all_ranks
 
     cfg = config_of(job.tree, world_size)
@@ -148,7 +148,7 @@ def _without_paths(value: Any) -> Any:
     return [_without_paths(inner) for inner in value] if isinstance(value, list) else value
 
 
-def _leave(ending: Ending, store: Any, world_size: int, job: Job) -> None:
+def _leave(ending: ExitStatus, store: Any, world_size: int, job: JobSpec) -> None:
     """The launcher has the ending. To torchrun all is well, unless it should restart the job."""
     import torch.distributed as dist
 

@@ -21,7 +21,7 @@ _GROUPED = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn
 _QUERIES_AT_ONCE = 1024  # where a mask or the scores are held whole
 
 # For a run of this rank's queries and the number of keys up to the last, a factor for each weight.
-Thinning = Callable[[slice, int], Tensor]
+AttentionDropout = Callable[[slice, int], Tensor]
 
 
 class _Tile(NamedTuple):
@@ -44,7 +44,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, spans: Spans, scale: float, window: 
     if window and window >= max(spans.key_lengths):
         window = None
     if _has_flash_kernel(q):
-        bounds = spans.query_bounds, spans.key_bounds, max(spans.query_lengths), max(spans.key_lengths)
+        bounds = spans.cu_seqlens_q, spans.cu_seqlens_k, max(spans.query_lengths), max(spans.key_lengths)
         return varlen_attn(q, k, v, *bounds, scale=scale, window_size=((window or 0) - 1, 0), **_GROUPED)  # type: ignore[return-value,arg-type]
     if not window and suits(q, spans):
         return attend_short(q, k, v, spans, scale)
@@ -70,7 +70,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, spans: Spans, scale: float, window: 
     return torch.cat(outputs)
 
 
-def attend_spelt_out(
+def eager_attention(
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -78,7 +78,7 @@ def attend_spelt_out(
     scale: float,
     window: int | None,
     cap: float | None,
-    thinning: Thinning | None,
+    attention_dropout: AttentionDropout | None,
 ) -> Tensor:
     """For what fused kernels lack: a soft cap, and dropout whose masks do not change with the layout."""
 
@@ -88,8 +88,11 @@ def attend_spelt_out(
         if cap:
             scores = (scores / cap).tanh() * cap
         weights = scores.masked_fill(~tile.visible(window), -torch.inf).softmax(-1)
-        if thinning:
-            weights = weights * thinning(tile.tokens, tile.skipped_keys + tile.keys.shape[1])[..., tile.skipped_keys :]
+        if attention_dropout:
+            weights = (
+                weights
+                * attention_dropout(tile.tokens, tile.skipped_keys + tile.keys.shape[1])[..., tile.skipped_keys :]
+            )
         return (weights.to(v.dtype) @ tile.values).transpose(0, 1)
 
     # Scores are computed again in the backward pass: kept, they would grow with the square of the length.

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from tuner.core.architecture import Architecture
 from tuner.core.head import Head
-from tuner.core.model_inputs import Feed
+from tuner.core.model_inputs import ModelInputs
 from tuner.core.ops.kernels import Kernel
 from tuner.core.ops.linear import Embedding, Projection, apply_projection, project_together
 from tuner.core.ops.output_layer import OutputLayer
@@ -32,15 +32,15 @@ def _gated(gate: Tensor, up: Tensor, activation: str) -> Tensor:
 class MLP(nn.Module):
     def __init__(self, a: Architecture) -> None:
         super().__init__()
-        self.gate_proj = Projection(a.hidden_size, a.mlp_width, style="colwise", bias=a.mlp_bias)
-        self.up_proj = Projection(a.hidden_size, a.mlp_width, style="colwise", bias=a.mlp_bias)
-        self.down_proj = Projection(a.mlp_width, a.hidden_size, style="rowwise", bias=a.mlp_bias)
+        self.gate_proj = Projection(a.hidden_size, a.intermediate_size, style="colwise", bias=a.mlp_bias)
+        self.up_proj = Projection(a.hidden_size, a.intermediate_size, style="colwise", bias=a.mlp_bias)
+        self.down_proj = Projection(a.intermediate_size, a.hidden_size, style="rowwise", bias=a.mlp_bias)
         self.activation = a.activation
         self.gated = Kernel(_gated, varying=2)
 
-    def forward(self, x: Tensor, feed: Feed) -> Tensor:
-        gate, up = project_together(x, feed, self.gate_proj, self.up_proj)
-        return apply_projection(self.down_proj, self.gated(gate, up, self.activation), feed)
+    def forward(self, x: Tensor, inputs: ModelInputs) -> Tensor:
+        gate, up = project_together(x, inputs, self.gate_proj, self.up_proj)
+        return apply_projection(self.down_proj, self.gated(gate, up, self.activation), inputs)
 
 
 class Block(nn.Module):
@@ -57,13 +57,13 @@ class Block(nn.Module):
             self.pre_feedforward_layernorm = RMSNorm(a.hidden_size, a)
             self.post_feedforward_layernorm = RMSNorm(a.hidden_size, a)
 
-    def forward(self, x: Tensor, feed: Feed) -> Tensor:
-        mixed = self.self_attn(self.input_layernorm(x), feed)
+    def forward(self, x: Tensor, inputs: ModelInputs) -> Tensor:
+        mixed = self.self_attn(self.input_layernorm(x), inputs)
         if self.output_norms:  # Hugging Face gives post_attention_layernorm another place in these models
             x = x + self.post_attention_layernorm(mixed)
-            return x + self.post_feedforward_layernorm(self.mlp(self.pre_feedforward_layernorm(x), feed))
+            return x + self.post_feedforward_layernorm(self.mlp(self.pre_feedforward_layernorm(x), inputs))
         x = x + mixed
-        return x + self.mlp(self.post_attention_layernorm(x), feed)
+        return x + self.mlp(self.post_attention_layernorm(x), inputs)
 
 
 class Body(nn.Module):
@@ -86,11 +86,11 @@ class Decoder(Stage):
         if architecture.tied_embeddings:
             self.lm_head.weight = self.model.embed_tokens.weight
 
-    def forward(self, hidden: Tensor | None, feed: Feed) -> Tensor:
-        x = self._embed(feed.tokens) if hidden is None else hidden
+    def forward(self, hidden: Tensor | None, inputs: ModelInputs) -> Tensor:
+        x = self._embed(inputs.tokens) if hidden is None else hidden
         for block in self.model.layers:
-            x = block(x, feed)
-        return feed.score(Head(self.lm_head, self.model.norm(x), feed)) if self.is_last else x
+            x = block(x, inputs)
+        return inputs.score(Head(self.lm_head, self.model.norm(x), inputs)) if self.is_last else x
 
     def _embed(self, tokens: Tensor) -> Tensor:
         x = self.model.embed_tokens(tokens)

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from tuner.core.head import Head
-from tuner.core.model_inputs import Feed
+from tuner.core.model_inputs import ModelInputs
 from tuner.core.ops.linear import Projection
 from tuner.core.ops.output_layer import OutputLayer
 from tuner.core.randomness import key_of
@@ -30,10 +30,10 @@ from tuner.models.hf_model import blocks_of, build_model, stored_names
 class _Row:
     """One sequence, with its ancestors' tokens in front. Not a dataclass, which FSDP would walk through and copy."""
 
-    def __init__(self, feed: Feed, index: Tensor | slice, sequence_id: int) -> None:
-        self.feed = copy.copy(feed)
-        self.feed.tokens, self.feed.positions = feed.tokens[index], feed.positions[index]
-        self.feed.sequence_ids = feed.sequence_ids[index]
+    def __init__(self, inputs: ModelInputs, index: Tensor | slice, sequence_id: int) -> None:
+        self.inputs = copy.copy(inputs)
+        self.inputs.tokens, self.inputs.position_ids = inputs.tokens[index], inputs.position_ids[index]
+        self.inputs.sequence_ids = inputs.sequence_ids[index]
         self.sequence_id = sequence_id
         self.arguments: dict[int, tuple[tuple, dict]] = {}  # by block, besides the hidden states
 
@@ -47,9 +47,9 @@ class _Context:
 
     def enter(self, row: _Row, place: object) -> None:
         """Torch's dropout then draws the same masks for this row, whichever rank and micro-batch it is in."""
-        self.row, device = row, row.feed.tokens.device
+        self.row, device = row, row.inputs.tokens.device
         generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
-        generator.manual_seed(key_of(row.feed.step_key, row.sequence_id, place))
+        generator.manual_seed(key_of(row.inputs.step_key, row.sequence_id, place))
 
 
 class _Block(nn.Module):
@@ -93,16 +93,19 @@ class FallbackProjection(Projection):
         self.weight, self.bias, self.transposed = weight, original.bias, transposed
         self._context = context
 
-    def forward(self, x: Tensor, feed: Feed | None = None) -> Tensor:
-        flat, feed = x.reshape(-1, self.in_features), self._context.row.feed
-        if len(flat) != len(feed.tokens):  # not one input for each token, so an adapter's dropout counts the inputs
-            feed = copy.copy(feed)
-            feed.positions, feed.sequence_ids = torch.arange(len(flat), device=x.device), feed.sequence_ids[-1:]
-        return super().forward(flat, feed).view(*x.shape[:-1], self.out_features)
+    def forward(self, x: Tensor, inputs: ModelInputs | None = None) -> Tensor:
+        flat, inputs = x.reshape(-1, self.in_features), self._context.row.inputs
+        if len(flat) != len(inputs.tokens):  # not one input for each token, so an adapter's dropout counts the inputs
+            inputs = copy.copy(inputs)
+            inputs.position_ids, inputs.sequence_ids = (
+                torch.arange(len(flat), device=x.device),
+                inputs.sequence_ids[-1:],
+            )
+        return super().forward(flat, inputs).view(*x.shape[:-1], self.out_features)
 
 
 class FallbackOutputLayer(OutputLayer):
-    def forward(self, x: Tensor, feed: Feed | None = None) -> Tensor:
+    def forward(self, x: Tensor, inputs: ModelInputs | None = None) -> Tensor:
         """Only transformers' own forward pass comes this way."""
         return nn.functional.linear(x, self.adapted(self.weight), self.bias)
 
@@ -127,22 +130,22 @@ class FallbackStage(Stage):
         multiplier, divisor = (getattr(model.config, key, None) or 1 for key in ("logit_scale", "logits_scaling"))
         self.logit_scale = multiplier / divisor
 
-    def forward(self, hidden: Tensor | None, feed: Feed) -> Tensor:
-        rows = _rows_of(feed)
+    def forward(self, hidden: Tensor | None, inputs: ModelInputs) -> Tensor:
+        rows = _rows_of(inputs)
         if not self._knows_extras:  # whether blocks return tuples shows only once one has run
             with torch.no_grad():
-                self._own_pass(_Row(feed, slice(1), -1), self._model.base_model)
+                self._own_pass(_Row(inputs, slice(1), -1), self._model.base_model)
             self._knows_extras = True
         states: Sequence[Tensor] = [self._before_blocks(row) for row in rows]
         for block in self._blocks:
             states = block.run(states, rows)
-        parts = zip(rows, states, feed.spans.query_lengths, strict=True)
+        parts = zip(rows, states, inputs.spans.query_lengths, strict=True)
         x = torch.cat([self._after_blocks(row, state)[-length:] for row, state, length in parts])
-        return feed.score(Head(self._head, x if self.logit_scale == 1 else x * self.logit_scale, feed))
+        return inputs.score(Head(self._head, x if self.logit_scale == 1 else x * self.logit_scale, inputs))
 
-    def own_logits(self, feed: Feed) -> Tensor:
-        """transformers' own forward pass on the first row. Call it from `feed.score`, while the weights are whole."""
-        return self._own_pass(_rows_of(feed)[0], self._model).logits[0]
+    def own_logits(self, inputs: ModelInputs) -> Tensor:
+        """transformers' own forward pass on the first row. Call it from `inputs.score`, while the weights are whole."""
+        return self._own_pass(_rows_of(inputs)[0], self._model).logits[0]
 
     def blocks(self) -> Sequence[nn.Module]:
         return self._blocks
@@ -190,7 +193,7 @@ class FallbackStage(Stage):
     def _call(self, model: nn.Module, row: _Row, on_call: Callable[[_Block, Tensor], Any]) -> Any:
         self._context.on_call = on_call
         self._context.enter(row, "outside the blocks")
-        return model(input_ids=row.feed.tokens[None], use_cache=False)
+        return model(input_ids=row.inputs.tokens[None], use_cache=False)
 
     def _own_pass(self, row: _Row, model: nn.Module) -> Any:
         return self._call(model, row, lambda block, x: self._as_result(block.run([x], [row])[0]))
@@ -221,9 +224,9 @@ class FallbackStage(Stage):
         return x if self._context.extras is None else (x, *self._context.extras)
 
 
-def _rows_of(feed: Feed) -> list[_Row]:
-    spans = feed.spans
-    ids = chain((segment.sequence_id for segment in feed.batch.segments), repeat(-1))  # an empty batch has filler
+def _rows_of(inputs: ModelInputs) -> list[_Row]:
+    spans = inputs.spans
+    ids = chain((segment.sequence_id for segment in inputs.batch.segments), repeat(-1))  # an empty batch has padding
     stops = accumulate(spans.key_lengths)
     runs = [slice(stop - length, stop) for stop, length in zip(stops, spans.key_lengths, strict=True)]
-    return [_Row(feed, run if spans.key_index is None else spans.key_index[run], next(ids)) for run in runs]
+    return [_Row(inputs, run if spans.key_index is None else spans.key_index[run], next(ids)) for run in runs]

@@ -16,10 +16,10 @@ def llama(hf: HFConfig) -> Architecture:
     return Architecture(
         vocab_size=hf.size("vocab_size"),
         hidden_size=hidden_size,
-        mlp_width=hf.size("intermediate_size"),
+        intermediate_size=hf.size("intermediate_size"),
         layers=hf.size("num_hidden_layers"),
         heads=heads,
-        kv_heads=hf.size("num_key_value_heads", heads),
+        num_kv_heads=hf.size("num_key_value_heads", heads),
         head_dim=hf.size("head_dim", hidden_size // heads),
         max_positions=hf.size("max_position_embeddings", 2048),
         tied_embeddings=hf.get("tie_word_embeddings", False),
@@ -197,8 +197,8 @@ def _native(hf: HFConfig) -> Architecture:
     a = FAMILIES[model_type](hf)
     if a.activation not in ACTIVATIONS:
         raise NotNative(f"the activation {a.activation!r}")
-    if a.heads % a.kv_heads:
-        raise hf.refuse(f"has {a.heads} heads, which its {a.kv_heads} KV heads do not divide")
+    if a.heads % a.num_kv_heads:
+        raise hf.refuse(f"has {a.heads} heads, which its {a.num_kv_heads} KV heads do not divide")
     for rope in (a.rope, a.window_rope or a.rope):
         if rope.get("partial_rotary_factor", 1) != a.rotary_share:
             raise hf.refuse("has a partial_rotary_factor, which this family does not use. Remove it")

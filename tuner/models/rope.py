@@ -8,20 +8,22 @@ import torch
 from torch import Tensor
 
 from tuner.core.architecture import Architecture
-from tuner.core.model_inputs import Feed
+from tuner.core.model_inputs import ModelInputs
 from tuner.errors import UserError
 
 
-def rotation(a: Architecture, feed: Feed, windowed: bool) -> tuple[Tensor, Tensor]:
+def rotation(a: Architecture, inputs: ModelInputs, windowed: bool) -> tuple[Tensor, Tensor]:
     """The cosine and sine for each token, [tokens, 1, rotary width / 2] in fp32, computed once a micro-batch."""
     rope = a.window_rope if windowed and a.window_rope else a.rope
     key = "rotation", rope is a.rope
-    if key not in feed.shared:
-        _check_length(a, rope, feed)
-        frequencies, scale = _long_rope(a, rope, feed) if rope["rope_type"] == "longrope" else _frequencies(a, rope)
-        angles = feed.positions[:, None, None].float() * frequencies.to(feed.positions.device, non_blocking=True)
-        feed.shared[key] = angles.cos() * scale, angles.sin() * scale
-    return feed.shared[key]
+    if key not in inputs.shared:
+        _check_length(a, rope, inputs)
+        frequencies, scale = _long_rope(a, rope, inputs) if rope["rope_type"] == "longrope" else _frequencies(a, rope)
+        angles = inputs.position_ids[:, None, None].float() * frequencies.to(
+            inputs.position_ids.device, non_blocking=True
+        )
+        inputs.shared[key] = angles.cos() * scale, angles.sin() * scale
+    return inputs.shared[key]
 
 
 def rotate(queries: Tensor, keys: Tensor, cos: Tensor, sin: Tensor, head_dim: int) -> tuple[Tensor, Tensor]:
@@ -36,25 +38,25 @@ def rotate(queries: Tensor, keys: Tensor, cos: Tensor, sin: Tensor, head_dim: in
     return turned(queries), turned(keys)
 
 
-def _check_length(a: Architecture, rope: Mapping[str, Any], feed: Feed) -> None:
-    if rope["rope_type"] == "dynamic" and (feed.batch.positions >= a.max_positions).any():
+def _check_length(a: Architecture, rope: Mapping[str, Any], inputs: ModelInputs) -> None:
+    if rope["rope_type"] == "dynamic" and (inputs.batch.position_ids >= a.max_positions).any():
         raise UserError(
             "This model has dynamic RoPE scaling, whose angles past its own limit depend on the other rows of a batch."
             f"\nSet tokenizer.max_seq_len to {a.max_positions} or less."
         )
 
 
-def _long_rope(a: Architecture, rope: Mapping[str, Any], feed: Feed) -> tuple[Tensor, float]:
+def _long_rope(a: Architecture, rope: Mapping[str, Any], inputs: ModelInputs) -> tuple[Tensor, float]:
     """Frequencies for each token: a sequence longer than the model's first limit has its own, from its start."""
-    limit, segments = rope.get("original_max_position_embeddings", a.max_positions), feed.batch.segments
+    limit, segments = rope.get("original_max_position_embeddings", a.max_positions), inputs.batch.segments
     roots: list[int] = []  # sequences that share a prefix can only turn it one way
     for index, segment in enumerate(segments):
         roots.append(index if segment.parent < 0 else roots[segment.parent])
     # A sequence's last token is a target only, so the batch holds one token fewer.
-    last_positions = feed.batch.positions[[s.start + s.length - 1 for s in segments]].tolist()
+    last_positions = inputs.batch.position_ids[[s.start + s.length - 1 for s in segments]].tolist()
     long_roots = {root for root, position in zip(roots, last_positions, strict=True) if position + 2 > limit}
     long_ids = [s.sequence_id for s, root in zip(segments, roots, strict=True) if root in long_roots]
-    is_long = torch.isin(feed.sequence_ids, feed.sequence_ids.new_tensor(long_ids))
+    is_long = torch.isin(inputs.sequence_ids, inputs.sequence_ids.new_tensor(long_ids))
     both = _frequencies(a, rope)[0] / torch.tensor([rope["short_factor"], rope["long_factor"]])
     growth = max(1, rope.get("factor", a.max_positions / limit))
     scale = rope.get("attention_factor", math.sqrt(1 + math.log(growth) / math.log(limit)))

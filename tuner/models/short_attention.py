@@ -35,9 +35,9 @@ def _tiles(spans: Spans) -> Iterator[tuple[slice, slice]]:
         query, key = query + queries, key + keys
 
 
-def _grouped(x: Tensor, kv_heads: int) -> Tensor:
+def _grouped(x: Tensor, num_kv_heads: int) -> Tensor:
     """A view as [KV heads, tokens, heads of the group, head_dim]: one product then serves a whole group."""
-    return x.unflatten(1, (kv_heads, -1)).transpose(0, 1)
+    return x.unflatten(1, (num_kv_heads, -1)).transpose(0, 1)
 
 
 class _Attention(torch.autograd.Function):

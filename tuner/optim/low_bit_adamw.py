@@ -15,7 +15,7 @@ from torch import Tensor
 from tuner.config.schema import Config
 from tuner.core.ops.kernels import Kernel
 from tuner.core.ops.linear import Projection
-from tuner.core.params import Coarse, Shard
+from tuner.core.params import BlockState, Shard
 from tuner.core.randomness import key_of, mix
 from tuner.core.stage import Stages
 from tuner.errors import UserError
@@ -46,7 +46,7 @@ def check_arguments(arguments: Mapping[str, Any], cfg: Config) -> None:
         raise UserError(f"{cfg.describe('optimizer.block_size')}, but must be a multiple of {_SMALLEST_BLOCK}.")
 
 
-class LeanAdamW(torch.optim.Optimizer):
+class LowBitAdamW(torch.optim.Optimizer):
     """With `bits`, the moments of the blocks' matrices are quantised. An embedding's are not: its rare rows blow up."""
 
     def __init__(
@@ -100,8 +100,8 @@ class LeanAdamW(torch.optim.Optimizer):
         state: dict[str, Any] = {"step": torch.zeros(())}
         for moment in _MOMENTS:
             if self._bits and (block := self.block_of(shard)):
-                state[f"{moment}_codes"] = Coarse.zeros(shard, 8 // self._bits, torch.uint8)
-                state[f"{moment}_scales"] = Coarse.zeros(shard, block, torch.float32)
+                state[f"{moment}_codes"] = BlockState.zeros(shard, 8 // self._bits, torch.uint8)
+                state[f"{moment}_scales"] = BlockState.zeros(shard, block, torch.float32)
             else:
                 state[moment] = torch.zeros_like(shard.parameter)
         return state

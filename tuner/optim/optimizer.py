@@ -15,7 +15,7 @@ from tuner.config.schema import Config
 from tuner.core.libraries import quiet_torchao
 from tuner.core.stage import Stages
 from tuner.errors import UserError, did_you_mean
-from tuner.optim.low_bit_adamw import LeanAdamW, check_arguments
+from tuner.optim.low_bit_adamw import LowBitAdamW, check_arguments
 
 log = logging.getLogger("tuner")
 # These look at whole rows or matrices, and would see a shard or its padding.
@@ -86,7 +86,7 @@ def build_optimizer(stages: Stages, cfg: Config) -> Optimizer:
     kind, arguments = check_optimizer(cfg, stages.mesh.layout)
     groups = _groups(stages, cfg)
     if _is_lean(kind, cfg):
-        return LeanAdamW(groups, stages, cfg.seed, arguments, _bits(kind))
+        return LowBitAdamW(groups, stages, cfg.seed, arguments, _bits(kind))
     if cfg.dtype == "bf16":
         log.warning(
             "%s does not round stochastically, so dtype bf16 loses small updates. Use AdamW or dtype=mixed.",

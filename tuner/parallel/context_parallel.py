@@ -12,7 +12,7 @@ from torch import Tensor
 
 from tuner.core.batch import Batch
 from tuner.core.mesh import Axis, Mesh
-from tuner.core.model_inputs import Feed, Spans
+from tuner.core.model_inputs import ModelInputs, Spans
 from tuner.core.stage import Stages
 
 
@@ -44,8 +44,8 @@ def deal_pieces(batch: Batch, ranks: int) -> list[list[Piece]]:
     return dealt
 
 
-def make_feed(batch: Batch, mesh: Mesh) -> Feed:
-    """This rank's tokens, with filler so that every collective has equal, non-empty parts. Filler has no target."""
+def make_inputs(batch: Batch, mesh: Mesh) -> ModelInputs:
+    """This rank's tokens, with padding so that every collective has equal, non-empty parts. Padding has no target."""
     sequence_parallel = mesh.tp if mesh.layout.sequence_parallel else Axis()
     dealt = deal_pieces(batch, mesh.cp.size)
     length = -(-max(1, *map(_length, dealt)) // sequence_parallel.size) * sequence_parallel.size
@@ -54,22 +54,22 @@ def make_feed(batch: Batch, mesh: Mesh) -> Feed:
         slots[_indices(pieces)] = rank * length + np.arange(_length(pieces))
 
     pieces, first_slot = dealt[mesh.cp.rank], mesh.cp.rank * length
-    own, filler = _indices(pieces), length - _length(pieces)
+    own, padding = _indices(pieces), length - _length(pieces)
     sequence_ids = np.repeat(
         [batch.segments[p.segment].sequence_id for p in pieces], [p.stop - p.start for p in pieces]
     )
     target_slots = slots[batch.target_positions.numpy()] - first_slot
     own_targets = np.flatnonzero((target_slots >= 0) & (target_slots < length))
 
-    def put(values: np.ndarray, filler: int = 0) -> Tensor:
-        return _to_device(np.pad(values.astype(np.int64), (0, filler)), mesh.device)
+    def put(values: np.ndarray, padding: int = 0) -> Tensor:
+        return _to_device(np.pad(values.astype(np.int64), (0, padding)), mesh.device)
 
-    return Feed(
+    return ModelInputs(
         batch=batch,
-        tokens=put(batch.tokens.numpy()[own], filler),
-        positions=put(batch.positions.numpy()[own], filler),
-        sequence_ids=put(sequence_ids, filler),
-        spans=_spans(batch, pieces, slots, range(first_slot + length - filler, first_slot + length), mesh),
+        tokens=put(batch.tokens.numpy()[own], padding),
+        position_ids=put(batch.position_ids.numpy()[own], padding),
+        sequence_ids=put(sequence_ids, padding),
+        spans=_spans(batch, pieces, slots, range(first_slot + length - padding, first_slot + length), mesh),
         target_positions=put(target_slots[own_targets]),
         own_targets=put(own_targets),
         cp=mesh.cp,
@@ -77,7 +77,7 @@ def make_feed(batch: Batch, mesh: Mesh) -> Feed:
     )
 
 
-def _spans(batch: Batch, pieces: list[Piece], slots: np.ndarray, filler: range, mesh: Mesh) -> Spans:
+def _spans(batch: Batch, pieces: list[Piece], slots: np.ndarray, padding: range, mesh: Mesh) -> Spans:
     query_lengths: list[int] = []
     ends: list[Piece] = []  # the last piece of each span
     for piece in pieces:
@@ -87,15 +87,15 @@ def _spans(batch: Batch, pieces: list[Piece], slots: np.ndarray, filler: range, 
         else:
             query_lengths.append(piece.stop - piece.start)
             ends.append(piece)
-    query_lengths += [len(filler)] * bool(filler)
+    query_lengths += [len(padding)] * bool(padding)
     key_lengths, key_index = query_lengths, None
     if mesh.cp.size > 1 or any(segment.parent >= 0 for segment in batch.segments):
-        keys = [slots[_indices(_history(batch, piece))] for piece in ends] + [np.array(filler)] * bool(filler)
+        keys = [slots[_indices(_history(batch, piece))] for piece in ends] + [np.array(padding)] * bool(padding)
         key_lengths, key_index = [len(run) for run in keys], _to_device(np.concatenate(keys), mesh.device)
-    query_bounds, key_bounds = (
+    cu_seqlens_q, cu_seqlens_k = (
         _to_device(np.cumsum([0, *lengths], dtype=np.int32), mesh.device) for lengths in (query_lengths, key_lengths)
     )
-    return Spans(query_lengths, key_lengths, query_bounds, key_bounds, key_index)
+    return Spans(query_lengths, key_lengths, cu_seqlens_q, cu_seqlens_k, key_index)
 
 
 def _continues(batch: Batch, before: Piece, piece: Piece) -> bool:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from tuner.core.batch import Batch
-from tuner.core.model_inputs import Feed
+from tuner.core.model_inputs import ModelInputs
 from tuner.core.stage import Stage, Stages
 from tuner.parallel.fsdp import prepare_backward
 
@@ -25,14 +25,14 @@ class PlainExecutor:
         """The nearest number that this executor can run."""
         return max(1, wanted)
 
-    def run(self, feeds: Sequence[Feed]) -> None:
+    def run(self, micro_batch_inputs: Sequence[ModelInputs]) -> None:
         (stage,) = self._stages
-        for feed in feeds:
-            self.before_forward([feed.batch])
-            loss = stage(None, feed)
+        for inputs in micro_batch_inputs:
+            self.before_forward([inputs.batch])
+            loss = stage(None, inputs)
             if torch.is_grad_enabled():
-                prepare_backward(stage, feed is feeds[-1], self._keep_weights)
-                if feed is feeds[-1]:
+                prepare_backward(stage, inputs is micro_batch_inputs[-1], self._keep_weights)
+                if inputs is micro_batch_inputs[-1]:
                     self.before_last_backward()
                 loss.backward()
 
@@ -51,22 +51,24 @@ class PipelineExecutor(PlainExecutor):
             count += 1  # it runs in equal rounds
         return count
 
-    def run(self, feeds: Sequence[Feed]) -> None:
+    def run(self, micro_batch_inputs: Sequence[ModelInputs]) -> None:
         from torch.distributed import pipelining  # slow to import
 
-        self.before_forward([feed.batch for feed in feeds])
+        self.before_forward([inputs.batch for inputs in micro_batch_inputs])
         mesh, training = self._stages.mesh, torch.is_grad_enabled()
-        for feed in feeds:
-            feed.holds_graph = mesh.layout.pipeline_schedule == "gpipe" and len(feeds) > 1
-        rows = max(map(_rows, feeds))
+        for inputs in micro_batch_inputs:
+            inputs.holds_graph = mesh.layout.pipeline_schedule == "gpipe" and len(micro_batch_inputs) > 1
+        rows = max(map(_rows, micro_batch_inputs))
         sent = torch.empty(
             rows, self._stages[0].hidden_size, dtype=mesh.compute_dtype, device=mesh.device, requires_grad=training
         )
         loss = torch.empty(1, device=mesh.device, requires_grad=training)
-        unused = torch.zeros(len(feeds), device=mesh.device)  # the schedule wants an input and a target to split
+        unused = torch.zeros(
+            len(micro_batch_inputs), device=mesh.device
+        )  # the schedule wants an input and a target to split
         stages = [
             pipelining.PipelineStage(
-                _Padded(stage, feeds, rows, self._keep_weights),
+                _Padded(stage, micro_batch_inputs, rows, self._keep_weights),
                 stage.index,
                 mesh.layout.stage_count,
                 mesh.device,
@@ -76,14 +78,18 @@ class PipelineExecutor(PlainExecutor):
             )
             for stage in self._stages
         ]
-        options = {"n_microbatches": len(feeds), "loss_fn": lambda output, _: output.sum(), "scale_grads": False}
+        options = {
+            "n_microbatches": len(micro_batch_inputs),
+            "loss_fn": lambda output, _: output.sum(),
+            "scale_grads": False,
+        }
         schedule = {
             "gpipe": lambda: pipelining.ScheduleGPipe(stages[0], **options),  # type: ignore[arg-type]
             "1f1b": lambda: pipelining.Schedule1F1B(stages[0], **options),  # type: ignore[arg-type]
             "interleaved_1f1b": lambda: pipelining.ScheduleInterleaved1F1B(stages, **options),  # type: ignore[arg-type]
         }[mesh.layout.pipeline_schedule]()
-        inputs = (unused,) if self._stages[0].is_first else ()
-        (schedule.step if training else schedule.eval)(*inputs, target=unused, return_outputs=False)
+        stage_input = (unused,) if self._stages[0].is_first else ()
+        (schedule.step if training else schedule.eval)(*stage_input, target=unused, return_outputs=False)
 
 
 class _Padded(nn.Module):
@@ -92,16 +98,16 @@ class _Padded(nn.Module):
     It also hides FSDP from the schedule, which would keep the stage's weights and gradients whole for the step.
     """
 
-    def __init__(self, stage: Stage, feeds: Sequence[Feed], rows: int, keep_weights: bool) -> None:
+    def __init__(self, stage: Stage, micro_batch_inputs: Sequence[ModelInputs], rows: int, keep_weights: bool) -> None:
         super().__init__()
         self._hidden_stage = (stage,)  # in a tuple, so that it is no child module
-        self._waiting = list(feeds)  # every schedule runs a stage's micro-batches in order
+        self._waiting = list(micro_batch_inputs)  # every schedule runs a stage's micro-batches in order
         self._rows = rows
         self._keep_weights = keep_weights
 
     def forward(self, received: Tensor) -> Tensor:
-        (stage,), feed = self._hidden_stage, self._waiting.pop(0)
-        output = stage(None if stage.is_first else received[: _rows(feed)], feed)
+        (stage,), inputs = self._hidden_stage, self._waiting.pop(0)
+        output = stage(None if stage.is_first else received[: _rows(inputs)], inputs)
         output = output.reshape(1) if stage.is_last else nn.functional.pad(output, (0, 0, 0, self._rows - len(output)))
         if torch.is_grad_enabled():
             last, keep_weights = not self._waiting, self._keep_weights
@@ -110,5 +116,5 @@ class _Padded(nn.Module):
         return output
 
 
-def _rows(feed: Feed) -> int:
-    return len(feed.tokens) // feed.sequence_parallel.size
+def _rows(inputs: ModelInputs) -> int:
+    return len(inputs.tokens) // inputs.sequence_parallel.size

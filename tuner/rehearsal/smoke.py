@@ -103,8 +103,8 @@ class _SmokeRun(Run):
             raise UserError("--smoke chooses the rows through tuner.Sampler, which the recipe does not use.")
         self._seconds: dict[str, float] = {}
         saves = disk_space.saves_periodically(cfg)
-        self._saving.due = lambda step, in_seconds=0.0: saves and step == _SAVED_STEP  # type: ignore[method-assign]
-        self._saving.export = self._timing("export")(self._saving.export)  # type: ignore[method-assign]
+        self._checkpointer.due = lambda step, in_seconds=0.0: saves and step == _SAVED_STEP  # type: ignore[method-assign]
+        self._checkpointer.export = self._timing("export")(self._checkpointer.export)  # type: ignore[method-assign]
 
     def __exit__(self, kind: type[BaseException] | None, *details: Any) -> None:
         super().__exit__(kind, *details)
@@ -145,7 +145,7 @@ class _SmokeRun(Run):
             total += whole * (1 + (-(-steps // every) if every else 1))
             rows.append(("a validation", f"{whole:.2f} s"))
         if "save" in seconds:
-            written = self._saving.saver.longest_seconds
+            written = self._checkpointer.writer.longest_seconds
             by_clock = training / (60 * cfg.save_every_n_minutes) if cfg.save_every_n_minutes else 0
             by_step = steps / cfg.save_every_n_steps if cfg.save_every_n_steps else 0
             total += int(max(by_clock, by_step)) * seconds["save"] + written * cfg.save_at_end

@@ -9,7 +9,7 @@ from typing import Any
 
 from tuner.checkpoint import checkpoint_format
 from tuner.checkpoint.adapters import ADAPTER
-from tuner.checkpoint.async_writer import SaveJob, Saver
+from tuner.checkpoint.async_writer import AsyncWriter, SaveJob
 from tuner.checkpoint.export import MODEL_FILES, Export, export_model
 from tuner.checkpoint.model_files import model_files
 from tuner.checkpoint.state_dict import optimizer_class, restore_optimizer, restore_weights, take_snapshot
@@ -26,7 +26,7 @@ log = logging.getLogger("tuner")
 METRICS = "logs/metrics.jsonl"  # within a checkpoint
 
 
-class Saving:
+class Checkpointer:
     """Every method that reads or writes is collective."""
 
     def __init__(
@@ -48,7 +48,7 @@ class Saving:
         )
         self._saved_at = time.monotonic()
         self._saved_step = self._start.step
-        self.saver = Saver()
+        self.writer = AsyncWriter()
         self.latest = self._start.checkpoint.folder if self._start.checkpoint else None
         best = self._start.best if disk_space.keeps_best(self._cfg) else None
         self.best_step: int | None = best.step if best else None
@@ -74,12 +74,12 @@ class Saving:
         """Take the memory for a background save only once one is near, since a short run makes none."""
         if self._cold and self.due(next_step, in_seconds=2 * step_seconds):
             self._cold = False
-            self.saver.warm_up(take_snapshot(self._stages, self._engine.optimizer))
+            self.writer.warm_up(take_snapshot(self._stages, self._engine.optimizer))
 
     def save(self, step: int, progress: dict[str, Any], metrics: bytes, *, wait: bool) -> None:
         """Save the training, unless this step is saved already."""
         if step == self._saved_step:
-            self.saver.wait()
+            self.writer.wait()
             return
         folder, optimizer = checkpoint_format.step_folder(self._folder.checkpoints, step), self._engine.optimizer
         origin = self._start.record["origin"]
@@ -100,7 +100,7 @@ class Saving:
         }
         snapshot = ranks.on_every_rank(lambda: take_snapshot(self._stages, optimizer))
         job = SaveJob(folder, snapshot, manifest, {**self._model_files(step), METRICS: metrics}, when_whole)
-        self.saver.save(job, background=self._background and not wait)
+        self.writer.save(job, background=self._background and not wait)
         self.latest, self._saved_step, self._saved_at = folder, step, time.monotonic()
 
     def last_good(self) -> Path | None:
@@ -115,7 +115,7 @@ class Saving:
         """Keep the weights if none validated better. They are exported once, at the end."""
         if not disk_space.keeps_best(self._cfg) or not val_loss < self.best_loss:
             return
-        self.saver.wait()
+        self.writer.wait()
         parent = self._folder.best_weights
         folder = checkpoint_format.step_folder(parent, step)
 
@@ -128,7 +128,7 @@ class Saving:
             ranks.on_rank_zero(lambda: self._folder.set_aside(folder, f"best_weights_{folder.name}"))
         manifest = {"step": step, "val_loss": val_loss, **self._export.describe(self._stages)}
         job = SaveJob(folder, take_snapshot(self._stages), manifest, self._model_files(step), drop_others)
-        self.saver.save(job, background=self._background)
+        self.writer.save(job, background=self._background)
         self.best_step, self.best_loss = step, val_loss
 
     def best_scores(self) -> dict[str, Any]:
@@ -146,7 +146,7 @@ class Saving:
         self._export_once(destination, step, {}, adapter_on_top=False)
 
     def export_epoch(self, step: int) -> None:
-        self.saver.wait()
+        self.writer.wait()
         destination = self._folder.epoch_export(self._sampler.epoch(step))
         # A step that is repeated in a run of another length has another learning rate.
         self._export_once(destination, step, {"total_steps": self._sampler.total_steps}, self._has_adapter)

@@ -20,7 +20,14 @@ from tuner.objectives.dpo import REFERENCE, sequence_log_probs
 from tuner.run.output.claim import Output
 from tuner.run.ref_cache import ReferenceCache, pair_keys, starting_model_digest
 from tuner.training.engine import Engine
-from tuner.training.forward_pass import executor_for, filled, inference, read_heads, settle, speaks
+from tuner.training.forward_pass import (
+    executor_for,
+    inference,
+    is_reporting_rank,
+    read_heads,
+    settle,
+    with_dummy_batches,
+)
 
 log = logging.getLogger("tuner")
 
@@ -116,9 +123,11 @@ def _score(
     with bar, inference(stages):
         for split, rows, _ in rounds:
             batches = sampler.deal(split, rows.tolist())
-            batches = filled(batches, executor, max(ranks.from_all_ranks(len(batches))))
+            batches = with_dummy_batches(batches, executor, max(ranks.from_all_ranks(len(batches))))
             scored = read_heads(stages, executor, batches, sequence_log_probs)
-            own = [(batch.row_ids, sums.view(-1, 2).cpu().numpy()) for batch, sums in scored if speaks(stages)]
+            own = [
+                (batch.row_ids, sums.view(-1, 2).cpu().numpy()) for batch, sums in scored if is_reporting_rank(stages)
+            ]
             parts = [part for report in ranks.from_all_ranks(own) for part in report]
             ids, values = (np.concatenate(each) for each in zip(*parts, strict=True))
             if len(broken := ids[~np.isfinite(values).all(1)]):

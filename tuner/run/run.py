@@ -17,7 +17,7 @@ from tuner.data.sampler import Sampler
 from tuner.errors import RunError, Stopped, UserError
 from tuner.parallel.compilation import compile_for_length
 from tuner.parallel.gradients import partial_norms, total_norm
-from tuner.run.checkpointer import METRICS, Saving
+from tuner.run.checkpointer import METRICS, Checkpointer
 from tuner.run.metrics.history import History, Line, finite, peak_memory_gib
 from tuner.run.metrics.profiler import Profiler
 from tuner.run.metrics.progress import Progress
@@ -55,7 +55,7 @@ class Run:
             self._skipped_in_a_row = saved["skipped_in_a_row"]
             if saved["identity"]["data"].get("val") == sampler.data.fingerprint.get("val"):
                 self._validations.losses.update(saved["val_losses"])
-        self._saving = Saving(engine, output, sampler, self._losses_at)
+        self._checkpointer = Checkpointer(engine, output, sampler, self._losses_at)
         self._stop = StopRequest(seconds(cfg, "max_time"), output.sizes.checkpoint)
         self._watchdog = Watchdog(seconds(cfg, "step_timeout"), cfg.describe("step_timeout"), self._folder.logs)
         self._progress = Progress(self.step, sampler.total_steps)
@@ -71,7 +71,7 @@ class Run:
             stack.enter_context(self._stop.listening())
             stack.enter_context(self._watchdog.running())
             self._engine.stages.applied.add("Run")  # the weights may no longer be the starting ones
-            self._saving.restore()
+            self._checkpointer.restore()
             ranks.on_rank_zero(self._take_over_folder)
             stack.enter_context(self._profiler.available())
             self._held = stack.pop_all()
@@ -84,14 +84,14 @@ class Run:
             self._progress.close()
             self._watchdog.watch(f"the save of step {self.step}", slow=True)
             if error is None:
-                self._saving.saver.wait()
+                self._checkpointer.writer.wait()
                 if not self._exported:
                     log.warning("The recipe did not call run.export(), so there is no final/.")
                     ranks.on_rank_zero(lambda: self._write_summary("unexported"))
                 return
             with suppress(Exception):  # the first failure is the one to report
                 agreed = ranks.world_size() == 1 or isinstance(error, RunError | UserError)
-                self._saving.saver.wait(None if agreed else _LAST_SAVE_PATIENCE)
+                self._checkpointer.writer.wait(None if agreed else _LAST_SAVE_PATIENCE)
             with suppress(RunError):
                 if ranks.rank() == 0:
                     self._write_summary("stopped" if isinstance(error, Stopped) else "failed", error)
@@ -99,7 +99,7 @@ class Run:
     def steps(self) -> Iterator[Sequence[Batch]]:
         """This rank's micro-batches for each step that is left."""
         if not self._validations.losses and self._sampler.data.has_split("val"):
-            self._output.trackers.send(self.step, finite({"val_loss": self._validate(), **self._scores}))
+            self._output.loggers.send(self.step, finite({"val_loss": self._validate(), **self._scores}))
         self._held.enter_context(self._progress.shown())
         self._step_began = time.perf_counter()
         flops = self._engine.stages.work.per_token * self._sampler._tokens_in_all()
@@ -134,12 +134,16 @@ class Run:
             line["val_loss"] = self._validate()
             line |= self._held_out_metrics("val")
             with self._between_steps(f"the save of step {step}"):
-                self._saving.offer_as_best(step, line["val_loss"])
+                self._checkpointer.offer_as_best(step, line["val_loss"])
 
         last = step == total_steps or self._validations.out_of_patience
         longest = self._longest_step + self._longest_validation + self._longest_export
-        reason = self._stop.reason(longest, self._saving.saver.longest_seconds)
-        own = (0 if last and reason == OUT_OF_TIME else reason, self._saving.due(step), self._saving.saver.failed)
+        reason = self._stop.reason(longest, self._checkpointer.writer.longest_seconds)
+        own = (
+            0 if last and reason == OUT_OF_TIME else reason,
+            self._checkpointer.due(step),
+            self._checkpointer.writer.failed,
+        )
         votes = ranks.from_all_ranks((*own, line["peak_memory_gib"]))
         stop, save_due, save_failed, line["peak_memory_gib"] = map(max, zip(*votes, strict=True))
         ranks.on_rank_zero(lambda: self._report(finite(line), due=last or step % cfg.log_every_n_steps == 0))
@@ -147,7 +151,7 @@ class Run:
         if ruined:
             raise RunError(self._ruin(f"{self._skipped_in_a_row} steps in a row had a non-finite loss or gradient"))
         if save_failed:
-            self._saving.saver.wait()
+            self._checkpointer.writer.wait()
         if not self._updated and not self._engine.skipped:
             self._after_first_update()
         # Before any save of this step, since a resumed run never comes back to it.
@@ -160,35 +164,37 @@ class Run:
         if save_due and not self._engine.skipped:
             self._save(wait=last)
         elif step + 1 < total_steps:
-            self._saving.look_ahead(step + 1, line["step_time_s"])
+            self._checkpointer.look_ahead(step + 1, line["step_time_s"])
 
     def export(self) -> None:
         """Write final/. With a best model, then load that, write best/, and score `dataset_test` on it."""
         self._require_finished_step()
         self._progress.close()
-        data, saving, folder = self._sampler.data, self._saving, self._folder
+        data, checkpointer, folder = self._sampler.data, self._checkpointer, self._folder
         self._refuse_ruined_weights()
         if data.has_split("val"):
             if self.step not in self._validations.losses:
-                saving.offer_as_best(self.step, self._validate())
+                checkpointer.offer_as_best(self.step, self._validate())
             if self._validations.losses[self.step] is None:
                 raise RunError(self._ruin("the final validation loss is not finite"))
         if self._cfg.save_at_end:
             self._save(wait=True)
         self._watchdog.watch(f"the export of step {self.step}", slow=True)
-        saving.saver.wait()
-        saving.saver.release_memory()
-        saving.export(folder.final, self.step)
-        if saving.best_step is not None:
-            self._watchdog.watch(f"the export of step {saving.best_step}", slow=True)
-            saving.restore_best()
-            saving.export(folder.best, saving.best_step)
+        checkpointer.writer.wait()
+        checkpointer.writer.release_memory()
+        checkpointer.export(folder.final, self.step)
+        if checkpointer.best_step is not None:
+            self._watchdog.watch(f"the export of step {checkpointer.best_step}", slow=True)
+            checkpointer.restore_best()
+            checkpointer.export(folder.best, checkpointer.best_step)
         if data.has_split("test"):
             self._watchdog.watch("the scoring of dataset_test", slow=True)
             self._scores["test_loss"] = self._engine.evaluate(self._sampler.held_out("test"))
             self._scores |= self._held_out_metrics("test")
-            self._output.trackers.send(self.step, finite(self._scores))
-            tested, step = (folder.final, self.step) if saving.best_step is None else (folder.best, saving.best_step)
+            self._output.loggers.send(self.step, finite(self._scores))
+            tested, step = (
+                (folder.final, self.step) if checkpointer.best_step is None else (folder.best, checkpointer.best_step)
+            )
             ranks.on_rank_zero(lambda: record_losses(tested, self._losses_at(step) | finite(self._scores)))
         self._exported = True
         ranks.on_rank_zero(lambda: log.info(describe_run(self._write_summary("finished"), self._history)))
@@ -197,7 +203,7 @@ class Run:
         began = time.perf_counter()
         with self._between_steps(f"the export of step {self.step}"):
             self._refuse_ruined_weights()
-            self._saving.export_epoch(self.step)
+            self._checkpointer.export_epoch(self.step)
         self._longest_export = max(self._longest_export, time.perf_counter() - began)
 
     def _losses_at(self, step: int) -> dict[str, Any]:
@@ -249,11 +255,11 @@ class Run:
         self._history.append(line)
         self._progress.update(line, due=due, named=self._engine.metrics)
         if due or "val_loss" in line:
-            self._output.trackers.send(self.step, line)
+            self._output.loggers.send(self.step, line)
 
     def _after_first_update(self) -> None:
         self._updated = True
-        self._saving.check_optimizer()
+        self._checkpointer.check_optimizer()
         # A pipeline's stages run different code, so one rank reading a key is enough.
         unread = set.intersection(*map(set, ranks.from_all_ranks(self._cfg.custom.unread())))
         for key in sorted(unread):
@@ -284,7 +290,7 @@ class Run:
             "skipped_in_a_row": self._skipped_in_a_row,
         }
         with self._between_steps(f"the save of step {self.step}"):
-            self._saving.save(self.step, progress, bytes(self._history.text), wait=wait)
+            self._checkpointer.save(self.step, progress, bytes(self._history.text), wait=wait)
 
     @contextmanager
     def _between_steps(self, activity: str) -> Iterator[None]:
@@ -311,7 +317,7 @@ class Run:
             raise RunError(self._ruin(f"the update of step {last_good} broke the weights"))
 
     def _ruin(self, what: str) -> str:
-        latest = self._saving.last_good()
+        latest = self._checkpointer.last_good()
         return (
             f"{what}, so the run ends at step {self.step} without an export.\n"
             "Look at the rows named above, or lower optimizer.lr"
@@ -322,12 +328,13 @@ class Run:
         cause = f"as {self._cfg.describe('max_time')}" if number == OUT_OF_TIME else f"on {signal.Signals(number).name}"
         addition = " with resume_from_checkpoint=auto" if self._cfg.resume_from_checkpoint is False else ""
         return (
-            f"Stopped after step {self.step} of {self._sampler.total_steps}, {cause}. Saved in {self._saving.latest}.\n"
+            f"Stopped after step {self.step} of {self._sampler.total_steps}, {cause}. "
+            f"Saved in {self._checkpointer.latest}.\n"
             f"To continue, run the same command again{addition}."
         )
 
     def _write_summary(self, status: str, error: BaseException | None = None) -> dict[str, Any]:
-        scores = self._validations.scores() | self._saving.best_scores() | finite(self._scores)
+        scores = self._validations.scores() | self._checkpointer.best_scores() | finite(self._scores)
         patience = self._validations.out_of_patience
         summary = summarise(
             status, error, self._output, self._sampler, self._engine.mesh, self._history, scores, patience

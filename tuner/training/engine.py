@@ -16,15 +16,15 @@ from tuner.core import ranks
 from tuner.core.batch import Batch
 from tuner.core.head import Head
 from tuner.core.mesh import Mesh
-from tuner.core.model_inputs import Feed
+from tuner.core.model_inputs import ModelInputs
 from tuner.core.randomness import key_of
 from tuner.core.stage import Stages
 from tuner.errors import UserError
 from tuner.objectives.objective import Objective
 from tuner.optim.lr_scheduler import lr_factor
 from tuner.optim.optimizer_step import Update, UpdateInBackward
-from tuner.parallel.context_parallel import make_feed
-from tuner.training.forward_pass import executor_for, filled, inference, speaks
+from tuner.parallel.context_parallel import make_inputs
+from tuner.training.forward_pass import executor_for, inference, is_reporting_rank, with_dummy_batches
 from tuner.training.teacher import Teacher
 
 
@@ -112,28 +112,28 @@ class Engine:
 
     def _run(self, micro_batches: Sequence[Batch]) -> tuple[Counter[str], dict[str, float]]:
         """The counts and the named sums of these micro-batches and all other ranks'."""
-        mesh, speaking = self.mesh, speaks(self.stages)
+        mesh, reporting = self.mesh, is_reporting_rank(self.stages)
         own = Counter(
             divisor=sum(self.objective.count(batch) for batch in micro_batches),
             targets=sum(batch.target_count for batch in micro_batches),
             inputs=sum(len(batch.tokens) for batch in micro_batches),
             flops=sum(map(self.stages.work.of, micro_batches)),
         )
-        reports = ranks.from_all_ranks((mesh.dp_rank, speaking, own, [batch.row_ids for batch in micro_batches]))
+        reports = ranks.from_all_ranks((mesh.dp_rank, reporting, own, [batch.row_ids for batch in micro_batches]))
         _check_same_rows([(dp_rank, rows) for dp_rank, _, _, rows in reports])
-        counts = sum((counted for _, speaker, counted, _ in reports if speaker), Counter[str]())
+        counts = sum((counted for _, reports_it, counted, _ in reports if reports_it), Counter[str]())
 
-        batches = filled(micro_batches, self._executor, max(len(rows) for *_, rows in reports))
+        batches = with_dummy_batches(micro_batches, self._executor, max(len(rows) for *_, rows in reports))
         sums: dict[str, Tensor] = {}
         self._executor.before_last_backward = lambda: self._update.before_last_backward(sums["loss"], len(batches))
-        self._executor.run([self._feed(batch, 1 / (counts["divisor"] or 1), sums) for batch in batches])
+        self._executor.run([self._inputs(batch, 1 / (counts["divisor"] or 1), sums) for batch in batches])
 
         totals: dict[str, float] = {}
-        for report in ranks.from_all_ranks({name: total.item() for name, total in sums.items()} if speaking else {}):
+        for report in ranks.from_all_ranks({name: total.item() for name, total in sums.items()} if reporting else {}):
             _add(totals, report)
         return counts, totals
 
-    def _feed(self, batch: Batch, scale: float, sums: dict[str, Tensor]) -> Feed:
+    def _inputs(self, batch: Batch, scale: float, sums: dict[str, Tensor]) -> ModelInputs:
         def score(head: Head) -> Tensor:
             # An objective need not cope with no targets; the head still gives every weight its zero gradient.
             result = self.objective.loss_sum(head, batch) if batch.target_count else head.nll_sum()
@@ -142,9 +142,9 @@ class Engine:
                 sums[name] = sums.get(name, 0.0) + torch.as_tensor(value).detach().double()
             return loss.float() * scale
 
-        feed = make_feed(batch, self.mesh)
-        feed.score, feed.loss_scale, feed.step_key = score, scale, self._step_key
-        return feed
+        inputs = make_inputs(batch, self.mesh)
+        inputs.score, inputs.loss_scale, inputs.step_key = score, scale, self._step_key
+        return inputs
 
 
 def _add(totals: dict[str, float], sums: dict[str, float]) -> None:

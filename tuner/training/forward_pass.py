@@ -10,12 +10,12 @@ from torch import Tensor
 from tuner.config.schema import Config
 from tuner.core.batch import Batch
 from tuner.core.head import Head
-from tuner.core.model_inputs import Feed
+from tuner.core.model_inputs import ModelInputs
 from tuner.core.stage import Stages
 from tuner.data.sampler import Sampler
 from tuner.models.fallback import FallbackStage
 from tuner.models.families import architecture_of
-from tuner.parallel.context_parallel import make_feed
+from tuner.parallel.context_parallel import make_inputs
 from tuner.parallel.executors import PipelineExecutor, PlainExecutor
 from tuner.parallel.fsdp import release_weights
 
@@ -38,14 +38,14 @@ def settle(stages: Stages, sampler: Sampler, teacher: Stages | None = None) -> N
             sampler._keep_rows_apart(f"the {name}'s LongRoPE depends on each row's length")
 
 
-def speaks(stages: Stages) -> bool:
+def is_reporting_rank(stages: Stages) -> bool:
     """The ranks of a TP, CP or pipeline group have the same rows, so one speaks for each group."""
     return stages[-1].is_last and stages.mesh.tp.rank == 0 and stages.mesh.cp.rank == 0
 
 
-def filled(batches: Sequence[Batch], executor: PlainExecutor, most: int) -> list[Batch]:
-    """Empty micro-batches keep this rank in every collective that the busiest one, with `most`, makes."""
-    return [*batches, *(Batch.from_rows([]) for _ in range(executor.micro_batch_count(most) - len(batches)))]
+def with_dummy_batches(batches: Sequence[Batch], executor: PlainExecutor, busiest: int) -> list[Batch]:
+    """Empty micro-batches keep this rank in every collective that the busiest one, with `busiest`, makes."""
+    return [*batches, *(Batch.from_rows([]) for _ in range(executor.micro_batch_count(busiest) - len(batches)))]
 
 
 @contextmanager
@@ -65,18 +65,18 @@ def inference(stages: Stages) -> Iterator[None]:
 def read_heads(
     stages: Stages, executor: PlainExecutor, batches: Sequence[Batch], read: Callable[[Head], T]
 ) -> list[tuple[Batch, T]]:
-    """A forward pass of `filled` batches. The last stage gets what `read` makes of each one's head; others, nothing."""
+    """A forward pass over batches that include the dummy ones. Only the last stage gets what `read` returns."""
     results = []
 
-    def feed_of(batch: Batch) -> Feed:
+    def inputs_of(batch: Batch) -> ModelInputs:
         def score(head: Head) -> Tensor:
             if batch.target_count:
                 results.append((batch, read(head)))
             return torch.zeros((), device=stages.mesh.device)
 
-        feed = make_feed(batch, stages.mesh)
-        feed.score = score
-        return feed
+        inputs = make_inputs(batch, stages.mesh)
+        inputs.score = score
+        return inputs
 
-    executor.run([feed_of(batch) for batch in batches])
+    executor.run([inputs_of(batch) for batch in batches])
     return results

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 
 from tuner.config.schema.transforms import LoraConfig
 from tuner.core.dropout import Dropout
-from tuner.core.model_inputs import Feed
-from tuner.core.ops.collectives import summed
+from tuner.core.model_inputs import ModelInputs
+from tuner.core.ops.collectives import reduce_from_group
 from tuner.core.ops.linear import Adapter, Projection
 from tuner.core.ops.matmul import add_product
 from tuner.core.params import local
@@ -41,9 +41,9 @@ class Lora(Adapter):
         assert self._leader.a is not None
         return local(self._leader.a), local(self.b)
 
-    def forward(self, x: Tensor, y: Tensor, projection: Projection, feed: Feed) -> Tensor:
+    def forward(self, x: Tensor, y: Tensor, projection: Projection, inputs: ModelInputs) -> Tensor:
         a, b = self.factors
-        dropped = self._leader.dropout(x, feed, projection.first_index if projection.style == "rowwise" else 0)
+        dropped = self._leader.dropout(x, inputs, projection.first_index if projection.style == "rowwise" else 0)
         if self.magnitude is None or dropped is x:
             return self._lengthened(torch.addmm(y, dropped @ a.T, b.T, alpha=self.scale), projection)
         # As in peft: all that DoRA changes sees the dropped input, and the frozen weight alone the whole one.
@@ -83,7 +83,7 @@ class Lora(Adapter):
         cross = 2 * (weight @ a.T).float() + up @ (a.float() @ a.float().T)
         squares = torch.linalg.vector_norm(weight, dim=1, dtype=torch.float32).square() + (cross * up).sum(1)
         if projection.style == "rowwise":
-            squares = summed(squares, projection.tp)
+            squares = reduce_from_group(squares, projection.tp)
         return squares.clamp(min=SHORTEST_ROW**2).sqrt()
 
 

@@ -56,8 +56,8 @@ def peft_targets(model: Stage, layers: Mapping[str, list[str]]) -> list[str]:
 
 def adapter_parameters(lora: LoraConfig, a: Architecture) -> int:
     """With every linear layer a target: enough to size the disk before there is a model."""
-    attention = 4 * a.hidden_size + 2 * (a.heads + a.kv_heads) * a.head_dim
-    return (lora.rank + lora.use_dora) * a.layers * (attention + 3 * (a.hidden_size + a.mlp_width))
+    attention = 4 * a.hidden_size + 2 * (a.heads + a.num_kv_heads) * a.head_dim
+    return (lora.rank + lora.use_dora) * a.layers * (attention + 3 * (a.hidden_size + a.intermediate_size))
 
 
 def _ends_with(name: str, target: str) -> bool:

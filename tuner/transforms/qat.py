@@ -12,7 +12,7 @@ from torch import Tensor
 from tuner.config.schema.transforms import QatConfig
 from tuner.core.libraries import quiet_torchao
 from tuner.core.mesh import Axis
-from tuner.core.model_inputs import Feed
+from tuner.core.model_inputs import ModelInputs
 from tuner.core.ops.collectives import all_gather
 from tuner.core.ops.kernels import Kernel
 from tuner.core.ops.linear import Projection, WeightFormat
@@ -43,7 +43,7 @@ def torchao_config(qat: QatConfig, group: int) -> Any:
 class RoundedLora(Lora):
     """The export is merged before it is quantised, so this adapter is too: by FakeQuantized, inside its product."""
 
-    def forward(self, x: Tensor, y: Tensor, projection: Projection, feed: Feed) -> Tensor:
+    def forward(self, x: Tensor, y: Tensor, projection: Projection, inputs: ModelInputs) -> Tensor:
         return y
 
 

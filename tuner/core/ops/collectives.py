@@ -12,27 +12,27 @@ from tuner.core.mesh import Axis
 _Operation = Callable[[Tensor, Axis], Tensor]
 
 
-def summed(x: Tensor, axis: Axis) -> Tensor:
+def reduce_from_group(x: Tensor, axis: Axis) -> Tensor:
     """The sum of every rank's part, after which all ranks compute the same."""
     return _paired(x, axis, _all_reduce, _identity)
 
 
-def shared(x: Tensor, axis: Axis) -> Tensor:
+def copy_to_group(x: Tensor, axis: Axis) -> Tensor:
     """A value that all ranks hold and that each goes on to use for its own part, so its gradient is their sum."""
     return _paired(x, axis, _identity, _all_reduce)
 
 
-def gathered(x: Tensor, axis: Axis) -> Tensor:
+def gather_from_group(x: Tensor, axis: Axis) -> Tensor:
     """Every rank's rows, which each goes on to use for its own part."""
     return _paired(x, axis, all_gather, _reduce_scatter)
 
 
-def joined(x: Tensor, axis: Axis) -> Tensor:
+def gather_replicated(x: Tensor, axis: Axis) -> Tensor:
     """Every rank's rows, after which all ranks compute the same."""
     return _paired(x, axis, all_gather, own_rows)
 
 
-def scattered(x: Tensor, axis: Axis) -> Tensor:
+def reduce_scatter_to_group(x: Tensor, axis: Axis) -> Tensor:
     """This rank's rows of the sum of every rank's part."""
     return _paired(x, axis, _reduce_scatter, all_gather)
 

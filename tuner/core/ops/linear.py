@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from tuner.core.mesh import Axis
-from tuner.core.model_inputs import Feed
+from tuner.core.model_inputs import ModelInputs
 from tuner.core.ops import collectives
 from tuner.core.ops.matmul import add_product, multiply
 from tuner.core.params import local
@@ -91,11 +91,13 @@ class Splittable(nn.Module):
 
     def enter(self, x: Tensor) -> Tensor:
         """From the layout between blocks to the input of this rank's share."""
-        return (collectives.gathered if self._sequence_parallel else collectives.shared)(x, self._tp)
+        return (collectives.gather_from_group if self._sequence_parallel else collectives.copy_to_group)(x, self._tp)
 
     def leave(self, x: Tensor) -> Tensor:
         """From this rank's term of the output to the layout between blocks."""
-        return (collectives.scattered if self._sequence_parallel else collectives.summed)(x, self._tp)
+        return (collectives.reduce_scatter_to_group if self._sequence_parallel else collectives.reduce_from_group)(
+            x, self._tp
+        )
 
 
 class Projection(Splittable):
@@ -146,8 +148,8 @@ class Projection(Splittable):
     def first_index(self) -> int:
         return self._tp.rank * self._local_width
 
-    def forward(self, x: Tensor, feed: Feed | None = None) -> Tensor:
-        return _project(x, feed, (self,))[0]
+    def forward(self, x: Tensor, inputs: ModelInputs | None = None) -> Tensor:
+        return _project(x, inputs, (self,))[0]
 
     @property
     def column_block(self) -> int:
@@ -164,19 +166,19 @@ def is_in_adapter(model: nn.Module, name: str) -> bool:
     return bool(found) and isinstance(getattr(model.get_submodule(owner), "adapter", None), Adapter)
 
 
-def project_together(x: Tensor, feed: Feed, *projections: nn.Module) -> tuple[Tensor, ...]:
+def project_together(x: Tensor, inputs: ModelInputs, *projections: nn.Module) -> tuple[Tensor, ...]:
     """Apply colwise projections to one input, with one collective for all of them, unless a recipe has changed one."""
     if all(
         type(p) is Projection and not (p._forward_hooks or p._forward_pre_hooks or "forward" in vars(p))
         for p in projections
     ):
-        return _project(x, feed, projections)  # type: ignore[arg-type]
-    return tuple(apply_projection(p, x, feed) for p in projections)
+        return _project(x, inputs, projections)  # type: ignore[arg-type]
+    return tuple(apply_projection(p, x, inputs) for p in projections)
 
 
-def apply_projection(projection: nn.Module, x: Tensor, feed: Feed) -> Tensor:
-    """A recipe may have put a module of its own in a projection's place, and that takes no feed."""
-    return projection(x, feed) if type(projection).forward is Projection.forward else projection(x)
+def apply_projection(projection: nn.Module, x: Tensor, inputs: ModelInputs) -> Tensor:
+    """A recipe may have put a module of its own in a projection's place, and that takes no `ModelInputs`."""
+    return projection(x, inputs) if type(projection).forward is Projection.forward else projection(x)
 
 
 def _units_of(width: int) -> int:
@@ -197,25 +199,25 @@ def products(x: Tensor, *weights: Tensor) -> tuple[Tensor, ...]:
     return outputs
 
 
-def _project(x: Tensor, feed: Feed | None, projections: tuple[Projection, ...]) -> tuple[Tensor, ...]:
+def _project(x: Tensor, inputs: ModelInputs | None, projections: tuple[Projection, ...]) -> tuple[Tensor, ...]:
     rowwise = projections[0].style == "rowwise"
     x = x if rowwise else projections[0].enter(x)
     adapter = next((p.adapter for p in projections if p.adapter is not None), None)
     adapted = None if adapter is None else adapter.shortcut(x, projections)
     outputs = []
-    for projection, y in zip(projections, adapted or _products_in_turn(x, feed, projections), strict=True):
+    for projection, y in zip(projections, adapted or _products_in_turn(x, inputs, projections), strict=True):
         y = projection.leave(y) if rowwise else y
         outputs.append(y if projection.bias is None else y + local(projection.bias))
     return tuple(outputs)
 
 
-def _products_in_turn(x: Tensor, feed: Feed | None, projections: tuple[Projection, ...]) -> list[Tensor]:
+def _products_in_turn(x: Tensor, inputs: ModelInputs | None, projections: tuple[Projection, ...]) -> list[Tensor]:
     plain = [p.weight for p in projections if p._format is None]
     plain_products = iter(products(x, *plain) if plain else ())
     outputs = []
     for projection in projections:
         y = next(plain_products) if projection._format is None else projection._format.product(x, projection)
-        outputs.append(y if projection.adapter is None else projection.adapter(x, y, projection, feed))
+        outputs.append(y if projection.adapter is None else projection.adapter(x, y, projection, inputs))
     return outputs
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tuner.core.ops.collectives import all_gather, joined
+from tuner.core.ops.collectives import all_gather, gather_replicated
 from tuner.core.ops.kernels import Kernel
 from tuner.core.ops.linear import Projection, gradient_so_far, laid_out_like
 from tuner.core.ops.matmul import add_product, multiply
@@ -64,7 +64,7 @@ class OutputLayer(Projection):
 
     def whole_logits(self, hidden: Tensor, weight: Tensor) -> Tensor:
         hidden, weight = self._with_bias(hidden, weight)
-        logits = joined(local(weight) @ hidden.T, self.tp)[: self.out_features].T.float()
+        logits = gather_replicated(local(weight) @ hidden.T, self.tp)[: self.out_features].T.float()
         return _capped(logits, self.cap) if self.cap else logits
 
     def adapted(self, weight: Tensor) -> Tensor:

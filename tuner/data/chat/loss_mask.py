@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from tuner.data.chat.renderer import Renderer
-from tuner.data.chat.template_capabilities import ANSWER, Habits, shared_length
+from tuner.data.chat.template_capabilities import ANSWER, TemplateCapabilities, shared_length
 from tuner.data.notes import RowError, excerpt
 from tuner.data.readers.examples import is_trained
 from tuner.data.readers.messages import Message
@@ -29,19 +29,19 @@ class Marked(NamedTuple):
 
 
 class Chat:
-    def __init__(self, render: Renderer, habits: Habits) -> None:
+    def __init__(self, render: Renderer, capabilities: TemplateCapabilities) -> None:
         self.render = render
-        self.habits = habits
+        self.capabilities = capabilities
 
     def mark(self, messages: list[Message], tools: Tools, note: Callable[[str], None], withheld: bool) -> list[Marked]:
         """One sequence, or several where a later turn's context does not hold an earlier turn as it was generated."""
         self._check_support(messages, tools, note)
         # Where the prompt has already closed the reasoning, there is no place to put it, and the row is refused below.
-        inline = not self.habits.shows_reasoning and "</think>" not in self.habits.header
+        inline = not self.capabilities.shows_reasoning and "</think>" not in self.capabilities.header
         if inline and any("reasoning_content" in message for message in messages):
             messages = [_inline_reasoning(message) for message in messages]
             note("reasoning_inlined")
-        spelt = self.habits.spelling(messages)
+        spelt = self.capabilities.spelling(messages)
         sequences = [] if is_trained(messages[-1]) else [Marked(self.render(spelt, tools), [], [])]
         for index in reversed(range(len(messages))):
             trained = is_trained(messages[index])
@@ -65,7 +65,7 @@ class Chat:
 
     def _turn(self, message: Message, spelt: list[Message], tools: Tools) -> tuple[str, int, int]:
         """The conversation up to and with its last message, and where that message's answer starts and ends."""
-        habits = self.habits
+        capabilities = self.capabilities
         text = self.render(spelt, tools)
         if "</think>" in message["content"] and _lost_words(message["content"], text):
             text = self._with_reasoning(message, spelt, tools) or text
@@ -77,41 +77,41 @@ class Chat:
         else:
             start = shared_length(prompt, text)
             # Either the prompt opens a reasoning block that this answer lacks, or the context itself was rewritten.
-            if not habits.header.endswith(prompt[start:]):
+            if not capabilities.header.endswith(prompt[start:]):
                 text, start = prompt + text[self._answer_start(text, spelt, tools) :], len(prompt)
 
-        end = len(text.removesuffix(habits.trailer).rstrip())
-        if stop := habits.stop_after_calls if "tool_calls" in message else habits.stop:
+        end = len(text.removesuffix(capabilities.trailer).rstrip())
+        if stop := capabilities.stop_after_calls if "tool_calls" in message else capabilities.stop:
             text = text[:end] + stop
             end = len(text)
         return text, start, end
 
     def _stand_in(self, spelt: list[Message], tools: Tools) -> str:
-        return self.render(spelt[:-1] + self.habits.spelling([{"role": "assistant", "content": ANSWER}]), tools)
+        return self.render(spelt[:-1] + self.capabilities.spelling([{"role": "assistant", "content": ANSWER}]), tools)
 
     def _answer_start(self, text: str, spelt: list[Message], tools: Tools) -> int:
         other = self._stand_in(spelt, tools)
-        return shared_length(other.rpartition(ANSWER)[0].removesuffix(self.habits.lead), text)
+        return shared_length(other.rpartition(ANSWER)[0].removesuffix(self.capabilities.lead), text)
 
     def _with_reasoning(self, message: Message, spelt: list[Message], tools: Tools) -> str | None:
         """DeepSeek-R1's template strips reasoning even from the last answer; the model generates it all the same."""
-        habits = self.habits
-        if "tool_calls" in message or habits.lead.strip() or "</think>" in habits.header:
+        capabilities = self.capabilities
+        if "tool_calls" in message or capabilities.lead.strip() or "</think>" in capabilities.header:
             return None
         before, _, after = self._stand_in(spelt, tools).rpartition(ANSWER)
         return before + message["content"] + after
 
     def _check_support(self, messages: list[Message], tools: Tools, note: Callable[[str], None]) -> None:
-        habits = self.habits
-        if not habits.shows_calls and any("tool_calls" in message for message in messages):
+        capabilities = self.capabilities
+        if not capabilities.shows_calls and any("tool_calls" in message for message in messages):
             raise RowError(f"The row has tool calls, which the chat template would leave out. {_OTHER_TEMPLATE}")
-        if not habits.shows_results and any(message["role"] == "tool" for message in messages):
+        if not capabilities.shows_results and any(message["role"] == "tool" for message in messages):
             raise RowError(f"The row has tool results, which the chat template would leave out. {_OTHER_TEMPLATE}")
-        if tools and not habits.shows_tools:
-            if not habits.shows_calls:
+        if tools and not capabilities.shows_tools:
+            if not capabilities.shows_calls:
                 raise RowError(f"The row has tools, which the chat template would leave out. {_OTHER_TEMPLATE}")
             note("tools_not_shown")
-        if not habits.shows_system and messages[0]["role"] == "system" and messages[0]["content"].strip():
+        if not capabilities.shows_system and messages[0]["role"] == "system" and messages[0]["content"].strip():
             raise RowError(
                 "The row has a system message, and the chat template has no place for one. Move its text into the "
                 "user's turn, or set tokenizer.chat_template to a template that has."

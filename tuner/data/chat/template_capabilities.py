@@ -28,7 +28,7 @@ _TOOLS = [{"type": "function", "function": {"name": "probe_tool", "description":
 
 
 @dataclass(frozen=True)
-class Spelling:
+class MessageFormat:
     """The form in which a template wants its messages."""
 
     content_as_parts: bool = False
@@ -65,8 +65,8 @@ class Spelling:
 
 
 @dataclass(frozen=True)
-class Habits:
-    spelling: Spelling
+class TemplateCapabilities:
+    spelling: MessageFormat
     header: str  # what follows the user's words when the assistant is to speak
     lead: str  # what the template puts between that and the assistant's words
     terminator: str  # the marker that ends an answer
@@ -93,11 +93,13 @@ def shared_length(prompt: str, text: str) -> int:
     return length - len(half[0]) if half else length
 
 
-def learn_habits(render: Renderer, markers: re.Pattern[str], end_of_text: str | None, source: str) -> Habits:
+def probe_template(
+    render: Renderer, markers: re.Pattern[str], end_of_text: str | None, source: str
+) -> TemplateCapabilities:
     """Raises RowError, with the reason, for a template that cannot be trained."""
-    spelling = _content_spelling(render, Spelling(developer="developer" in source))
+    spelling = _content_spelling(render, MessageFormat(developer="developer" in source))
 
-    def attempt(messages: list[Message], tools: Any = None, form: Spelling | None = None) -> str:
+    def attempt(messages: list[Message], tools: Any = None, form: MessageFormat | None = None) -> str:
         with suppress(RowError):
             return render((form or spelling)(messages), tools)
         return ""
@@ -133,7 +135,7 @@ def learn_habits(render: Renderer, markers: re.Pattern[str], end_of_text: str | 
         after_calls = markers.match(with_result[len(called) :].lstrip()) if with_result.startswith(called) else None
         if following and after_calls:
             stop_after_calls = after_calls[0]
-    return Habits(
+    return TemplateCapabilities(
         spelling=spelling,
         header=header,
         lead=before[shared_length(header, before) :],
@@ -149,7 +151,7 @@ def learn_habits(render: Renderer, markers: re.Pattern[str], end_of_text: str | 
     )
 
 
-def _content_spelling(render: Renderer, spelling: Spelling) -> Spelling:
+def _content_spelling(render: Renderer, spelling: MessageFormat) -> MessageFormat:
     failures = []
     for form in (spelling, replace(spelling, content_as_parts=True)):
         try:

@@ -39,7 +39,7 @@ _FAMILY = {"sharegpt": "messages", "alpaca": "prompt_completion"}
 _SHAPES_KEPT = 1000
 
 
-class Shape(NamedTuple):
+class RowFormat(NamedTuple):
     family: str  # messages, prompt_completion or text
     columns: Mapping[str, str]  # by part
     unused: tuple[str, ...]
@@ -69,7 +69,7 @@ class Columns:
         self._mapped = {COLUMN_ALIASES.get(part, part): column for part, column in keys.column_map.items()}
         self._only = keys.columns
         self._group_by = group_by
-        self._shapes: dict[tuple[str, ...], Shape] = {}
+        self._shapes: dict[tuple[str, ...], RowFormat] = {}
 
     def recognises(self, names: Iterable[str]) -> bool:
         """Whether these look like a header, even one that is ambiguous."""
@@ -81,7 +81,7 @@ class Columns:
             return bool(self._detect(dict.fromkeys(names)))
         return {"prompt", "completion"} <= known
 
-    def shape(self, row: Mapping[str, Any]) -> Shape:
+    def shape(self, row: Mapping[str, Any]) -> RowFormat:
         names = tuple(row)
         if names in self._shapes:
             return self._shapes[names]
@@ -90,7 +90,7 @@ class Columns:
             self._shapes[names] = shape
         return shape
 
-    def _detect(self, row: Mapping[str, Any]) -> Shape:
+    def _detect(self, row: Mapping[str, Any]) -> RowFormat:
         names = tuple(row)
         mapped = self._find_mapped(names)
         free = [name for name in among(self._only, names) if name not in mapped.values()]
@@ -116,7 +116,7 @@ class Columns:
                 columns[part] = found[part][0]
         grouping = find_column(self._group_by, names) if self._group_by else None
         unused = tuple(name for name in names if name not in (*columns.values(), grouping))
-        return Shape(family, columns, unused, self._describe(family, columns))
+        return RowFormat(family, columns, unused, self._describe(family, columns))
 
     def _find_mapped(self, names: tuple[str, ...]) -> dict[str, str]:
         mapped = {}

@@ -7,7 +7,7 @@ import xxhash
 
 from tuner.config.schema.data import RowsConfig
 from tuner.data.notes import Notes, Place, RowError, excerpt
-from tuner.data.readers.columns import Columns, Shape, find_column
+from tuner.data.readers.columns import Columns, RowFormat, find_column
 from tuner.data.readers.messages import Message, as_list, as_text, is_missing, read_messages, read_tools
 from tuner.data.readers.roles import is_message
 
@@ -31,7 +31,7 @@ class Identity(NamedTuple):
 
 class Example(NamedTuple):
     identity: Identity
-    shape: Shape
+    shape: RowFormat
     text: str | None  # None for a conversation
     messages: list[Message]
     tools: list[dict[str, Any]]
@@ -76,7 +76,7 @@ class ExampleReader:
         self._apply_settings(messages, place)
         return Example(identity, shape, None, messages, read_tools(values["tools"]) if "tools" in values else [])
 
-    def _document(self, value: Any, row: dict[str, Any], shape: Shape) -> Example:
+    def _document(self, value: Any, row: dict[str, Any], shape: RowFormat) -> Example:
         if self._keys.system_prompt is not None:
             raise RowError("The row is plain text, which has no place for KEY.system_prompt. Remove that key.")
         if is_missing(value) or isinstance(value, dict | list):
@@ -128,7 +128,7 @@ def in_alpaca_style(values: dict[str, Any]) -> dict[str, Any]:
     return values | {"prompt": prompt, "input": None}
 
 
-def _exchange(values: dict[str, Any], shape: Shape) -> list[Message]:
+def _exchange(values: dict[str, Any], shape: RowFormat) -> list[Message]:
     """A prompt and its completion. Either may itself be messages; only the completion's are trained."""
     for part in _EXCHANGE:
         if is_missing(values[part]):

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from tuner.config.schema.data import COLUMN_ALIASES, PAIR_COLUMNS, SIDES, RowsConfig
 from tuner.data.notes import Notes, Place, RowError, excerpt
-from tuner.data.readers.columns import NAMES, Shape, among, find_column, listed, pasted, plain_name
+from tuner.data.readers.columns import NAMES, RowFormat, among, find_column, listed, pasted, plain_name
 from tuner.data.readers.examples import Example, ExampleReader, Identity, as_messages, content_of, identity_of
 from tuner.data.readers.json_rows import parse_json
 from tuner.data.readers.messages import Message, as_text, is_missing
@@ -19,7 +19,7 @@ _MESSAGES_AS_TEXT = re.compile(r'\s*\[?\s*\{\s*"(role|from|content|value)"\s*:')
 
 class Pair(NamedTuple):
     identity: Identity
-    shape: Shape
+    shape: RowFormat
     sides: list[Example]  # chosen, then rejected
     text: None = None  # it is never plain text
 
@@ -55,7 +55,7 @@ class PairReader:
         answers = "\0".join(content_of(side.messages[shared:]) for side in sides)
         return Pair(identity_of(content_of(sides[0].messages[:shared]), answers, row, self._group_by), shape, sides)
 
-    def _side(self, place: Place, values: dict[str, Any], side: str, shape: Shape) -> Example:
+    def _side(self, place: Place, values: dict[str, Any], side: str, shape: RowFormat) -> Example:
         answer, prompt = values[side], values.get("prompt")
         if is_missing(answer):
             raise RowError(f"The column {shape.columns[side]!r} is null.")
@@ -75,7 +75,7 @@ class PairReader:
         common |= {part: values[part] for part in ("prompt", "input", "history") if part in values}
         return self._sides.read(place, {"completion": turns or answer, **common})
 
-    def _detect(self, names: tuple[str, ...]) -> Shape:
+    def _detect(self, names: tuple[str, ...]) -> RowFormat:
         columns = {}
         for part, wanted in self._mapped.items():
             if part not in PAIR_COLUMNS:
@@ -108,7 +108,7 @@ class PairReader:
         grouping = find_column(self._group_by, names) if self._group_by else None
         unused = tuple(name for name in names if name not in (*columns.values(), grouping))
         parts = (part if part == name else f"{part}: {name}" for part in PAIR_COLUMNS if (name := columns.get(part)))
-        return Shape("preference", columns, unused, f"preference ({', '.join(parts)})")
+        return RowFormat("preference", columns, unused, f"preference ({', '.join(parts)})")
 
 
 def _unwrapped(value: Any, column: str) -> Any:

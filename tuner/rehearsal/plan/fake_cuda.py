@@ -22,12 +22,12 @@ from tuner.core.stage import Stages
 from tuner.optim import low_bit_adamw
 from tuner.parallel import compilation
 from tuner.parallel.activation_offload import Offloader
-from tuner.rehearsal.plan.fake_tensor import Shape, signature
-from tuner.rehearsal.plan.memory_tracker import HOST, Ledger, Workspaces
+from tuner.rehearsal.plan.fake_tensor import TensorShape, signature
+from tuner.rehearsal.plan.memory_tracker import HOST, MemoryTracker, Workspaces
 
 _CAPABILITY = (9, 0)
 # For a fused function's inputs: its results, whether it keeps those inputs, and whether it returns a tuple.
-_behaviours: dict[object, tuple[list[Shape], bool, bool]] = {}
+_behaviours: dict[object, tuple[list[TensorShape], bool, bool]] = {}
 
 
 def _flash_backward(grad: Tensor, queries: Tensor, keys: Tensor, *_: Any) -> int:
@@ -56,20 +56,20 @@ def seeing_a_gpu() -> Iterator[None]:
 
 
 @contextmanager
-def cuda_paths(ledger: Ledger) -> Iterator[None]:
+def cuda_paths(tracker: MemoryTracker) -> Iterator[None]:
     """Fake CPU tensors take CUDA's branches: autograd can't run fake CUDA tensors in a CPU build of torch."""
     to_host, unpack = Offloader._to_host, Offloader._unpack
     rms_norm, attention = torch.nn.functional.rms_norm, torch.nn.functional.scaled_dot_product_attention
 
     def offloaded(offloader: Offloader, tensor: Tensor) -> Tensor:
-        with ledger.booking_to(HOST):
+        with tracker.booking_to(HOST):
             return to_host(offloader, tensor)
 
     def fetched(offloader: Offloader, saved: Any) -> Tensor:
         return unpack(offloader, saved) if isinstance(saved, Tensor) else unpack(offloader, saved).clone()
 
     def fused_norm(x: Tensor, shape: Any, weight: Tensor | None = None, eps: float | None = None) -> Tensor:
-        return _fused(ledger, rms_norm, x, shape, weight, eps)
+        return _fused(tracker, rms_norm, x, shape, weight, eps)
 
     def without_mask(*args: Any, **kwargs: Any) -> Tensor:
         """CUDA's kernels align a causal mask either way without making it."""
@@ -100,22 +100,22 @@ def apply_compile(stages: Stages, cfg: Config) -> None:
 
 
 @contextmanager
-def kernels_uncompiled(ledger: Ledger) -> Iterator[None]:
+def kernels_uncompiled(tracker: MemoryTracker) -> Iterator[None]:
     """A compiled kernel holds only its inputs and results."""
     temporaries: dict[object, int] = {}
     chunks = low_bit_adamw._chunks
 
     def call(kernel: Kernel, *args: Any) -> Any:
         if kernel.compiled:
-            return _fused(ledger, kernel.function, *args)
+            return _fused(tracker, kernel.function, *args)
         key = kernel, signature(args)
         if key in temporaries:  # it works in place, and an optimizer calls it for many equal tensors
-            ledger.spike(temporaries[key])
+            tracker.spike(temporaries[key])
             return None
-        before = ledger.highest = ledger.held
+        before = tracker.highest = tracker.held
         result = kernel.function(*args)
         if result is None:
-            temporaries[key] = ledger.highest - before
+            temporaries[key] = tracker.highest - before
         return result
 
     # No chunk of an update is larger than its first.
@@ -126,16 +126,16 @@ def kernels_uncompiled(ledger: Ledger) -> Iterator[None]:
         yield
 
 
-def _fused(ledger: Ledger, function: Callable[..., Any], *args: Any) -> Any:
+def _fused(tracker: MemoryTracker, function: Callable[..., Any], *args: Any) -> Any:
     key = function, signature(args), tuple(getattr(x, "requires_grad", False) for x in args)
     if key not in _behaviours:
         saved: list[bool] = []
         hooks = saved_tensors_hooks(lambda x: saved.append(x.requires_grad), lambda _: torch.empty(0))
-        with ledger.paused(), hooks, torch.set_grad_enabled(any(key[2])):
+        with tracker.paused(), hooks, torch.set_grad_enabled(any(key[2])):
             result = function(*args)
         results = result if isinstance(result, tuple) else () if result is None else (result,)
         # A linear map, such as a rotation, has no use for its input in the backward pass.
-        _behaviours[key] = [Shape.of(x) for x in results], any(saved) or not saved, isinstance(result, tuple)
+        _behaviours[key] = [TensorShape.of(x) for x in results], any(saved) or not saved, isinstance(result, tuple)
     shapes, keeps_inputs, several = _behaviours[key]
     results = _Fused.apply(shapes, keeps_inputs, *args) if shapes else (None,)
     return results if several else results[0]
@@ -143,7 +143,7 @@ def _fused(ledger: Ledger, function: Callable[..., Any], *args: Any) -> Any:
 
 class _Fused(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, results: list[Shape], keeps_inputs: bool, *args: Any) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, results: list[TensorShape], keeps_inputs: bool, *args: Any) -> tuple[Tensor, ...]:
         ctx.inputs = [(x.shape, x.dtype) if isinstance(x, Tensor) else None for x in args]
         if keeps_inputs:
             ctx.save_for_backward(*(x for x in args if isinstance(x, Tensor)))

@@ -11,7 +11,7 @@ _MODE = FakeTensorMode(allow_non_fake_inputs=True)
 _ATTRIBUTES = vars(FakeTensor(_MODE, torch.empty(0, device=_META), _CPU))
 
 
-class Shape(NamedTuple):
+class TensorShape(NamedTuple):
     """All that there is to a fake tensor with memory of its own."""
 
     size: tuple[int, ...]
@@ -19,8 +19,8 @@ class Shape(NamedTuple):
     dtype: torch.dtype
 
     @staticmethod
-    def of(tensor: Tensor) -> "Shape":
-        return Shape(tensor.shape, tensor.stride(), tensor.dtype)
+    def of(tensor: Tensor) -> "TensorShape":
+        return TensorShape(tensor.shape, tensor.stride(), tensor.dtype)
 
     def empty(self) -> Tensor:
         return torch.empty_strided(self.size, self.stride, dtype=self.dtype)
@@ -70,11 +70,11 @@ def _described(output: Any, inputs: list[Any]) -> Any:
     if not isinstance(output, FakeTensor):
         return NotImplemented
     storages = {x.untyped_storage()._cdata for x in inputs if isinstance(x, Tensor)}
-    return NotImplemented if output.untyped_storage()._cdata in storages else Shape.of(output)
+    return NotImplemented if output.untyped_storage()._cdata in storages else TensorShape.of(output)
 
 
 def _rebuilt(described: Any, inputs: list[Any]) -> Any:
-    if isinstance(described, Shape):
+    if isinstance(described, TensorShape):
         return _faked(torch.empty_strided(described.size, described.stride, dtype=described.dtype, device=_META))
     if isinstance(described, tuple | list):
         return type(described)(_rebuilt(each, inputs) for each in described)

@@ -42,7 +42,7 @@ def guess_peak(cfg: Config, a: Architecture, layout: Layout, row: int) -> float:
     rows_at_once = min(cfg.batch_size or rows, max(1, rows // (4 * layout.pp)) if layout.pp > 1 else rows)
     tokens = min(max(row, budget), row * rows_at_once) / layout.cp
     between = tokens * a.hidden_size * size / (layout.tp if layout.sequence_parallel else 1)
-    inside = 2 * (a.heads + a.kv_heads * layout.cp) * a.head_dim + 3.5 * a.mlp_width
+    inside = 2 * (a.heads + a.num_kv_heads * layout.cp) * a.head_dim + 3.5 * a.intermediate_size
     layer = 2 * between + tokens * size * (2 * a.hidden_size + inside / layout.tp)
     kept = {False: layer, "selective": (layer + between) / 2, True: between}[cfg.enable_activation_checkpointing]
     if cfg.enable_activation_offloading and device == "cuda":

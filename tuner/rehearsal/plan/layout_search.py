@@ -105,7 +105,7 @@ def _layouts(job: Job, per_node: int) -> Iterator[Layout]:
     a, world = job.source.architecture, job.layout.world_size
     degrees = [1] if a.fallback else [n for n in range(1, world + 1) if world % n == 0]
     for tp, cp, pp in product(degrees, repeat=3):
-        if world % (tp * cp * pp) == 0 and per_node % tp == 0 and tp <= a.kv_heads and pp <= a.layers:
+        if world % (tp * cp * pp) == 0 and per_node % tp == 0 and tp <= a.num_kv_heads and pp <= a.layers:
             yield Layout(pp=pp, dp_shard=world // (tp * cp * pp), cp=cp, tp=tp, sequence_parallel=tp > 1)
     yield Layout(dp_replicate=world)
 

@@ -41,7 +41,7 @@ class _Block:
     size: int = 0
 
 
-class Ledger(TorchDispatchMode):
+class MemoryTracker(TorchDispatchMode):
     """Inside it, new tensors are fake. Those made from numpy or from Python numbers stay real, as they steer code."""
 
     def __init__(self, workspaces: Workspaces) -> None:

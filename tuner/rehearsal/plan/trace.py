@@ -24,14 +24,14 @@ from tuner.config.layout import Layout
 from tuner.core.batch import Batch
 from tuner.core.devices import resolve_device
 from tuner.core.mesh import Mesh
-from tuner.core.params import Coarse, local
+from tuner.core.params import BlockState, local
 from tuner.core.stage import Stage, Stages
 from tuner.data import Sampler
 from tuner.errors import UserError
 from tuner.parallel.pipeline_split import balanced_cuts
 from tuner.rehearsal.job import Job
 from tuner.rehearsal.plan import fake_cuda, stubs
-from tuner.rehearsal.plan.memory_tracker import HOST, RECEIVED, Ledger
+from tuner.rehearsal.plan.memory_tracker import HOST, RECEIVED, MemoryTracker
 from tuner.training.engine import Engine
 
 _TEACHER_BLOCKS = 2
@@ -63,8 +63,8 @@ def trace(job: Job, pipeline_rank: int, blocks_kept: Callable[[int], int] | None
             stubs.no_collection(),
             stubs.other_ranks(pipeline_rank * job.layout.world_size // job.layout.pp, job.layout.world_size),
             stubs.files_and_rows(job),
-            fake_cuda.kernels_uncompiled(tracer.ledger),
-            fake_cuda.cuda_paths(tracer.ledger) if on_cuda else nullcontext(),
+            fake_cuda.kernels_uncompiled(tracer.tracker),
+            fake_cuda.cuda_paths(tracer.tracker) if on_cuda else nullcontext(),
             patch.multiple(build, own_stages=tracer.own_stages, allocate=tracer.allocate),
             patch.object(_public, "Run", tracer.run),
         ]:
@@ -82,7 +82,7 @@ def trace(job: Job, pipeline_rank: int, blocks_kept: Callable[[int], int] | None
             raise UserError("The recipe never goes through tuner.Run's steps(), so there is no step to plan.")
     offloaded = ["weights", "gradients", "optimizer"] * job.cfg.fsdp_cpu_offload
     result = tracer.result
-    result.peaks, result.host_bytes = tracer.ledger.peaks(frozenset([HOST, *offloaded] if on_cuda else []))
+    result.peaks, result.host_bytes = tracer.tracker.peaks(frozenset([HOST, *offloaded] if on_cuda else []))
     for parts in result.peaks.values():
         parts["gradients"] += parts.pop(_WHOLE_GRADIENTS, 0)
         parts["communication"] += round(parts.pop(RECEIVED, 0) * tracer.untraced_factor)
@@ -97,7 +97,7 @@ class _Tracer:
     """It also stands in for the recipe's `Run`."""
 
     def __init__(self, job: Job, blocks_kept: Callable[[int], int] | None, stack: ExitStack) -> None:
-        self.ledger = Ledger(fake_cuda.WORKSPACES[resolve_device(job.cfg)])
+        self.tracker = MemoryTracker(fake_cuda.WORKSPACES[resolve_device(job.cfg)])
         self.result = Trace({})
         self.step = 0
         self.untraced_factor = 1.0  # the step's micro-batches, over those traced
@@ -142,8 +142,8 @@ class _Tracer:
         """Until here, all is on the meta device."""
         if not self._recording:
             self._recording = True
-            self._stack.enter_context(self.ledger.recording())
-        with self.ledger.booking_to("weights"):
+            self._stack.enter_context(self.tracker.recording())
+        with self.tracker.booking_to("weights"):
             self._allocate(stages)
             if stages.source is not self._job.source and self._teacher_blocks_left_out:
                 block = next(block for stage in stages for block in stage.blocks())
@@ -163,7 +163,7 @@ class _Tracer:
         self._make_optimizer_state()
         self.step = 2
         self._watch_stages()
-        self.ledger.mark("start")
+        self.tracker.mark("start")
         engine.begin_step(2, 2)
         count = _enough_micro_batches(layout, len(batches)) if self._blocks_kept else len(batches)
         self.untraced_factor = len(batches) / count
@@ -187,13 +187,13 @@ class _Tracer:
             for group in optimizer.param_groups:
                 for parameter in group["params"]:
                     if parameter.grad is not None:
-                        self.ledger.rebook(parameter.grad, "gradients")
+                        self.tracker.rebook(parameter.grad, "gradients")
             if self.step == 2 and not self._job.cfg.optimizer_in_bwd:
-                self.ledger.mark("update")
-            self.ledger.part = "optimizer"
+                self.tracker.mark("update")
+            self.tracker.part = "optimizer"
 
         self._engine.optimizer.register_step_pre_hook(before)
-        self._engine.optimizer.register_step_post_hook(lambda *_: setattr(self.ledger, "part", None))
+        self._engine.optimizer.register_step_post_hook(lambda *_: setattr(self.tracker, "part", None))
 
     def _watch_stages(self) -> None:
         """Memory grows or shrinks evenly from block to block, so peaks lie at the first and last few."""
@@ -223,11 +223,11 @@ class _Tracer:
 
     def _on_gradient(self, parameter: Tensor) -> None:
         if parameter.grad is not None:
-            self.ledger.rebook(parameter.grad, _WHOLE_GRADIENTS)
+            self.tracker.rebook(parameter.grad, _WHOLE_GRADIENTS)
 
     def _mark(self, phase: str, places: Sequence[Hashable]) -> None:
         self._passes.update((phase, place) for place in places)
-        self.ledger.mark(*((phase, place, self._passes[phase, place]) for place in places))
+        self.tracker.mark(*((phase, place, self._passes[phase, place]) for place in places))
 
     def _measure_state(self) -> None:
         """In the blocks, where there are any: those that were traced stand for most of the model."""
@@ -236,7 +236,7 @@ class _Tracer:
             p for stage in stages for block in stage.blocks() for p in block.parameters() if p.requires_grad
         ]
         trained = trained or list(state)
-        values = [v.values if isinstance(v, Coarse) else v for p in trained for v in state[p].values()]
+        values = [v.values if isinstance(v, BlockState) else v for p in trained for v in state[p].values()]
         held = sum(local(value).nbytes for value in values if isinstance(value, Tensor))
         self.result.state_bytes_per_value = held / max(1, sum(local(p.detach()).numel() for p in trained))
 

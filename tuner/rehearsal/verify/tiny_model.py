@@ -51,7 +51,7 @@ def shrunk(source: ModelSource, layout: Layout, fewest_layers: int, vocab_size: 
         "num_hidden_layers": layers,
         "hidden_size": smallest_like(real.hidden_size, 32, math.lcm(ranks, real.heads)),
         "head_dim": real.head_dim if rope_fixes_head_dim else smallest_like(real.head_dim, 8, math.lcm(ranks, 2)),
-        "intermediate_size": _width_like(real.mlp_width, 80, layout),
+        "intermediate_size": _width_like(real.intermediate_size, 80, layout),
         "vocab_size": vocab_size,
         "eos_token_id": vocab_size - 1,
     }

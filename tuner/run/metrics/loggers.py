@@ -19,7 +19,7 @@ log = logging.getLogger("tuner")
 Send = Callable[[int, Mapping[str, float]], object]
 
 
-class Trackers:
+class Loggers:
     def __init__(self) -> None:
         self._senders: dict[str, Send] = {}
 

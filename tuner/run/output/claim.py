@@ -19,7 +19,7 @@ from tuner.core.model_source import ModelSource
 from tuner.core.out_of_memory import failed_allocation, memory_advice
 from tuner.data import Data, Sampler
 from tuner.errors import RunError, UserError
-from tuner.run.metrics.loggers import Trackers
+from tuner.run.metrics.loggers import Loggers
 from tuner.run.output import disk_space
 from tuner.run.output.few_steps import warn_of_few_steps
 from tuner.run.output.fingerprint import identify
@@ -42,7 +42,7 @@ class Output:
     start: Start
     sizes: disk_space.Sizes
     saves_in_background: bool
-    trackers: Trackers
+    loggers: Loggers
     held: ExitStack
 
     def __enter__(self) -> "Output":
@@ -117,14 +117,14 @@ def claim_output(cfg: Config, source: ModelSource, data: Data, *, teacher: Model
             for place in (folder.root, folder.checkpoints, folder.logs):
                 if place.exists():
                     _probe(place).unlink()
-        held.enter_context(trackers.opened(cfg, folder, start.record[RECORD_KEY], start.step))
+        held.enter_context(loggers.opened(cfg, folder, start.record[RECORD_KEY], start.step))
 
     ranks.on_rank_zero(lambda: _check_place(cfg, folder, source, "model"))
     if teacher is not None:
         ranks.on_rank_zero(lambda: _check_place(cfg, folder, teacher, "teacher"))
     identity = ranks.on_rank_zero(lambda: identify(cfg, source, data.fingerprint, sampler.rows_per_step, teacher))
     sizes = disk_space.estimate_sizes(cfg, source.architecture)
-    trackers = Trackers()
+    loggers = Loggers()
     with ExitStack() as held:
         ranks.on_rank_zero(lock)
         _check_shared(cfg, folder)
@@ -138,7 +138,7 @@ def claim_output(cfg: Config, source: ModelSource, data: Data, *, teacher: Model
             start=start,
             sizes=sizes,
             saves_in_background=disk_space.can_stage(cfg, sizes),
-            trackers=trackers,
+            loggers=loggers,
             held=held.pop_all(),
         )
 
