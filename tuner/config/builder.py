@@ -39,7 +39,7 @@ def _record_origins(node: Node, prefix: str, origins: dict[str, str]) -> None:
         for name, child in node.value.items() if isinstance(node.value, dict) else enumerate(node.value):
             origins[f"{prefix}{name}"] = child.origin
             _record_origins(child, f"{prefix}{name}.", origins)
-            if isinstance(name, int) and len(node.value) == 1:
+            if isinstance(name, int) and len(node.value) == 1 and _holds_sections(prefix[:-1]):
                 _record_origins(child, prefix, origins)
             elif isinstance(child.value, dict) and _holds_sections(f"{prefix}{name}"):
                 origins[f"{prefix}{name}.0"] = child.origin

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import MISSING, is_dataclass
 from typing import Any
 
+from tuner.config.expansion import check_expansion
 from tuner.config.keys import all_keys, keys_of
 from tuner.config.schema import Config
 from tuner.config.tree import Node
@@ -12,6 +13,7 @@ from tuner.errors import UserError, did_you_mean
 
 
 def interpolate(tree: Node) -> None:
+    check_expansion(tree)
     pending = list(_interpolations(tree, ()))
     if not pending:
         return

@@ -29,9 +29,10 @@ def keys_of(section: Any) -> dict[str, Key]:
     return {field.name: Key(field.name, hints[field.name], field) for field in fields(section) if field.metadata}
 
 
+@cache
 def all_keys(section: Any = Config, prefix: str = "") -> dict[str, Key]:
     """Every declared key by its dotted name, each section before its own keys."""
-    found = {}
+    found: dict[str, Key] = {}
     for key in keys_of(section).values():
         if not key.rest:
             found[prefix + key.name] = key

@@ -1,11 +1,13 @@
 """Bases, the config and the overrides, merged into one tree. The schema plays no part yet."""
 
+import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from tuner.config import bundled
+from tuner.config.limits import MAX_EXTENDS, MAX_FILE_BYTES, Size, check_depth
 from tuner.config.tree import OVERRIDE, Node, read_override_value, read_yaml
 from tuner.errors import UserError, did_you_mean
 
@@ -16,7 +18,7 @@ _DOTTED_NAME = re.compile(r"\w+(\.\w+)+")
 
 
 def read_layers(config: str | Path | None, overrides: Sequence[str] = ()) -> Node:
-    tree = Node({}, OVERRIDE) if config is None else _read_file(str(config), Path(), "", ())
+    tree = Node({}, OVERRIDE) if config is None else _read_file(str(config), Path(), "", (), Size())
     for override in overrides:
         apply_override(tree, override)
     return tree
@@ -26,6 +28,7 @@ def apply_override(tree: Node, override: str) -> None:
     key, equals, text = override.partition("=")
     key = key.strip()
     path = _split(key.removeprefix("~"))
+    check_depth(len(path), OVERRIDE)
     if key.startswith("~") and not equals and all(path):
         _remove(tree, path, key)
         return
@@ -41,25 +44,34 @@ def apply_override(tree: Node, override: str) -> None:
     _assign(tree, path, read_override_value(text, _OVERRIDES_LAYER), key)
 
 
-def _read_file(name: str, folder: Path, named_at: str, extended_by: tuple[Path, ...]) -> Node:
+def _read_file(name: str, folder: Path, named_at: str, extended_by: tuple[Path, ...], size: Size) -> Node:
     path, shown = _find(name, folder, named_at)
     if path.resolve() in extended_by:
         raise UserError(f"{shown}{named_at} ends up extending itself. Remove one of the extends keys.")
+    if len(extended_by) == MAX_EXTENDS:
+        raise UserError(f"{shown}{named_at} passes the limit of {MAX_EXTENDS} files in a chain of extends. Merge some.")
     try:
-        tree = read_yaml(path.read_bytes(), shown, layer=-len(extended_by))
+        with path.open("rb") as file:
+            content = file.read(MAX_FILE_BYTES + 1)
     except OSError as error:
         raise UserError(f"The config {shown}{named_at} cannot be read: {error.strerror}.") from None
+    if len(content) > MAX_FILE_BYTES:
+        raise UserError(
+            f"{shown}{named_at} passes the limit of {MAX_FILE_BYTES >> 20} MiB for a config.\n"
+            "If it holds rows to train on, name it in dataset.path instead."
+        )
+    tree = read_yaml(content, shown, -len(extended_by), size)
     base = tree.value.pop("extends", None)
     if base is None or base.value is None:
         return tree
     if base.text is None:
         raise UserError(f"extends ({base.origin}) must be the name or file of one config.")
-    return merge(_read_file(base.text, path.parent, f" ({base.origin})", (*extended_by, path.resolve())), tree)
+    return merge(_read_file(base.text, path.parent, f" ({base.origin})", (*extended_by, path.resolve()), size), tree)
 
 
 def _find(name: str, folder: Path, named_at: str) -> tuple[Path, str]:
     path = folder / Path(name).expanduser()
-    if path.exists() and not path.is_dir():
+    if os.path.exists(path) and not path.is_dir():  # noqa: PTH110  (Path raises on a long name)
         return path, str(path)
     known = bundled.configs() | bundled.bases()
     if name in known:
