@@ -25,8 +25,9 @@ port=${TUNE_PORT:-$((20000 + SLURM_JOB_ID % 10000))}
 
 # A static rendezvous makes the first node rank 0, the only one that reads the model and the data.
 # The task number is known only inside srun, and the arguments must reach tune as they were typed.
+# The warning is ignored until tune can handle it: a process that it killed would look like one that had saved.
 # shellcheck disable=SC2016
-srun bash -c 'exec tune run --node_rank "$SLURM_NODEID" "$@"' tune \
+srun bash -c 'trap "" USR1; exec tune run --node_rank "$SLURM_NODEID" "$@"' tune \
     --nnodes "$SLURM_JOB_NUM_NODES" \
     --nproc_per_node "${TUNE_NPROC_PER_NODE:-gpu}" \
     --rdzv_endpoint "$first_node:$port" \
@@ -35,6 +36,7 @@ srun bash -c 'exec tune run --node_rank "$SLURM_NODEID" "$@"' tune \
 status=$?
 
 # Stopped by the warning, or by max_time. The same command continues from the checkpoint.
+# A launch that had not trained a step exits with 1 instead, so it is not queued again without end.
 if [ "$status" -eq $((128 + $(kill -l USR1))) ] || [ "$status" -eq $((128 + $(kill -l ALRM))) ]; then
     scontrol requeue "$SLURM_JOB_ID"
 fi

@@ -1,6 +1,7 @@
 """The ways a command ends early, each with its exit status and no traceback."""
 
 import difflib
+import signal
 from collections.abc import Iterable
 
 
@@ -25,6 +26,20 @@ class Stopped(Exception):
 
 class Finished(Exception):
     """There is nothing left to do (status 0), as when a finished run is started again."""
+
+
+def stopped_without_progress(number: int) -> Stopped | RunError:
+    """The ending of a launch that a signal stopped before it had trained a step.
+
+    A job script queues the job again on SIGUSR1's exit status, so only a launch that got further may return it.
+    """
+    if number == signal.SIGUSR1:
+        return RunError(
+            "SIGUSR1 came before this launch had trained a step, so the same job would get no further.\n"
+            "Give it more time: under SLURM, raise --time, or lower the seconds in --signal=USR1@900."
+        )
+    name = signal.Signals(number).name
+    return Stopped(number, f"Stopped by {name}, with nothing new to save. Run the same command again.")
 
 
 def did_you_mean(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str:

@@ -1,11 +1,15 @@
 import json
 import os
 import sys
+import threading
+import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
 from tests.run.harness import at_step, edited_recipe
 from tuner.errors import UserError
+from tuner.run.metrics import loggers
 
 TOKEN = "hf_" + "a1B2" * 9
 
@@ -57,6 +61,17 @@ def test_a_recipes_own_metrics_and_unread_settings(job, tmp_path):
     assert log.count("has not read it") == 1 and "custom.fator" in log
 
 
+def test_a_custom_key_may_be_read_late_and_a_misspelt_one_is_named_at_once(job, tmp_path):
+    recipe = edited_recipe(
+        tmp_path / "mine.py",
+        ("loss=loss,", "loss=loss, smoothing=cfg.custom.get('smoothing', 0),"),
+        ("            run.export()", "            run.export()\n    cfg.custom.upload_to"),
+    )
+    log = job.train("custom.upload_to=there", "custom.smothing=1", "max_steps=2", recipe=recipe).log
+    assert "upload_to" not in log
+    assert log.index("asked for custom.smoothing, which is not set. Is custom.smothing") < log.index("step 2/2")
+
+
 @pytest.mark.parametrize(
     ("edit", "phrase"),
     [
@@ -96,6 +111,48 @@ def test_mlflow_continues_one_run(job, offline):
     (run,) = client.search_runs([client.get_experiment_by_name("trial").experiment_id])
     assert (run.info.status, run.info.run_name, run.data.params["optimizer.lr"]) == ("FINISHED", "out", "0.003")
     assert {point.step: point.value for point in client.get_metric_history(run.info.run_id, "loss")} == losses
+
+
+class _FailingMlflow(BaseHTTPRequestHandler):
+    """Enough of a tracking server to start a run. It answers 503 to the requests that `server.failing` picks."""
+
+    def do_POST(self):
+        request = json.loads(self.rfile.read(int(self.headers["Content-Length"] or 0)) or "{}")
+        run = {"info": {"run_id": "1" * 32, "experiment_id": "1", "lifecycle_stage": "active"}}
+        answer = json.dumps({"experiment": {"experiment_id": "1", "name": "tune"}, "run": run}).encode()
+        self.send_response(503 if self.server.failing(request) else 200)
+        self.send_header("Content-Length", len(answer))
+        self.end_headers()
+        self.wfile.write(answer)
+
+    do_GET = do_POST
+
+    def log_message(self, *arguments):
+        pass
+
+
+def test_a_server_that_answers_503_holds_up_neither_the_steps_nor_the_exit(job, offline, monkeypatch, tmp_path):
+    pytest.importorskip("mlflow")
+    monkeypatch.setattr(loggers, "_CLOSE_TIMEOUT_S", 0.2)
+    server, before = ThreadingHTTPServer(("127.0.0.1", 0), _FailingMlflow), set(threading.enumerate())
+    threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+    job = job.plus("metric_logger.name=mlflow", f"metric_logger.tracking_uri=http://127.0.0.1:{server.server_port}")
+    try:
+        server.failing, began = lambda request: "metrics" in request, time.monotonic()
+        assert "mlflow has not answered" in job.train("max_steps=3").log
+        assert job.summary()["status"] == "finished" and time.monotonic() - began < 60  # MLflow retries for minutes
+        assert all(thread.daemon for thread in set(threading.enumerate()) - before if "mlflow" in thread.name.lower())
+
+        server.failing = lambda request: True
+        monkeypatch.setitem(loggers._START_TIMEOUT_S, "mlflow", 0.2)
+        job.at(tmp_path / "other").attempt().ended(UserError, "mlflow did not start: it gave no answer")
+    finally:
+        server.failing = lambda request: False
+        for thread in set(threading.enumerate()) - before:
+            if thread.name == "mlflow":
+                thread.join(30)
+        server.shutdown()
+        server.server_close()
 
 
 def test_wandb_continues_one_run(job, offline):

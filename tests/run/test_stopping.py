@@ -5,6 +5,7 @@ import os
 import pty
 import signal
 import struct
+import subprocess
 import termios
 import time
 from functools import partial
@@ -12,12 +13,13 @@ from functools import partial
 import pytest
 import torch
 
-from tests.run.harness import assert_same_weights, at_step, edited_recipe, poison, weights
+from tests.run.harness import RECIPE, assert_same_weights, at_step, edited_recipe, poison, weights
 from tests.support.command import finish, start_tune, tune, wait_until
 from tuner.cli.main import main
 from tuner.config import load_config
 from tuner.config.run_checks import seconds
 from tuner.errors import RunError, Stopped
+from tuner.launch.exit_status import interrupted
 
 SIGNALS = [signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1]
 TORCHRUN_GRACE = 30
@@ -191,3 +193,31 @@ def _greedy_model(patch):
         engine.stages[0].register_forward_pre_hook(lambda *_: torch.empty(2**50, device=engine.mesh.device))
 
     patch.setattr(Engine, "begin_step", begin)
+
+
+@pytest.mark.parametrize(("status", "requeued"), [(128 + signal.SIGUSR1, True), (None, False)])
+def test_the_slurm_script_requeues_only_after_progress(tmp_path, status, requeued):
+    """With stand-ins for SLURM's commands, and a `tune` that gets the warning before it can handle one."""
+    commands = {
+        "scontrol": f'[ "$1" = requeue ] && touch {tmp_path}/requeued; echo localhost',
+        "srun": '"$@"',
+        "tune": f"kill -USR1 $$; exit {status or interrupted(signal.SIGUSR1).status}",
+    }
+    for name, script in commands.items():
+        (tmp_path / name).write_text(f"#!/bin/bash\n{script}\n")
+        (tmp_path / name).chmod(0o755)
+    slurm = {f"SLURM_{name}": "1" for name in ("JOB_NODELIST", "JOB_ID", "JOB_NUM_NODES", "NODEID")}
+    path = f"{tmp_path}{os.pathsep}{os.environ['PATH']}"
+    assert subprocess.run(["bash", RECIPE.with_name("slurm.sbatch")], env={"PATH": path, **slurm}).returncode
+    assert (tmp_path / "requeued").exists() == requeued
+
+
+def test_a_signal_ends_dpos_reference_pass_at_once(job, tmp_path):
+    pairs = tmp_path / "pairs.jsonl"
+    pairs.write_text("".join(f'{{"prompt": "{n}?", "chosen": "yes", "rejected": "no"}}\n' for n in range(8)))
+    recipe = tmp_path / "mine.py"
+    hook = "stages[0].register_forward_pre_hook(lambda *_: __import__('signal').raise_signal(15))\n        "
+    text = RECIPE.with_name("dpo.py").read_text()
+    recipe.write_text(text.replace("tuner.compute_reference(", hook + "tuner.compute_reference("))
+    said = tune("run", recipe, *job.overrides(f"dataset.path={pairs}"), status=128 + signal.SIGTERM).stderr
+    assert "Reference: scoring" in said and "Reference: done" not in said and "nothing new to save" in said

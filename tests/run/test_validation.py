@@ -1,11 +1,15 @@
 import json
+import signal
+from functools import partial
 
 import pytest
 
 from tests.run.harness import assert_same_weights, transformers_loss
 from tests.support.tiny import make_chats
 from tuner.config import load_config
-from tuner.errors import Finished, UserError
+from tuner.core import ranks
+from tuner.errors import Finished, RunError, Stopped, UserError
+from tuner.training.engine import Engine
 
 
 @pytest.mark.parametrize(
@@ -59,6 +63,48 @@ def test_the_best_model_and_patience_survive_a_stop(overfitting, tmp_path):
     assert "before training" not in overfitting.train().log
     assert overfitting.summary()["scores"] == whole.summary()["scores"]
     assert_same_weights(overfitting.out / "best", whole.out / "best")
+
+
+def test_a_finished_run_that_is_made_longer_is_as_patient_as_an_unbroken_one(job, held_out):
+    """No validation gains 9, so an unbroken run stops at its second one, after step 4."""
+    job = job.plus(f"dataset_val.path={held_out}", "run_val_every_n_steps=2", "save_at_end=true")
+    job = job.plus("early_stopping_patience=2", "early_stopping_min_delta=9")
+    job.train("max_steps=3")
+    job.train()
+    assert job.column("step") == [1, 2, 3, 4]
+
+
+def _signal_in_pass(wanted, number, patch):
+    """A fault: the last rank gets a signal after the first round of the `wanted`th held-out pass."""
+    evaluate, passes = Engine.evaluate, []
+
+    def watched(rounds):
+        for index, micro_batches in enumerate(rounds):
+            assert len(passes) != wanted or index == 0, "the pass went on after the signal"
+            yield micro_batches
+            if len(passes) == wanted and ranks.rank() == ranks.world_size() - 1:
+                signal.raise_signal(number)
+
+    patch.setattr(Engine, "evaluate", lambda engine, rounds: passes.append(0) or evaluate(engine, watched(rounds)))
+
+
+def test_a_signal_cuts_each_held_out_pass_short_and_the_next_launch_makes_it_up(job, tmp_path):
+    val, test = (make_chats(tmp_path / f"{seed}.jsonl", rows=33, seed=seed) for seed in (1, 2))  # two rounds each
+    job = job.plus(f"dataset_val.path={val}", f"dataset_test.path={test}", "run_val_every_n_steps=1", "max_steps=2")
+    (whole := job.at(tmp_path / "whole")).train()
+
+    def interrupt(held_out_pass, number=signal.SIGTERM, **how):
+        return job.attempt(faults=[partial(_signal_in_pass, held_out_pass, number)], **how)
+
+    interrupt(1, ranks=2).ended(Stopped, "nothing new to save")
+    interrupt(2, signal.SIGUSR1).ended(Stopped, "Stopped after step 1")
+    assert job.saved_steps() == [1] and job.column("val_loss") == [None]
+    interrupt(1, signal.SIGUSR1).ended(RunError, "would get no further")  # so a job script does not queue it again
+    interrupt(3).ended(Stopped, "Stopped after step 2")  # in the test pass
+    job.train()
+    assert job.column("val_loss") == whole.column("val_loss")
+    assert job.summary()["scores"] == whole.summary()["scores"]
+    assert_same_weights(job.out / "best", whole.out / "best")
 
 
 def test_without_a_best_model_the_test_rows_score_the_final_one(job, held_out):

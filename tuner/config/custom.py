@@ -1,5 +1,6 @@
 """The free `custom` section, for the settings of a user's own recipe."""
 
+import difflib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -19,13 +20,14 @@ class Custom(Mapping[str, Any]):
     def __init__(self, values: Mapping[str, Any] | None = None, name: str = "custom") -> None:
         self._name = name
         self._read: set[str] = set()
+        self._missed: set[str] = set()  # asked for, and not set
         self._values = {
             key: Custom(value, f"{name}.{key}") if isinstance(value, dict) else value
             for key, value in (values or {}).items()
         }
 
     def __getitem__(self, key: str) -> Any:
-        if key not in self._values:
+        if key not in self:
             dotted = f"{self._name}.{key}"
             nearest = did_you_mean(str(key), self._values).replace("Did you mean", "Is it misspelt as")
             raise MissingSetting(
@@ -41,9 +43,11 @@ class Custom(Mapping[str, Any]):
         return self[key]
 
     def get(self, key: str, default: Any = None) -> Any:
-        return self[key] if key in self._values else default
+        return self[key] if key in self else default  # noqa: SIM401 (this is `get`)
 
     def __contains__(self, key: object) -> bool:
+        if key not in self._values:
+            self._missed.add(str(key))
         return key in self._values
 
     def __iter__(self) -> Iterator[str]:
@@ -71,3 +75,13 @@ class Custom(Mapping[str, Any]):
             elif isinstance(value, Custom):
                 keys += value.unread()
         return keys
+
+    def misspelt(self) -> dict[str, str]:
+        """Each unread key that resembles one that the recipe asked for in vain, with that one. Both are dotted."""
+        found = {}
+        for key, value in self._values.items():
+            if isinstance(value, Custom):
+                found |= value.misspelt()
+            if key not in self._read and (near := difflib.get_close_matches(str(key), self._missed, 1, cutoff=0.85)):
+                found[f"{self._name}.{key}"] = f"{self._name}.{near[0]}"
+        return found

@@ -5,10 +5,10 @@ import signal
 import time
 import traceback
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import IntEnum
 
-from tuner.errors import Finished, RunError, Stopped, UserError
+from tuner.errors import Finished, RunError, Stopped, UserError, stopped_without_progress
 
 KNOWN_ENDINGS = (UserError, RunError, Stopped, Finished)
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1)
@@ -81,8 +81,7 @@ def done() -> ExitStatus:
 
 
 def interrupted(number: int) -> ExitStatus:
-    message = f"Stopped by {signal.Signals(number).name}, with nothing new to save. Run the same command again."
-    return ExitStatus(Kind.INTERRUPTED, 128 + number, message)
+    return replace(exit_status_of(stopped_without_progress(number)), kind=Kind.INTERRUPTED)
 
 
 def died(who: str, exit_code: int | None) -> ExitStatus:

@@ -48,6 +48,19 @@ def run_recipe(recipe: Recipe | str | None, cfg: Config) -> None:
     torch.manual_seed(cfg.seed % 2**64)
     end_start_up()
     module.main(cfg)
+    _warn_of_unread_keys(cfg)
+
+
+def _warn_of_unread_keys(cfg: Config) -> None:
+    """Only once the recipe has returned, since it may read a key at any time."""
+    from tuner.core.ranks import from_all_ranks
+
+    if not cfg.custom:
+        return
+    # A pipeline's stages run different code, so one rank reading a key is enough.
+    for key in sorted(set.intersection(*map(set, from_all_ranks(cfg.custom.unread())))):
+        origin = cfg.origins.get(key, "in the config")
+        logging.getLogger("tuner").warning(f"{key} is set ({origin}), but the recipe has not read it.")
 
 
 def start_recipe(recipe: Recipe, cfg: Config, smoke: bool) -> None:

@@ -78,7 +78,7 @@ class Checkpointer:
 
     def save(self, step: int, progress: dict[str, Any], metrics: bytes, *, wait: bool) -> None:
         """Save the training, unless this step is saved already."""
-        if step == self._saved_step:
+        if self.has_saved(step):
             self.writer.wait()
             return
         folder, optimizer = checkpoint_format.step_folder(self._folder.checkpoints, step), self._engine.optimizer
@@ -102,6 +102,9 @@ class Checkpointer:
         job = SaveJob(folder, snapshot, manifest, {**self._model_files(step), METRICS: metrics}, when_whole)
         self.writer.save(job, background=self._background and not wait)
         self.latest, self._saved_step, self._saved_at = folder, step, time.monotonic()
+
+    def has_saved(self, step: int) -> bool:
+        return step == self._saved_step
 
     def last_good(self) -> Path | None:
         """The newest checkpoint that did not follow a skipped step."""

@@ -7,14 +7,14 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from types import TracebackType
-from typing import Any, SupportsFloat
+from typing import Any, NoReturn, SupportsFloat
 
 from tuner.config import Config
 from tuner.config.run_checks import seconds
 from tuner.core import atomic_files, ranks
 from tuner.core.batch import Batch
 from tuner.data.sampler import Sampler
-from tuner.errors import RunError, Stopped, UserError
+from tuner.errors import RunError, Stopped, UserError, stopped_without_progress
 from tuner.parallel.compilation import compile_for_length
 from tuner.parallel.gradients import partial_norms, total_norm
 from tuner.run.checkpointer import METRICS, Checkpointer
@@ -24,7 +24,7 @@ from tuner.run.metrics.progress import Progress
 from tuner.run.metrics.summary import describe_run, summarise
 from tuner.run.output.claim import Output
 from tuner.run.publish.model_card import record_losses
-from tuner.run.signals import OUT_OF_TIME, StopRequest
+from tuner.run.signals import OUT_OF_TIME, Interrupted, StopRequest
 from tuner.run.validation import Validations
 from tuner.run.watchdog import Watchdog
 from tuner.training.engine import Engine
@@ -54,7 +54,7 @@ class Run:
             sampler.resume(self.step, saved["position"])
             self._skipped_in_a_row = saved["skipped_in_a_row"]
             if saved["identity"]["data"].get("val") == sampler.data.fingerprint.get("val"):
-                self._validations.losses.update(saved["val_losses"])
+                self._validations.resume(saved["val_losses"], self.step, sampler.total_steps)
         self._checkpointer = Checkpointer(engine, output, sampler, self._losses_at)
         self._stop = StopRequest(seconds(cfg, "max_time"), output.sizes.checkpoint)
         self._watchdog = Watchdog(seconds(cfg, "step_timeout"), cfg.describe("step_timeout"), self._folder.logs)
@@ -98,8 +98,9 @@ class Run:
 
     def steps(self) -> Iterator[Sequence[Batch]]:
         """This rank's micro-batches for each step that is left."""
-        if not self._validations.losses and self._sampler.data.has_split("val"):
-            self._output.loggers.send(self.step, finite({"val_loss": self._validate(), **self._scores}))
+        if self._sampler.data.has_split("val"):
+            with self._stopping_on_signal():
+                self._validate_before_steps()
         self._held.enter_context(self._progress.shown())
         self._step_began = time.perf_counter()
         flops = self._engine.stages.work.per_token * self._sampler._tokens_in_all()
@@ -131,10 +132,8 @@ class Run:
             log.warning(f"Step {step} was skipped: its loss or gradient is not finite. Its rows: {rows}")
         ruined = self._skipped_in_a_row >= cfg.max_skipped_steps
         if self._sampler.data.has_split("val") and self._validations.due(step, total_steps) and not ruined:
-            line["val_loss"] = self._validate()
-            line |= self._held_out_metrics("val")
-            with self._between_steps(f"the save of step {step}"):
-                self._checkpointer.offer_as_best(step, line["val_loss"])
+            with suppress(Interrupted):  # the run saves and stops below, and the next launch validates first
+                line |= self._validate_and_keep_best()
 
         last = step == total_steps or self._validations.out_of_patience
         longest = self._longest_step + self._longest_validation + self._longest_export
@@ -158,8 +157,7 @@ class Run:
         if cfg.export_every_epoch and self._sampler.epoch(step + 1) != self._sampler.epoch(step):
             self._export_epoch()
         if stop:
-            self._save(wait=True)
-            raise Stopped(stop, self._how_to_continue(stop))
+            self._save_and_stop(stop)
         # After a skipped step the weights are in doubt, and must not displace a good checkpoint.
         if save_due and not self._engine.skipped:
             self._save(wait=last)
@@ -174,7 +172,8 @@ class Run:
         self._refuse_ruined_weights()
         if data.has_split("val"):
             if self.step not in self._validations.losses:
-                checkpointer.offer_as_best(self.step, self._validate())
+                with self._stopping_on_signal():
+                    self._validate_and_keep_best()
             if self._validations.losses[self.step] is None:
                 raise RunError(self._ruin("the final validation loss is not finite"))
         if self._cfg.save_at_end:
@@ -188,16 +187,37 @@ class Run:
             checkpointer.restore_best()
             checkpointer.export(folder.best, checkpointer.best_step)
         if data.has_split("test"):
-            self._watchdog.watch("the scoring of dataset_test", slow=True)
-            self._scores["test_loss"] = self._engine.evaluate(self._sampler.held_out("test"))
-            self._scores |= self._held_out_metrics("test")
-            self._output.loggers.send(self.step, finite(self._scores))
+            self._score_test_rows()
             tested, step = (
                 (folder.final, self.step) if checkpointer.best_step is None else (folder.best, checkpointer.best_step)
             )
             ranks.on_rank_zero(lambda: record_losses(tested, self._losses_at(step) | finite(self._scores)))
         self._exported = True
         ranks.on_rank_zero(lambda: log.info(describe_run(self._write_summary("finished"), self._history)))
+
+    def _score_test_rows(self) -> None:
+        self._watchdog.watch("the scoring of dataset_test", slow=True)
+        rounds = self._sampler.held_out("test")
+        # Once the best weights have replaced the last ones, those can no longer be saved for the next launch.
+        if self._checkpointer.has_saved(self.step) or self._checkpointer.best_step in (None, self.step):
+            rounds = self._stop.until_signalled(rounds)
+        with self._stopping_on_signal():
+            self._scores["test_loss"] = self._engine.evaluate(rounds)
+        self._scores |= self._held_out_metrics("test")
+        self._output.loggers.send(self.step, finite(self._scores))
+
+    @contextmanager
+    def _stopping_on_signal(self) -> Iterator[None]:
+        try:
+            yield
+        except Interrupted as interruption:
+            self._save_and_stop(interruption.signal)
+
+    def _save_and_stop(self, number: int) -> NoReturn:
+        if self.step == self._output.start.step:
+            raise stopped_without_progress(number) from None
+        self._save(wait=True)
+        raise Stopped(number, self._how_to_continue(number)) from None
 
     def _export_epoch(self) -> None:
         began = time.perf_counter()
@@ -209,7 +229,8 @@ class Run:
     def _losses_at(self, step: int) -> dict[str, Any]:
         measured = self._validations.losses
         line = next((line for line in reversed(self._history.lines) if line["step"] == step), {})
-        return {"loss": line.get("loss"), "initial_val_loss": measured.get(0), "val_loss": measured.get(step)}
+        val_loss = measured.get(step, line.get("val_loss"))
+        return {"loss": line.get("loss"), "initial_val_loss": measured.get(0), "val_loss": val_loss}
 
     def _take_over_folder(self) -> None:
         start = self._output.start
@@ -260,17 +281,30 @@ class Run:
     def _after_first_update(self) -> None:
         self._updated = True
         self._checkpointer.check_optimizer()
-        # A pipeline's stages run different code, so one rank reading a key is enough.
-        unread = set.intersection(*map(set, ranks.from_all_ranks(self._cfg.custom.unread())))
-        for key in sorted(unread):
-            log.warning(
-                f"{key} is set ({self._cfg.origins.get(key, 'in the config')}), but the recipe has not read it."
-            )
+        for key, wanted in self._cfg.custom.misspelt().items():
+            origin = self._cfg.origins.get(key, "in the config")
+            log.warning(f"The recipe asked for {wanted}, which is not set. Is {key} ({origin}) a misspelling of it?")
+
+    def _validate_before_steps(self) -> None:
+        """The starting model's validation, or the one that a signal cut short in the last launch."""
+        validations = self._validations
+        if not validations.losses:
+            self._output.loggers.send(self.step, finite({"val_loss": self._validate(), **self._scores}))
+        elif self.step not in validations.losses and validations.due(self.step, self._sampler.total_steps):
+            scores = finite(self._validate_and_keep_best())
+            ranks.on_rank_zero(lambda: self._history.add_to_last_line(scores))
+            self._output.loggers.send(self.step, scores)
+
+    def _validate_and_keep_best(self) -> Line:
+        scores = {"val_loss": self._validate(), **self._held_out_metrics("val")}
+        with self._between_steps(f"the save of step {self.step}"):
+            self._checkpointer.offer_as_best(self.step, scores["val_loss"])
+        return scores
 
     def _validate(self) -> float:
         began = time.perf_counter()
         with self._between_steps(f"the validation at step {self.step}"):
-            loss = self._engine.evaluate(self._sampler.held_out("val"))
+            loss = self._engine.evaluate(self._stop.until_signalled(self._sampler.held_out("val")))
         if self._cfg.run_val_every_n_steps:
             self._longest_validation = max(self._longest_validation, time.perf_counter() - began)
         self._validations.losses[self.step] = loss if math.isfinite(loss) else None

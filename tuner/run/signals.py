@@ -3,9 +3,10 @@
 import os
 import signal
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from types import FrameType
+from typing import TypeVar
 
 import psutil
 
@@ -16,6 +17,15 @@ OUT_OF_TIME = signal.SIGALRM  # never sent; it gives `max_time` an exit status o
 
 _SLOW_DISK = 100e6  # bytes a second for each rank, assumed until a save has been timed
 _MARGIN = 1.5
+
+T = TypeVar("T")
+
+
+class Interrupted(Exception):
+    """A signal cut a pass over held-out rows short."""
+
+    def __init__(self, signal: int) -> None:
+        self.signal = signal
 
 
 class StopRequest:
@@ -37,6 +47,13 @@ class StopRequest:
             if not self._received:  # otherwise a repeat of the signal must not cut the way out short
                 for number, handler in before.items():
                     signal.signal(number, handler)
+
+    def until_signalled(self, items: Iterable[T]) -> Iterator[T]:
+        """Raises Interrupted on every rank, before the same item, once any rank has had a signal. Collective."""
+        for item in items:
+            if number := max(ranks.from_all_ranks(self._received)):
+                raise Interrupted(number)
+            yield item
 
     def reason(self, step_seconds: float, save_seconds: float) -> int:
         """A signal's number, or 0. Time is up when another step and a save might not fit."""

@@ -1,5 +1,6 @@
 """Validation losses, and what follows from them. Every rank holds the same numbers, so all decide alike."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from tuner.config import Config
@@ -13,6 +14,12 @@ class Validations:
     def due(self, step: int, total_steps: int) -> bool:
         every = self.cfg.run_val_every_n_steps
         return step == total_steps or bool(every and step % every == 0)
+
+    def resume(self, losses: Iterable[tuple[int, float | None]], step: int, total_steps: int) -> None:
+        """Take over a checkpoint's losses. A run that is made longer forgets the one that only its end called for."""
+        self.losses.update(losses)
+        if len(self.losses) > 1 and not self.due(step, total_steps):
+            self.losses.pop(step, None)
 
     def scores(self) -> dict[str, float | None]:
         losses = list(self.losses.values())

@@ -31,6 +31,13 @@ class History:
         self.text += text
         self.lines.append(line)
 
+    def add_to_last_line(self, values: Line) -> None:
+        self.lines[-1] |= values
+        del self.text[self.text.rfind(b"\n", 0, -1) + 1 :]
+        self.text += json.dumps(self.lines[-1]).encode() + b"\n"
+        with atomic_files.writing(self.path):
+            atomic_files.replace_file(self.path, bytes(self.text))
+
     def series(self, key: str) -> dict[int, float]:
         return {line["step"]: line[key] for line in self.lines if line.get(key) is not None}
 

@@ -1,14 +1,17 @@
-"""TensorBoard, Weights & Biases and MLflow. Rank 0 only. One that fails is dropped, and the run goes on."""
+"""TensorBoard, Weights & Biases and MLflow. Rank 0 only. One that fails or hangs is dropped, and the run goes on."""
 
 import logging
 import os
 import re
+import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from queue import SimpleQueue
+from typing import Any, NamedTuple
 
 from tuner.config import Config, to_dict, to_yaml
 from tuner.errors import Stopped, UserError
@@ -16,42 +19,125 @@ from tuner.run.output.run_folder import RunFolder
 
 log = logging.getLogger("tuner")
 
-Send = Callable[[int, Mapping[str, float]], object]
+_START_TIMEOUT_S = {"tensorboard": 120.0, "wandb": 120.0, "mlflow": 25.0}  # wandb gives up by itself after 90
+_CLOSE_TIMEOUT_S = 20.0  # for all loggers together
+
+
+class _Record(NamedTuple):
+    step: int
+    values: Mapping[str, float]
+    time: float
+
+
+Send = Callable[[Sequence[_Record]], object]
 
 
 class Loggers:
     def __init__(self) -> None:
-        self._senders: dict[str, Send] = {}
+        self._threads: list[_LoggerThread] = []
 
     @contextmanager
     def opened(self, cfg: Config, folder: RunFolder, run_id: str, step: int) -> Iterator[None]:
-        """Every launch of a run continues one record in each tracker, from `step`."""
-        with ExitStack() as stack:
+        """Every launch of a run continues one record in each logger, from `step`."""
+        ending = None
+        try:
             for name in cfg.metric_logger.names if cfg.metric_logger else []:
-                if find_spec(name) is None:
-                    raise UserError(
-                        f"{cfg.describe('metric_logger.name')}, but {name} is not installed.\n"
-                        f"Install it with `pip install {name}`, or set metric_logger=null."
-                    )
-                tracker = _OPENERS[name](cfg, folder, run_id, step)
-                try:
-                    self._senders[name] = tracker.__enter__()
-                except Exception as error:
-                    raise UserError(
-                        f"{cfg.describe('metric_logger.name')}, but {name} did not start: {_without_login(error)}\n"
-                        "Set it up, or set metric_logger=null."
-                    ) from error
-                stack.push(_forgiving_exit(name, tracker))
+                self._start(name, _OPENERS[name](cfg, folder, run_id, step), cfg.describe("metric_logger.name"))
             yield
+        except BaseException as error:
+            ending = error
+            raise
+        finally:
+            self._close(ending, folder)
 
     def send(self, step: int, values: Mapping[str, Any]) -> None:
+        """Never waits."""
         numbers = {key: float(value) for key, value in values.items() if key != "step" and value is not None}
-        for name, send in list(self._senders.items()):
-            try:
-                send(step, numbers)
-            except Exception as error:
-                del self._senders[name]
-                log.warning(f"{name} failed, and gets no more metrics from this launch: {_without_login(error)}")
+        for thread in self._threads:
+            thread.queue.put(_Record(step, numbers, time.time()))
+
+    def _start(self, name: str, session: AbstractContextManager[Send], setting: str) -> None:
+        if find_spec(name) is None:
+            raise UserError(
+                f"{setting}, but {name} is not installed.\n"
+                f"Install it with `pip install {name}`, or set metric_logger=null."
+            )
+        thread = _LoggerThread(name, session)
+        try:
+            import_module(name)  # here, so that a slow disk does not count as a server that is down
+            thread.open(_START_TIMEOUT_S[name])
+        except Exception as error:
+            raise UserError(
+                f"{setting}, but {name} did not start: {_without_login(error)}\nSet it up, or set metric_logger=null."
+            ) from error
+        self._threads.append(thread)
+
+    def _close(self, ending: BaseException | None, folder: RunFolder) -> None:
+        deadline = time.monotonic() + _CLOSE_TIMEOUT_S
+        for thread in self._threads:
+            thread.close(ending)
+        for thread in self._threads:
+            thread.join(max(0.0, deadline - time.monotonic()))
+            if thread.is_alive():
+                log.warning(
+                    f"{thread.name} has not answered for {_CLOSE_TIMEOUT_S:g} s, so its record may lack the last "
+                    f"steps. {folder.metrics} has them all."
+                )
+
+
+class _LoggerThread(threading.Thread):
+    """Makes every call to one logger's library. It is a daemon, so a call that hangs holds up no step and no exit."""
+
+    def __init__(self, name: str, session: AbstractContextManager[Send]) -> None:
+        super().__init__(name=name, daemon=True)
+        self.queue: SimpleQueue[_Record | None] = SimpleQueue()  # None closes the session
+        self._session = session
+        self._opened = threading.Event()
+        self._open_error: Exception | None = None
+        self._ending: BaseException | None = None
+
+    def open(self, timeout: float) -> None:
+        self.start()
+        if not self._opened.wait(timeout):
+            self.close(error := TimeoutError(f"it gave no answer in {timeout:g} s"))
+            raise error
+        if self._open_error:
+            raise self._open_error
+
+    def close(self, ending: BaseException | None) -> None:
+        """Send what is queued, then record how the run ended."""
+        self._ending = ending
+        self.queue.put(None)
+
+    def run(self) -> None:
+        try:
+            send = self._session.__enter__()
+        except Exception as error:
+            self._open_error = error
+            return
+        finally:
+            self._opened.set()
+        self._send_until_closed(send)
+        try:
+            self._session.__exit__(type(self._ending) if self._ending else None, self._ending, None)
+        except Exception as error:
+            log.warning(f"{self.name} did not close cleanly: {_without_login(error)}")
+
+    def _send_until_closed(self, send: Send) -> None:
+        """All that is waiting goes in one call, so that a slow server keeps up with fast steps."""
+        failed = closed = False
+        while not closed:
+            waiting = [self.queue.get()]
+            waiting += [self.queue.get() for _ in range(self.queue.qsize())]
+            records, closed = [each for each in waiting if each is not None], None in waiting
+            if records and not failed:
+                try:
+                    send(records)
+                except Exception as error:
+                    failed = True
+                    log.warning(
+                        f"{self.name} failed, and gets no more metrics from this launch: {_without_login(error)}"
+                    )
 
 
 def _without_login(error: Exception) -> str:
@@ -59,23 +145,14 @@ def _without_login(error: Exception) -> str:
     return re.sub(r"(?<=://)[^/\s]+@", "", str(error))
 
 
-def _forgiving_exit(name: str, tracker: AbstractContextManager[Send]) -> Callable[..., None]:
-    def close(*ending: Any) -> None:
-        try:
-            tracker.__exit__(*ending)
-        except Exception as error:
-            log.warning(f"{name} did not close cleanly: {_without_login(error)}")
-
-    return close
-
-
 @contextmanager
 def _tensorboard(cfg: Config, folder: RunFolder, run_id: str, step: int) -> Iterator[Send]:
     from torch.utils.tensorboard import SummaryWriter
 
-    def send(step: int, values: Mapping[str, float]) -> None:
-        for key, value in values.items():
-            writer.add_scalar(key, value, step)
+    def send(records: Sequence[_Record]) -> None:
+        for record in records:
+            for key, value in record.values.items():
+                writer.add_scalar(key, value, record.step, record.time)
 
     # The purge hides what an earlier launch logged after the checkpoint.
     with SummaryWriter(str(folder.logs / "tensorboard"), purge_step=step + 1 if step else 0, flush_secs=5) as writer:
@@ -91,6 +168,7 @@ def _wandb(cfg: Config, folder: RunFolder, run_id: str, step: int) -> Iterator[S
     folder.logs.mkdir(exist_ok=True)
     # Its machine report holds the command line, where an override may spell a token.
     settings = wandb.Settings(console="off", x_disable_meta=True, disable_git=True, save_code=False, quiet=True)
+    settings.finish_timeout = 0.75 * _CLOSE_TIMEOUT_S  # or its exit hook would wait for ever on a server that is down
     options: dict[str, Any] = {"project": project, "name": name, "id": run_id, "resume": "allow", "dir": folder.logs}
     assert cfg.metric_logger is not None
     run = wandb.init(**options | cfg.metric_logger.wandb_options, settings=settings)
@@ -99,7 +177,7 @@ def _wandb(cfg: Config, folder: RunFolder, run_id: str, step: int) -> Iterator[S
         run.config.update(to_dict(cfg), allow_val_change=True)
         # W&B's own step never goes back, as ours does after a kill.
         run.define_metric("*", step_metric="step")
-        yield lambda step, values: run.log({**values, "step": step})
+        yield lambda records: [run.log({**record.values, "step": record.step}) for record in records]
         exit_code = 0
     except Stopped:
         exit_code = 0
@@ -127,13 +205,13 @@ def _mlflow(cfg: Config, folder: RunFolder, run_id: str, step: int) -> Iterator[
         client.update_run(ours, status="RUNNING")
     else:
         ours = client.create_run(experiment_id, tags={"tune_run": run_id}, run_name=name).info.run_id
-        client.log_batch(ours, params=[Param(key, str(value)[:500]) for key, value in _flat(to_dict(cfg))])
+        params = [Param(key, str(value)[:500]) for key, value in _flat(to_dict(cfg))]
+        client.log_batch(ours, params=params, synchronous=True)
 
-    def send(step: int, values: Mapping[str, float]) -> None:
-        now = int(time.time() * 1000)
-        sending.append(client.log_batch(ours, [Metric(*item, now, step) for item in values.items()], synchronous=False))
+    def send(records: Sequence[_Record]) -> None:
+        metrics = [Metric(*item, int(each.time * 1000), each.step) for each in records for item in each.values.items()]
+        client.log_batch(ours, metrics, synchronous=True)  # MLflow's own queue would be waited for at exit
 
-    sending: list[Any] = []
     status = "FAILED"
     try:
         yield send
@@ -142,8 +220,6 @@ def _mlflow(cfg: Config, folder: RunFolder, run_id: str, step: int) -> Iterator[
         status = "KILLED"
         raise
     finally:
-        for operation in sending:
-            operation.wait()
         client.set_terminated(ours, status)
 
 
