@@ -211,9 +211,16 @@ def test_generating_takes_torchtunes_plan(config):
     assert cfg.tensor_parallel_plan == "auto" and "unless tensor_parallel_dim" in said
 
 
-def test_migrate_prints_no_secret(config, capsys):
-    status, out, _ = tune(capsys, "migrate", config, "dataset.token=an-access-token")
-    assert status == 0 and "an-access-token" not in out and "_component_: datasets.load_dataset" in out
+def test_a_translation_keeps_references_to_the_environment(config, capsys, monkeypatch):
+    for name, value in {"LOGIN": "an-access-token", "SCRATCH": "/scratch/me", "RATE": "3e-4"}.items():
+        monkeypatch.setenv(name, value)
+    settings = ["dataset.token=${oc.env:LOGIN}", "checkpointer.output_dir=${oc.env:SCRATCH}/run"]
+    status, out, _ = tune(capsys, "migrate", config, *settings, "optimizer.lr=${oc.env:RATE}")
+    assert status == 0 and "_component_: datasets.load_dataset" in out
+    assert "token: ${oc.env:LOGIN}" in out and "${oc.env:SCRATCH}/run" in out and "${oc.env:RATE}" in out
+    assert "an-access-token" not in out and "/scratch/me" not in out
+    cfg, _ = translated(config, *settings, "optimizer.lr=${oc.env:RATE}")
+    assert (cfg.output_dir, cfg.optimizer.lr) == ("/scratch/me/run", 3e-4)
 
 
 KEYS = "model tokenizer checkpointer dataset dataset_val optimizer loss lr_scheduler profiler metric_logger quantizer"

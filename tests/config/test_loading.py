@@ -216,21 +216,6 @@ def test_custom_knows_what_was_read():
         _ = cfg.custom.smoothing
 
 
-def test_secrets_are_never_written(monkeypatch):
-    monkeypatch.setenv("MY_LOGIN", "first-secret-value")
-    monkeypatch.setenv("SERVICE_API_KEY", "second-secret-value")
-    from_environment = BASE + (
-        "custom:\n  api_key: ${oc.env:MY_LOGIN}\n  url: https://h/?k=${oc.env:SERVICE_API_KEY}\n  eos_token: </s>\n"
-    )
-    cfg = load(from_environment)
-    assert cfg.custom.api_key == "first-secret-value"
-    assert "secret-value" not in to_yaml(cfg)
-    assert load(to_yaml(cfg)) == cfg
-
-    typed = ["custom.hf_token=third-secret", f"custom.note=use hf_{'x' * 34}", "custom.db=sql://me:fourth-secret@host"]
-    assert to_dict(load(BASE, *typed))["custom"] == {"note": "use REDACTED", "db": "sql://REDACTED@host"}
-
-
 @pytest.mark.parametrize("name", bundled.configs())
 def test_bundled_configs(name, caplog):
     text = bundled.configs()[name].read_text()

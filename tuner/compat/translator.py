@@ -16,11 +16,12 @@ from tuner.compat import (
 from tuner.compat.recipe_names import check_method, refuse_missing_kinds
 from tuner.compat.sections import COMPONENT, TorchtuneSection, Translation
 from tuner.config.builder import OTHER_NAMES
+from tuner.config.environment import Environment, KeyPath
 from tuner.config.interpolation import escape, interpolate
 from tuner.config.keys import all_keys, keys_of
 from tuner.config.layers import merge
 from tuner.config.schema import Config
-from tuner.config.tree import OVERRIDE, Node
+from tuner.config.tree import OVERRIDE, Node, read_scalar
 from tuner.errors import UserError, did_you_mean
 
 log = logging.getLogger("tuner")
@@ -33,10 +34,11 @@ def is_torchtune_config(tree: Node) -> bool:
 
 def translate(tree: Node, recipe: str | None = None, *, needs_model: bool = False) -> Node:
     """Whatever is not carried over as it was is reported here, in one warning."""
-    variables = {name for node in _leaves(tree) for name in re.findall(r"\$\{\.*([\w-]+)", str(node.value))}
+    variables = {name for _, node in _leaves(tree) for name in re.findall(r"\$\{\.*([\w-]+)", str(node.value))}
     tree = deepcopy(tree)
     refuse_missing_kinds(tree)
-    interpolate(tree)
+    origins = {path: node.origin for path, node in _leaves(tree)}
+    environment = interpolate(tree)
     out = Translation(recipe, needs_model, Node({}, tree.origin))
     top = TorchtuneSection("", tree, out)
 
@@ -52,12 +54,26 @@ def translate(tree: Node, recipe: str | None = None, *, needs_model: bool = Fals
         inference_keys.translate_serving(top, kind, folder)
     _pass_on_native_keys(top, variables)
 
-    for node in _leaves(out.tree):  # the result is interpolated again
-        if isinstance(node.value, str):
-            node.value = escape(node.value)
+    _restore_references(out.tree, environment, origins)
     if notice := out.notice():
         log.warning("%s", f"This config is in torchtune's format; `tune migrate` prints it in ours.\n{notice}")
     return out.tree
+
+
+def _restore_references(tree: Node, environment: Environment, origins: dict[KeyPath, str]) -> None:
+    """The translation is interpolated again, and must still say which of its values come from the environment."""
+    references = environment.references
+    moved = {f"from {'.'.join(map(str, path))}, {origins.get(path)}": each for path, each in references.items()}
+    for path, node in _leaves(tree):
+        reference = moved.get(node.origin) or references.get(path)
+        if reference and node.value == reference.value:
+            node.value = reference.text
+        elif reference and type(node.value) in (int, float) and node.value == read_scalar(str(reference.value)):
+            node.value = f"${{oc.decode:{reference.text}}}"
+        elif isinstance(node.value, str):
+            # Only a path is put together from other keys' values.
+            is_path = "/" in node.value
+            node.value = environment.conceal(escape(node.value)) if is_path else escape(node.value)
 
 
 def _pass_on_native_keys(top: TorchtuneSection, variables: set[str]) -> None:
@@ -78,9 +94,9 @@ def _children(node: Node) -> dict[str, Node]:
     return node.value if isinstance(node.value, dict) else {}
 
 
-def _leaves(node: Node) -> Iterator[Node]:
+def _leaves(node: Node, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Node]]:
     if isinstance(node.value, dict | list):
-        for child in node.value.values() if isinstance(node.value, dict) else node.value:
-            yield from _leaves(child)
+        for key, child in node.value.items() if isinstance(node.value, dict) else enumerate(node.value):
+            yield from _leaves(child, (*path, key))
     else:
-        yield node
+        yield path, node

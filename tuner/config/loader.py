@@ -13,6 +13,7 @@ from tuner.config.layout import check_layout
 from tuner.config.schema import Config
 from tuner.config.transform_checks import settle_transform_keys
 from tuner.config.tree import Node
+from tuner.config.writer import with_environment
 from tuner.errors import UserError
 
 log = logging.getLogger("tuner")
@@ -28,12 +29,12 @@ def load_config(config: str | Path | None, overrides: Sequence[str] = (), world_
 
 def config_of(tree: Node, world_size: int | None = None) -> Config:
     tree = deepcopy(tree)
-    interpolate(tree)
+    environment = interpolate(tree)
     cfg = build(tree)
     settle_transform_keys(cfg)
     check_combinations(cfg)
     _settle_step_size(cfg, tree, world_size)
-    return cfg
+    return with_environment(cfg, environment)
 
 
 def _settle_step_size(cfg: Config, tree: Node, world_size: int | None) -> None:

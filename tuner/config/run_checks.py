@@ -3,6 +3,7 @@
 import re
 from datetime import timedelta
 
+from tuner.config.local_paths import local_path
 from tuner.config.schema import Config
 from tuner.errors import UserError
 
@@ -43,6 +44,7 @@ def check_run_keys(cfg: Config) -> None:
     for key in ("output_dir", "resume_from_checkpoint"):
         if getattr(cfg, key) == "":
             raise UserError(f"{key} is empty ({cfg.origins.get(key, 'the default')}). Set it to a folder.")
+        local_path(str(getattr(cfg, key)), cfg.describe(key))
     if cfg.run_val_every_n_steps and cfg.dataset_val is None:
         raise UserError(
             f"{cfg.describe('run_val_every_n_steps')}, but there are no rows to validate on.\n"

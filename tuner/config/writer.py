@@ -1,43 +1,64 @@
-"""A Config back into plain values and YAML, with no secret in them."""
+"""A Config back into plain values and YAML. A value from the environment is written as its reference."""
 
-import os
-import re
-from dataclasses import is_dataclass
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import is_dataclass, replace
 from typing import Any
 
 import yaml
 
 from tuner.config.custom import Custom
+from tuner.config.environment import Environment, KeyPath, Reference
 from tuner.config.interpolation import escape
 from tuner.config.keys import keys_of
 from tuner.config.schema import Config
+from tuner.config.schema.data import DatasetConfig, HeldOutConfig
 from tuner.config.tree import read_scalar
 
-# Not every `_token` is a secret: eos_token and pad_token are part of the training.
-_SECRET_KEY = re.compile(
-    r"token|(.*[_-])?((hf|hub|auth|access|api|bearer|session)[_-]?token|(api|access|secret|private|wandb)[_-]?key"
-    r"|secret|password|authorization)",
-    re.IGNORECASE,
-)
-_SECRET_VARIABLE = re.compile(r"\w*(TOKEN|KEY|SECRET|PASSWORD)")
-_SECRET_TEXT = re.compile(
-    r"\bhf_[A-Za-z0-9]{30,}|(?<=://)[^/\s:@]+:(?!\$\{)[^/\s@]+(?=@)"
-)  # hub tokens; logins in URLs
-_SHORTEST_SECRET = 8  # shorter values turn up in other text by chance
+_ROW_SECTIONS = ("dataset", "dataset_val", "dataset_test")
 
 
 def to_dict(cfg: Config) -> dict[str, Any]:
-    """Every key with its value, as a config file would have them.
+    """Every key with its value, as a config file that repeats the run would have them."""
+    return _written(cfg, cfg.environment.references)
 
-    A secret that is in the environment is written as `${oc.env:NAME}`, so that the result still repeats the run.
-    Any other secret is left out.
+
+def with_values(cfg: Config, except_under: Collection[str] = ()) -> dict[str, Any]:
+    """As `to_dict`, with the environment's values in place of the references. To compare or hash, never to store."""
+    references = cfg.environment.references
+    return _written(cfg, {path: each for path, each in references.items() if path[0] in except_under})
+
+
+def for_loggers(cfg: Config) -> dict[str, Any]:
+    """As `to_dict`, without the text of keys that the schema does not declare, any of which may be a password."""
+    values = to_dict(cfg)
+    values["custom"] = _without_text(values["custom"])
+    if isinstance(values["metric_logger"], dict):
+        values["metric_logger"]["wandb_options"] = _without_text(values["metric_logger"]["wandb_options"])
+    declared = keys_of(DatasetConfig) | keys_of(HeldOutConfig)
+    for name in _ROW_SECTIONS:
+        for section in values[name] if isinstance(values[name], list) else [values[name]]:
+            if isinstance(section, dict):
+                section |= _without_text({key: section.pop(key) for key in list(section) if key not in declared})
+    return values
+
+
+def with_environment(cfg: Config, environment: Environment) -> Config:
+    """The config, knowing which of its values to write as references.
+
+    Each is noted as the config holds it, so that a key which is later given another value loses its reference.
     """
-    values = _plain(cfg)
-    secrets = dict.fromkeys(_under_secret_keys(values), "REDACTED")
-    for name, value in os.environ.items():
-        if value in secrets or (_SECRET_VARIABLE.fullmatch(name) and len(value) >= _SHORTEST_SECRET):
-            secrets[value] = f"${{oc.env:{name}}}"
-    return in_reading_order(_without(secrets, values))
+    if not environment.references:
+        return cfg
+    values = dict(_walk(_plain(cfg), ()))
+    references = {}
+    for path, reference in environment.references.items():
+        if path not in values and path[1:2] == (0,):  # a list of one section is written as that section
+            path = (path[0], *path[2:])
+        # Exports need the base model's name and the system prompt, wherever they came from.
+        needed = path == ("model", "path") or (path[0] in _ROW_SECTIONS and path[-1] == "system_prompt")
+        if values.get(path) is not None and not needed:
+            references[path] = Reference(reference.text, values[path])
+    return replace(cfg, environment=replace(environment, references=references))
 
 
 def in_reading_order(values: dict[str, Any]) -> dict[str, Any]:
@@ -68,33 +89,42 @@ def _plain(value: Any) -> Any:
     return value
 
 
-def _is_secret(key: str, value: Any) -> bool:
-    return isinstance(value, str) and bool(value) and bool(_SECRET_KEY.fullmatch(key))
+def _walk(value: Any, path: KeyPath) -> Iterator[tuple[KeyPath, Any]]:
+    yield path, value
+    if isinstance(value, dict | list):
+        for key, inner in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _walk(inner, (*path, key))
 
 
-def _under_secret_keys(value: Any, key: str = "") -> list[str]:
+def _written(cfg: Config, references: Mapping[KeyPath, Reference]) -> dict[str, Any]:
+    def write(value: Any, path: KeyPath) -> Any:
+        if path in references and references[path].value == value:
+            written = references[path].text
+        elif isinstance(value, dict):
+            return {key: write(inner, (*path, key)) for key, inner in value.items()}
+        elif isinstance(value, list):
+            return [write(inner, (*path, index)) for index, inner in enumerate(value)]
+        else:
+            written = escape(value) if isinstance(value, str) else value
+        return _without_login(written) if written and path == ("metric_logger", "tracking_uri") else written
+
+    return in_reading_order(write(_plain(cfg), ()))
+
+
+def _without_login(url: str) -> str:
+    """A login that ends in a reference stays, since its password is not spelt out."""
+    scheme, separator, rest = url.partition("://")
+    login, _, place = rest.rpartition("@")
+    is_local = login.startswith("/")  # as in sqlite:///runs@home/mlflow.db
+    return url if is_local or login.endswith("}") else scheme + separator + place
+
+
+def _without_text(value: Any) -> Any:
     if isinstance(value, dict):
-        return [secret for name, inner in value.items() for secret in _under_secret_keys(inner, name)]
+        return {key: _without_text(inner) for key, inner in value.items() if not isinstance(inner, str)}
     if isinstance(value, list):
-        return [secret for inner in value for secret in _under_secret_keys(inner, key)]
-    return [value] if _is_secret(key, value) else []
-
-
-def _without(secrets: dict[str, str], value: Any, key: str = "") -> Any:
-    if isinstance(value, dict):
-        kept = {k: v for k, v in value.items() if not (_is_secret(k, v) and secrets[v] == "REDACTED")}
-        return {name: _without(secrets, inner, name) for name, inner in kept.items()}
-    if isinstance(value, list):
-        return [_without(secrets, inner, key) for inner in value]
-    if _is_secret(key, value):
-        return secrets[value]
-    if not isinstance(value, str):
-        return value
-    text = escape(value)
-    for secret in sorted(secrets, key=len, reverse=True):
-        if len(secret) >= _SHORTEST_SECRET:
-            text = text.replace(escape(secret), secrets[secret])
-    return _SECRET_TEXT.sub("REDACTED", text)
+        return [_without_text(inner) for inner in value if not isinstance(inner, str)]
+    return None if isinstance(value, str) else value
 
 
 class _Dumper(yaml.SafeDumper):

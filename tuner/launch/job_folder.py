@@ -2,13 +2,17 @@
 
 import os
 import pickle
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from tuner.config.environment import Environment, reveal
 from tuner.config.schema import Recipe
 from tuner.config.tree import Node
 from tuner.launch.exit_status import ExitStatus
+
+_VARIABLE = "\0%s\0"  # stands for a variable's value in a message's file; unlike a reference, no message spells it
 
 
 @dataclass(frozen=True)
@@ -50,11 +54,14 @@ class JobFolder:
     def read_job(self) -> JobSpec:
         return pickle.loads((self.path / "job").read_bytes())
 
-    def report(self, worker: Worker) -> None:
+    def report(self, worker: Worker, environment: Environment | None = None) -> None:
+        if environment:
+            worker = _with_message(worker, lambda message: environment.conceal(message, _VARIABLE))
         self._write(f"{worker.pid}.worker", worker)
 
     def workers(self) -> list[Worker]:
-        return [pickle.loads(file.read_bytes()) for file in self.path.glob("*.worker")]
+        reported = (pickle.loads(file.read_bytes()) for file in self.path.glob("*.worker"))
+        return [_with_message(worker, lambda message: reveal(message, _VARIABLE)) for worker in reported]
 
     def forget(self, worker: Worker) -> None:
         (self.path / f"{worker.pid}.worker").unlink()
@@ -63,3 +70,9 @@ class JobFolder:
         partial = self.path / f"{name}.partial"
         partial.write_bytes(pickle.dumps(value))
         partial.replace(self.path / name)
+
+
+def _with_message(worker: Worker, change: Callable[[str], str]) -> Worker:
+    if worker.ending is None:
+        return worker
+    return replace(worker, ending=replace(worker.ending, message=change(worker.ending.message)))

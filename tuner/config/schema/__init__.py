@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from tuner.config.custom import Custom
+from tuner.config.environment import Environment
 from tuner.config.schema.data import DataKeys
 from tuner.config.schema.fields import setting
 from tuner.config.schema.generation import GenerationKeys
@@ -29,6 +30,8 @@ class Config(GenerationKeys, RunKeys, ParallelKeys, ObjectiveKeys, TransformKeys
     custom: Custom = setting(factory=Custom, doc="A free section for your own recipe.")
     origins: dict[str, str] = field(default_factory=dict, repr=False, compare=False)
     """Where each dotted key was set, such as `my.yaml, line 12`. Keys left at their default are absent."""
+    environment: Environment = field(default_factory=Environment, repr=False, compare=False)
+    """Which values came from environment variables. Files hold their references in their place."""
     recipe: Recipe | None = field(default=None, repr=False, compare=False)
     """The recipe that is running; None outside `tune run`."""
 

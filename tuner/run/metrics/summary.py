@@ -4,6 +4,7 @@ import math
 import platform
 from collections.abc import Mapping
 from contextlib import suppress
+from copy import deepcopy
 from functools import cache
 from importlib import metadata
 from typing import Any
@@ -13,6 +14,7 @@ import plotille
 import torch
 from tqdm import tqdm
 
+from tuner.config.environment import Environment, reveal
 from tuner.core.mesh import Mesh
 from tuner.data.sampler import Sampler
 from tuner.errors import RunError, Stopped, UserError
@@ -38,11 +40,14 @@ def summarise(
     steps, finished = history.lines[-1]["step"] if history.lines else 0, status == "finished"
     sections = [section for split in sampler.data.inputs.values() for section in split]
     stopped_early = out_of_patience and steps < sampler.total_steps
+    # Only our own messages, since another's might quote a secret that the config does not know of.
+    message = str(error) if isinstance(error, RunError | Stopped | UserError) else error and type(error).__name__
+    conceal = cfg.environment.conceal
+    teacher = cfg.teacher and {"path": conceal(cfg.teacher.path), "sha256": identity["teacher"]["sha256"]}
     return {
         "format": 1,
         "status": status,
-        # Only our own messages, since another's might quote a secret.
-        "message": str(error) if isinstance(error, RunError | Stopped | UserError) else error and type(error).__name__,
+        "message": message and conceal(str(message)),
         "steps": steps,
         "total_steps": sampler.total_steps,
         "position": sampler.position(steps),
@@ -52,8 +57,8 @@ def summarise(
         "tokens": sum(history.series("tokens").values()),
         "peak_memory_gib": max(history.series("peak_memory_gib").values(), default=None),
         "scores": {"loss": next(reversed(history.series("loss").values()), None), **scores},
-        "export": str(folder.final) if finished else None,
-        "best_export": str(folder.best) if finished and "best_step" in scores else None,
+        "export": conceal(str(folder.final)) if finished else None,
+        "best_export": conceal(str(folder.best)) if finished and "best_step" in scores else None,
         "export_dtype": export_dtype(cfg),
         "hardware": {
             "device": torch.cuda.get_device_name(mesh.device) if mesh.device.type == "cuda" else "cpu",
@@ -63,15 +68,22 @@ def summarise(
         "inputs": {
             "recipe": identity["recipe"],
             "model": {"path": output.source.name, "revision": output.source.revision, "sha256": identity["weights"]},
-            **({"teacher": {"path": cfg.teacher.path, "sha256": identity["teacher"]["sha256"]}} if cfg.teacher else {}),
+            **({"teacher": teacher} if teacher else {}),
             **({"adapter": identity["adapter"]} if identity.get("adapter") else {}),
-            "data": sampler.data.inputs,
+            "data": _stored_inputs(sampler.data.inputs, cfg.environment),
             "token_hashes": identity["data"],
             "rows_per_step": identity["rows_per_step"],
             "dtype": identity["dtype"]["used"],
             "versions": versions(),
         },
     }
+
+
+def _stored_inputs(inputs: Mapping[str, Any], environment: Environment) -> dict[str, Any]:
+    stored = deepcopy(dict(inputs))
+    for file in (file for sections in stored.values() for section in sections for file in section["files"]):
+        file["name"] = environment.conceal(file["name"])
+    return stored
 
 
 @cache
@@ -95,8 +107,8 @@ def describe_run(summary: Mapping[str, Any], history: History) -> str:
         "trained": seconds
         and f"{summary['tokens']:,} tokens in {tqdm.format_interval(seconds)} ({summary['tokens'] / seconds:,.0f}/s)",
         "peak memory": summary["peak_memory_gib"] and f"{summary['peak_memory_gib']:.2f} GiB a rank",
-        "model": summary["export"],
-        "best model": summary["best_export"],
+        "model": reveal(summary["export"] or ""),
+        "best model": reveal(summary["best_export"] or ""),
     }
     table = [f"{name:>11}  {text}" for name, text in rows.items() if text]
     return "\n".join([*([_curve(losses, history.series("val_loss"))] if len(losses) > 1 else []), *table])

@@ -9,6 +9,7 @@ from typing import Any
 from tuner.config import Config, to_dict
 from tuner.config.keys import keys_of, section_in
 from tuner.config.saved_adapter import SavedAdapter
+from tuner.config.writer import with_values
 from tuner.core.devices import resolve_dtype
 from tuner.core.model_source import ModelSource
 from tuner.models.hub import weights_digest
@@ -39,9 +40,29 @@ def identify(
         "rows_per_step": rows_per_step,
         "dtype": {"asked": cfg.dtype, "used": resolve_dtype(cfg)},
         "settings": {key: value for key, value, _ in settings},
+        "from_environment": _from_environment(cfg),
         "at_default": [key for key, _, default in settings if default],
     }
     return json.loads(json.dumps(identity))  # as it will be read back
+
+
+def _from_environment(cfg: Config) -> dict[str, str | None]:
+    """The settings that are stored as references, each with its value's hash; None for one that is not compared."""
+    stored = {key: value for key, value, _ in _settings(to_dict(cfg), Config)}
+    actual = {key: value for key, value, _ in _settings(with_values(cfg), Config)}
+    found: dict[str, str | None] = {}
+    for key in stored:
+        # A whole section may come from one variable.
+        value = actual[key] if key in actual else {k: v for k, v in actual.items() if k.startswith(f"{key}.")}
+        if value != stored[key]:
+            found[key] = None if key.startswith("custom.") else _value_digest(value)
+    return found
+
+
+def _value_digest(value: Any) -> str:
+    """The same for 1 and 1.0."""
+    value = json.loads(json.dumps(value), parse_float=lambda text: int(n) if (n := float(text)).is_integer() else n)
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
 
 
 def _model_config(source: ModelSource) -> dict[str, Any]:
@@ -80,12 +101,31 @@ def differences(saved: Identity, current: Identity, cfg: Config) -> list[str]:
 
 def _changed_settings(saved: Identity, current: Identity, cfg: Config) -> Iterator[str]:
     was, now = saved["settings"], current["settings"]
-    for key in _differing(was, now):
+    before, after = _setting_digests(saved), _setting_digests(current)
+    for key in _differing(before, after):
+        if None in (before.get(key, ""), after.get(key, "")) or _was_redacted(key, saved, current):
+            continue
         # A key that only one version of tune has changes nothing while it is at its default.
         if (key in was and key in now) or key not in saved["at_default"] + current["at_default"]:
             origin = cfg.origins.get(key) or cfg.origins.get(key.replace(".", ".0.", 1))
             new, old = (json.dumps(side[key], ensure_ascii=False) if key in side else "unset" for side in (now, was))
-            yield f"{key} is {new}{f' ({origin})' if origin else ''}, and was {old}"
+            earlier = "which had another value" if old == new else f"and was {old}"
+            yield f"{key} is {new}{f' ({origin})' if origin else ''}, {earlier}"
+
+
+def _setting_digests(identity: Identity) -> dict[str, str | None]:
+    digests = {key: _value_digest(value) for key, value in identity["settings"].items()}
+    return digests | identity.get("from_environment", {})
+
+
+def _was_redacted(key: str, saved: Identity, current: Identity) -> bool:
+    """Identities without `from_environment` left out, or blanked, whatever text looked like a secret."""
+    if "from_environment" in saved:
+        return False
+    if key in saved["settings"]:
+        return any(mark in json.dumps(saved["settings"][key]) for mark in ("REDACTED", "${oc.env:"))
+    is_free_text = key.startswith(("custom.", "optimizer.")) or key.endswith(".system_prompt")
+    return is_free_text and isinstance(current["settings"][key], str)
 
 
 def _differing(saved: Mapping[str, Any], current: Mapping[str, Any]) -> list[str]:
@@ -98,8 +138,7 @@ def _settings(values: dict[str, Any], section: Any, prefix: str = "") -> Iterato
     rest = next((key for key in keys.values() if key.rest), None)
     for name, value in values.items():
         key = keys.get(name, rest)
-        is_secret = isinstance(value, str) and value.startswith("${oc.env:")
-        if (key and not key.field.metadata["trains"]) or prefix + name in _COMPARED_BY_EFFECT or is_secret:
+        if (key and not key.field.metadata["trains"]) or prefix + name in _COMPARED_BY_EFFECT:
             continue
         inner = section_in(key.type) if key else None
         if inner and isinstance(value, list):

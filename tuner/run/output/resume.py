@@ -11,6 +11,7 @@ from typing import Any
 from tuner.checkpoint import checkpoint_format
 from tuner.checkpoint.checkpoint_format import Checkpoint
 from tuner.config import Config
+from tuner.config.environment import reveal
 from tuner.core import atomic_files, ranks
 from tuner.errors import Finished, UserError
 from tuner.run.output.fingerprint import Identity, differences
@@ -82,7 +83,9 @@ def choose_start(cfg: Config, folder: RunFolder, identity: Identity, total_steps
     if named and not (unchanged and ranks.on_rank_zero(lambda: _leads_to_newest(named, folder, record))):
         start = _branch(cfg, folder, identity, named, record, saved)
     elif unchanged:
-        start = _carry_on(cfg, folder, named, record, saved)
+        # An older record may spell out values from the environment, and every new checkpoint copies it.
+        settings = {key: identity[key] for key in ("settings", "from_environment")}
+        start = _carry_on(cfg, folder, named, record | {"identity": record["identity"] | settings}, saved)
     else:
         start = Start(record=_new_record(identity), checkpoint=None, diverges=True)
     if start.checkpoint is None:
@@ -102,13 +105,13 @@ def choose_start(cfg: Config, folder: RunFolder, identity: Identity, total_steps
 def _carry_on(
     cfg: Config, folder: RunFolder, named: Path | None, record: dict[str, Any], saved: dict[int, Path]
 ) -> Start:
-    if named and (origin := ranks.on_rank_zero(lambda: _origin_at(named))):
+    if named and (origin := ranks.on_rank_zero(lambda: _stored_origin(cfg, named))):
         record = {**record, "origin": origin}
     checkpoint, damaged = _newest_whole(saved)
     origin = record["origin"]
     if origin and (checkpoint is None or checkpoint.step < origin["step"]) and origin["step"] not in saved:
         opening = f"The run in {folder.root} began from {origin['path']}, which"
-        checkpoint = _open_named(Path(origin["path"]), opening)
+        checkpoint = _open_named(Path(reveal(origin["path"])).expanduser(), opening)
     best, damaged_best = _newest_whole(ranks.on_rank_zero(lambda: checkpoint_format.list_steps(folder.best_weights)))
     changes = differences(checkpoint.manifest["identity"], record["identity"], cfg) if checkpoint else []
     return Start(record=record, checkpoint=checkpoint, best=best, abandoned=damaged + damaged_best, changes=changes)
@@ -119,7 +122,7 @@ def _branch(
 ) -> Start:
     """Continue from a named checkpoint, in place of whatever followed it."""
     checkpoint = _open_named(named, f"{cfg.describe('resume_from_checkpoint')}, which")
-    inside, origin = ranks.on_rank_zero(lambda: (named.resolve(), _origin_at(named)))
+    inside, origin = ranks.on_rank_zero(lambda: (named.resolve(), _stored_origin(cfg, named)))
     same_origin = bool(record.get("origin")) and record["origin"]["id"] == checkpoint.manifest["id"]
     if not same_origin and ranks.on_rank_zero(
         lambda: (
@@ -158,10 +161,15 @@ def _origin_at(named: Path) -> dict[str, Any] | None:
     return {"id": manifest["id"], "step": manifest["step"], "path": str(named.resolve())}
 
 
+def _stored_origin(cfg: Config, named: Path) -> dict[str, Any] | None:
+    origin = _origin_at(named)
+    return origin and origin | {"path": cfg.environment.conceal(origin["path"])}
+
+
 def _leads_to_newest(named: Path, folder: RunFolder, record: dict[str, Any]) -> bool:
     """Whether the folder's run already continues from there. A command that is run again must not go back again."""
     origin, found = record["origin"], _origin_at(named)
-    if origin and (found["id"] == origin["id"] if found else str(named.resolve()) == origin["path"]):
+    if origin and (found["id"] == origin["id"] if found else str(named.resolve()) == reveal(origin["path"])):
         return True
     newest = next(iter(checkpoint_format.list_steps(folder.checkpoints).values()), None)
     return found is not None and newest is not None and newest.resolve() == named.resolve()
