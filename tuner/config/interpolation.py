@@ -71,7 +71,7 @@ class _Tracer:
         from omegaconf import OmegaConf
         from omegaconf.errors import OmegaConfBaseException
 
-        OmegaConf.register_new_resolver(_TRACING_RESOLVER, self._read_variable, replace=True)
+        OmegaConf.register_resolver(_TRACING_RESOLVER, self._read_variable, replace=True, annotation_validation="off")
         scope = OmegaConf.create(_with_tracing(written))
         references: dict[KeyPath, Reference] = {}
         for path, value in values.items():

@@ -14,11 +14,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from tuner.config import Config, to_dict
+from tuner.config import Config
 from tuner.config.layout import check_layout
 from tuner.config.loader import config_of
 from tuner.config.run_checks import group_timeout
 from tuner.config.schema import Recipe
+from tuner.config.writer import with_values
 from tuner.errors import UserError
 from tuner.launch.console import prepare_to_exit, say, set_up_logging
 from tuner.launch.exit_status import ExitStatus, Kind, done, exit_status_of, stop_signals
@@ -118,10 +119,11 @@ def main(folder: JobFolder) -> None:
     if job.divide_threads:
         divide_threads(me.local_size)
 
-    world_size, store = int(os.environ["WORLD_SIZE"]), None
+    world_size, store, environment = int(os.environ["WORLD_SIZE"]), None, None
     try:
         store = open_group() if world_size > 1 else None
         cfg = _config(job, me, world_size)
+        environment = cfg.environment
         if world_size > 1 and me.rank == 0:  # the others may wait while it reads, but it never waits long for them
             import torch.distributed as dist
 
@@ -132,7 +134,7 @@ def main(folder: JobFolder) -> None:
         ending = exit_status_of(error, me.rank)
     prepare_to_exit()
     try:
-        folder.report(replace(me, ending=ending))
+        folder.report(replace(me, ending=ending), environment)
     except OSError:  # a full disk; the launcher will take this for a death
         say(ending.message)
         os._exit(1)
@@ -144,9 +146,15 @@ def _config(job: JobSpec, me: Worker, world_size: int) -> Config:
 
     cfg = config_of(job.tree, world_size)
     if me.nodes > 1:
-        first, *others = from_all_ranks(_without_paths(to_dict(cfg)))
+        # Each node may have its own password for a logger or a recipe.
+        first, *others = from_all_ranks(_without_paths(with_values(cfg, except_under=("custom", "metric_logger"))))
         for rank, other in enumerate(others, start=1):
             if key := next((key for key in first if first[key] != other.get(key)), None):
+                if any(path[0] == key for path in cfg.environment.references):
+                    raise UserError(
+                        f"{key} differs between rank 0 and rank {rank}.\n"
+                        "Give every node the same config, overrides and environment variables."
+                    )
                 raise UserError(
                     f"{key} is {first[key]} on rank 0, but {other.get(key)} on rank {rank}.\n"
                     "Give every node the same config and overrides."

@@ -11,18 +11,19 @@ import xxhash
 from filelock import FileLock
 
 from tuner.checkpoint.gather import gather_tensors
+from tuner.config.custom import Custom
 from tuner.core import ranks
 from tuner.core.stage import Stages
 from tuner.data.splits import Split
 from tuner.data.token_cache import cache_folder, digest_of
 from tuner.errors import UserError
-from tuner.run.output.fingerprint import Identity
+from tuner.run.output.fingerprint import Identity, setting_digests
 
 _RECORD = np.dtype([("key", "<u8"), ("values", "<f8", 2)])
 _ODD = np.uint64(0x9E3779B97F4A7C15)
 # Any other setting may change what the starting model computes, so one that is added later is safe by default.
 _NOT_THE_MODEL = ("dpo", "dataset", "optimizer", "lr_scheduler", "clip_grad_norm", "shuffle", "tokenizer")
-_NOT_THE_MODEL_EITHER = ("data", "rows_per_step", "settings", "at_default")
+_NOT_THE_MODEL_EITHER = ("data", "rows_per_step", "settings", "from_environment", "at_default")
 
 
 def pair_keys(split: Split) -> np.ndarray:
@@ -31,7 +32,7 @@ def pair_keys(split: Split) -> np.ndarray:
     return digests[0::2] * _ODD + digests[1::2]
 
 
-def starting_model_digest(stages: Stages, identity: Identity) -> str:
+def starting_model_digest(stages: Stages, identity: Identity, custom: Custom) -> str:
     """Of all that decides the model's predictions, and of nothing in the layout. Collective."""
     # The checkpoint's hash does not cover an adapter, or a recipe's own parameters.
     added = {s.parameter for s in stages.shards if s.spec.initializer or (s.spec.derived and s.spec.saved)}
@@ -39,8 +40,9 @@ def starting_model_digest(stages: Stages, identity: Identity) -> str:
     for name, tensor in gather_tensors(stages, lambda parameter: parameter if parameter in added else None):
         weights.update(name.encode() + tensor.view(torch.uint8).numpy().tobytes())
     run = {key: value for key, value in identity.items() if key not in _NOT_THE_MODEL_EITHER}
-    settings = {key: value for key, value in identity["settings"].items() if not key.startswith(_NOT_THE_MODEL)}
-    parts = run, settings, stages.config, stages.mesh.device.type, weights.hexdigest()
+    settings = {key: value for key, value in setting_digests(identity).items() if not key.startswith(_NOT_THE_MODEL)}
+    # The identity leaves out what `custom` takes from the environment, which may change the model too.
+    parts = run, settings, custom.to_dict(), stages.config, stages.mesh.device.type, weights.hexdigest()
     return ranks.on_rank_zero(lambda: digest_of(*parts, _code_version()))
 
 

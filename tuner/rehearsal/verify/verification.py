@@ -11,11 +11,12 @@ from typing import Any
 import torch
 
 from tuner.assembly.build import check_tp_plan
-from tuner.config import Config, to_yaml
+from tuner.config import Config
 from tuner.config.batches import rows_per_step
 from tuner.config.layout import Layout
 from tuner.config.schema.data import DatasetConfig, HeldOutConfig
 from tuner.config.schema.transforms import QatConfig
+from tuner.config.writer import dump, with_values
 from tuner.core.architecture import Architecture
 from tuner.errors import UserError
 from tuner.models.families import architecture_of
@@ -74,7 +75,7 @@ def verify(run_recipe: Callable[[Config], None], cfg: Config, layout: Layout, la
     """`run_recipe` must pickle. Nothing is written outside a scratch folder."""
     source, teacher = models_of(cfg)
     plan = check_tp_plan(cfg, source.architecture, layout)
-    needed = tiny_model.layers_needed(source, " ".join([*plan, to_yaml(cfg)]))
+    needed = tiny_model.layers_needed(source, " ".join([*plan, dump(with_values(cfg))]))
     config = tiny_model.shrunk(source, layout, max(needed, layers or 0))
     small = architecture_of(config, source.name)
     # Enough for several micro-batches a rank, and to fill a pipeline.

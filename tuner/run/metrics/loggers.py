@@ -13,7 +13,8 @@ from pathlib import Path
 from queue import SimpleQueue
 from typing import Any, NamedTuple
 
-from tuner.config import Config, to_dict, to_yaml
+from tuner.config import Config
+from tuner.config.writer import dump, for_loggers
 from tuner.errors import Stopped, UserError
 from tuner.run.output.run_folder import RunFolder
 
@@ -156,7 +157,7 @@ def _tensorboard(cfg: Config, folder: RunFolder, run_id: str, step: int) -> Iter
 
     # The purge hides what an earlier launch logged after the checkpoint.
     with SummaryWriter(str(folder.logs / "tensorboard"), purge_step=step + 1 if step else 0, flush_secs=5) as writer:
-        writer.add_text("config", "".join(f"    {line}\n" for line in to_yaml(cfg).splitlines()), step)
+        writer.add_text("config", "".join(f"    {line}\n" for line in dump(for_loggers(cfg)).splitlines()), step)
         yield send
 
 
@@ -174,7 +175,7 @@ def _wandb(cfg: Config, folder: RunFolder, run_id: str, step: int) -> Iterator[S
     run = wandb.init(**options | cfg.metric_logger.wandb_options, settings=settings)
     exit_code = 1
     try:
-        run.config.update(to_dict(cfg), allow_val_change=True)
+        run.config.update(for_loggers(cfg), allow_val_change=True)
         # W&B's own step never goes back, as ours does after a kill.
         run.define_metric("*", step_metric="step")
         yield lambda records: [run.log({**record.values, "step": record.step}) for record in records]
@@ -205,7 +206,7 @@ def _mlflow(cfg: Config, folder: RunFolder, run_id: str, step: int) -> Iterator[
         client.update_run(ours, status="RUNNING")
     else:
         ours = client.create_run(experiment_id, tags={"tune_run": run_id}, run_name=name).info.run_id
-        params = [Param(key, str(value)[:500]) for key, value in _flat(to_dict(cfg))]
+        params = [Param(key, str(value)[:500]) for key, value in _flat(for_loggers(cfg))]
         client.log_batch(ours, params=params, synchronous=True)
 
     def send(records: Sequence[_Record]) -> None:

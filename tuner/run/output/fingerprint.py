@@ -101,7 +101,7 @@ def differences(saved: Identity, current: Identity, cfg: Config) -> list[str]:
 
 def _changed_settings(saved: Identity, current: Identity, cfg: Config) -> Iterator[str]:
     was, now = saved["settings"], current["settings"]
-    before, after = _setting_digests(saved), _setting_digests(current)
+    before, after = setting_digests(saved), setting_digests(current)
     for key in _differing(before, after):
         if None in (before.get(key, ""), after.get(key, "")) or _was_redacted(key, saved, current):
             continue
@@ -113,7 +113,8 @@ def _changed_settings(saved: Identity, current: Identity, cfg: Config) -> Iterat
             yield f"{key} is {new}{f' ({origin})' if origin else ''}, {earlier}"
 
 
-def _setting_digests(identity: Identity) -> dict[str, str | None]:
+def setting_digests(identity: Identity) -> dict[str, str | None]:
+    """A hash of each setting's value, wherever it came from; None for one that is not compared."""
     digests = {key: _value_digest(value) for key, value in identity["settings"].items()}
     return digests | identity.get("from_environment", {})
 
