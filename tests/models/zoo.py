@@ -1,6 +1,7 @@
 """A tiny random model of each family, made and saved by transformers, and the plumbing that their tests share."""
 
 import json
+import re
 import shutil
 from functools import cache
 from pathlib import Path
@@ -11,6 +12,7 @@ from safetensors.torch import load_file, save_file
 from tests.support.parity import our_training, with_engine
 from tests.support.tiny import write_tokenizer
 
+_TEXT_PART = re.compile(r"(language|text)_model\.")
 WINDOW = 5  # rows have up to 23 tokens
 SIZES = {
     "vocab_size": 263,
@@ -98,6 +100,15 @@ FALLBACK = {
             "vision_config": TOWER | {"num_key_value_heads": 2, "head_dim": 8, "position_embedding_size": 4},
         },
     ),
+    "idefics3": (
+        "idefics3",
+        {
+            "text_config": SIZES | {"model_type": "llama", "num_hidden_layers": 1},
+            "vision_config": TOWER | {"image_size": 8, "patch_size": 4},
+            "image_token_id": 262,
+            "pad_token_id": None,
+        },
+    ),
     "qwen3-moe": ("qwen3_moe", EXPERTS | {"num_experts": 11, "moe_intermediate_size": 16}),  # 10 sorts before 2
     "gpt-oss": ("gpt_oss", EXPERTS | {"num_local_experts": 4, "sliding_window": WINDOW}),
     "gpt2": ("gpt2", GPT2 | NO_DROPOUT),
@@ -147,9 +158,9 @@ def load(folder):
 
 def text_only(model):
     """For the plain loop: freeze the vision tower."""
-    if any("language_model" in name for name, _ in model.named_parameters()):
+    if any(_TEXT_PART.search(name) for name, _ in model.named_parameters()):
         for name, parameter in model.named_parameters():
-            parameter.requires_grad_("language_model" in name or name.startswith("lm_head"))
+            parameter.requires_grad_(bool(_TEXT_PART.search(name)) or name.startswith("lm_head"))
 
 
 def in_our_names(training, folder):
@@ -159,9 +170,9 @@ def in_our_names(training, folder):
     def renamed(tensors):
         found = {}
         for name, tensor in tensors.items():
-            if any("language_model" in other for other in tensors) and not ("language_model" in name or "lm_" in name):
+            if any(map(_TEXT_PART.search, tensors)) and not (_TEXT_PART.search(name) or "lm_" in name):
                 continue
-            name = name.replace("language_model.", "")
+            name = _TEXT_PART.sub("", name)
             if config["model_type"] == "phi3" and "qkv_proj" in name:
                 found |= {name.replace("qkv", n): t for n, t in zip("qkv", tensor.split([48, 24, 24]), strict=True)}
             elif config["model_type"] == "phi3" and "gate_up" in name:

@@ -43,7 +43,7 @@ def test_gradients_are_pefts(family, folders, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "family", ["phi3", "gemma3-vision", "qwen3-moe", *more("gpt2", "qwen3.5-vision", "gemma4-vision")]
+    "family", ["phi3", "qwen3.5-vision", "qwen3-moe", *more("gpt2", "gemma3-vision", "gemma4-vision", "idefics3")]
 )
 def test_peft_loads_the_adapter(family, folders, chats, tmp_path):
     job = Job(folders(family), chats, tmp_path / "out").plus("max_steps=1", "global_batch_size=1", "save_at_end=true")
@@ -51,8 +51,18 @@ def test_peft_loads_the_adapter(family, folders, chats, tmp_path):
     log = job.train("lora.rank=2", "lora.use_dora=true", "lora.tokens=[258]", f"lora.targets={targets}").log
     assert ("qkv_proj is one matrix" in log) == (family == "phi3")
     final = job.out / "final"
-    assert_same_logits(load(final), with_adapter(load(job.model), final / "adapter"))
+    assert_same_logits(zoo.load(final), with_adapter(zoo.load(job.model), final / "adapter"))  # config.json's class
     assert_same_weights(tune_export(job.checkpoint(1), tmp_path / "export"), final)
+
+
+def test_an_adapter_of_the_text_only_class_loads_beside_a_vision_tower(folders, tmp_path):
+    model = folders("qwen3.5-vision")
+    token = int(STEPS[0][0].sequences[0].tokens[0])
+    adapter = make_adapter(model, tmp_path, trainable_token_indices={"model.embed_tokens": [token]})
+    assert b"language_model" not in (adapter / "adapter_model.safetensors").read_bytes()
+    (wanted,) = their_training(model, STEPS, adapter).steps
+    (found,) = our_training(model, f"lora.adapter={adapter} lora.tokens=[]", STEPS).steps
+    assert found.loss == pytest.approx(wanted.loss, rel=1e-5)
 
 
 def test_a_heads_bias_grows_alike_in_the_run_in_a_later_export_and_in_peft(folders, chats, tmp_path):

@@ -94,7 +94,8 @@ def read_apart(
     if lora is None:
         return Adapters(None, {}), saved
     assert source is not None
-    adaptation, trained = Adaptation(**lora["adaptation"]), dict(saved)
+    adaptation = Adaptation(**lora["adaptation"]).in_whole_model(source.architecture.module_prefixes)
+    trained = dict(saved)
     adapters = {name: trained.pop(name) for name in list(trained) if adaptation.owns(name)}
     files, frozen = SourceFiles(fetch_weights(source)), lora["frozen"]
     shapes = {name: each["shape"] for name, each in frozen.items()} | {n: t.shape for n, t in trained.items()}

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import math
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -48,6 +49,7 @@ class SavedAdapter:
                 self.shapes = {key: tuple(file.get_slice(key).get_shape()) for key in file.keys()}  # noqa: SIM118
         except (OSError, ValueError, TypeError, SafetensorError) as error:
             raise self.refuse(f"can't be read ({error}).\nDownload or copy it again") from error
+        self.stored_keys = {key: key for key in self.shapes}
         for key, value in self.settings.items():
             if value and key not in {*_READ, *_NARROW_TARGETS, *_WITHOUT_EFFECT, *self._plain_keys()}:
                 raise self.refuse(
@@ -72,6 +74,13 @@ class SavedAdapter:
             "dropout": float(self.settings.get("lora_dropout") or 0),
             "targets": sorted(adapted),
         }
+
+    def rename_modules(self, rename: Callable[[str], str]) -> None:
+        """Know its tensors by other module names. `stored_keys` leads back to those in the file."""
+        keys = {KEY_PREFIX + rename(key.removeprefix(KEY_PREFIX)): key for key in self.shapes}
+        self.shapes, self.stored_keys = {key: self.shapes[stored] for key, stored in keys.items()}, keys
+        if isinstance(indices := self.settings.get("trainable_token_indices"), dict):
+            self.settings["trainable_token_indices"] = {rename(layer): ids for layer, ids in indices.items()}
 
     def digest(self) -> str:
         with self.weights.open("rb") as file:

@@ -1,8 +1,16 @@
 """What LoRA did to a model, in plain values, so that a checkpoint's manifest can hold it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
+
+
+def in_whole_model(name: str, prefixes: tuple[str, str]) -> str:
+    """The name of a language model's module beside a vision tower, given `Architecture.module_prefixes`."""
+    body, head = prefixes
+    if name.startswith("model.") and not name.startswith(body):
+        return body + name.removeprefix("model.")
+    return (head + f"{name}.".removeprefix("lm_head.")).rstrip(".") if f"{name}.".startswith("lm_head.") else name
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,6 +30,20 @@ class Adaptation:
         """Whether a parameter is an adapter's."""
         module, found, _ = parameter.rpartition(".adapter.")
         return bool(found) and module in self._modules
+
+    def in_whole_model(self, prefixes: tuple[str, str]) -> "Adaptation":
+        """Some checkpoints name the layers as the text-only class does, where peft needs the whole model's names."""
+
+        def renamed(by_layer: dict[str, Any]) -> dict[str, Any]:
+            return {in_whole_model(layer, prefixes): value for layer, value in by_layer.items()}
+
+        settings = dict(self.peft_settings)
+        settings["target_modules"] = [in_whole_model(target, prefixes) for target in settings["target_modules"]]
+        if "trainable_token_indices" in settings:
+            settings["trainable_token_indices"] = renamed(settings["trainable_token_indices"])
+        return replace(
+            self, layers=renamed(self.layers), token_layers=renamed(self.token_layers), peft_settings=settings
+        )
 
     @cached_property
     def _modules(self) -> set[str]:

@@ -39,6 +39,9 @@ class Architecture:
     output_norms: bool = False  # the outputs of attention and the MLP are normalised, as well as their inputs
     fused_weights: bool = False  # its files hold q, k and v as one matrix, and gate and up as another
 
+    # What stands for "model." and "lm_head." in the class that config.json names, which may also have a vision tower.
+    module_prefixes: tuple[str, str] = ("model.", "lm_head.")
+
     # Set where transformers runs the model. Of the other fields, only the sizes then mean anything.
     fallback: str | None = None  # what the decoder lacks
     counted_parameters: int = 0

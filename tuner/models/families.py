@@ -195,6 +195,8 @@ def _native(hf: HFConfig) -> Architecture:
     if text_part(hf.values).get("per_layer_config"):
         raise NotNative("per_layer_config")
     a = FAMILIES[model_type](hf)
+    if hf.values.get("text_config"):
+        a = replace(a, module_prefixes=("model.language_model.", "lm_head."))
     if a.activation not in ACTIVATIONS:
         raise NotNative(f"the activation {a.activation!r}")
     if a.heads % a.num_kv_heads:

@@ -52,6 +52,7 @@ def fallback_architecture(hf: HFConfig, lack: str) -> Architecture:
         mlp_bias=False,
         attention_dropout=0.0,
         rope={},
+        module_prefixes=_module_prefixes(hf.values),
     )
 
 
@@ -68,7 +69,7 @@ def build_model(hf: HFConfig) -> Any:
         )
     hook = register_module_parameter_registration_hook(_on_meta)  # type: ignore[arg-type]
     try:
-        config = _text_config(hf.values)
+        config = _text_config(_whole_config(hf.values))
         causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and not config.is_encoder_decoder
         # The fused kernel would leave a soft cap out.
         attention = "eager" if getattr(config, "attn_logit_softcapping", None) else None
@@ -122,14 +123,36 @@ def stored_names(model: Any, names: Collection[str], stored: Collection[str]) ->
     return {n: None if n in unreadable else [s for *_, s in sorted(found[n])] for n in names if n in found}
 
 
-def _text_config(values: Mapping[str, Any]) -> Any:
+def _module_prefixes(values: Mapping[str, Any]) -> tuple[str, str]:
+    """Where the class that config.json names keeps the language model and its head."""
+    import transformers
+
+    if not values.get("text_config"):
+        return "model.", "lm_head."
+    config = _whole_config(values)
+    named = getattr(transformers, next(iter(config.architectures or []), ""), None)
+    try:
+        with torch.device("meta"):
+            whole = (named or transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(config)])(config)
+        names = {module: name for name, module in whole.named_modules()}
+        body = names[whole.get_input_embeddings()].rpartition(".")[0]
+        return f"{body}.", f"{names[whole.get_output_embeddings()]}."
+    except Exception:  # a tower may need a library that training its text does not
+        return "model.language_model.", "lm_head."
+
+
+def _whole_config(values: Mapping[str, Any]) -> Any:
     from transformers import AutoConfig
 
     with tempfile.TemporaryDirectory() as folder:  # only from a file does transformers decode all of its own JSON
         Path(folder, "config.json").write_text(json.dumps(dict(values)))
         config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
     config.name_or_path = ""
-    if not values.get("text_config"):
+    return config
+
+
+def _text_config(config: Any) -> Any:
+    if not getattr(config, "text_config", None):
         return config
     if hasattr(config, "tie_word_embeddings"):  # the whole model's setting outranks its part's
         config.text_config.tie_word_embeddings = config.tie_word_embeddings

@@ -17,7 +17,13 @@ class TextNames(NamedTuple):
     @staticmethod
     def find(stored: Collection[str]) -> "TextNames":
         # Versions of transformers have nested the language model in each of these ways.
-        bodies = ("language_model.model.", "model.language_model.model.", "model.language_model.", "language_model.")
+        bodies = (
+            "language_model.model.",
+            "model.language_model.model.",
+            "model.language_model.",
+            "language_model.",
+            "model.text_model.",
+        )
         heads = ("language_model.lm_head.", "model.language_model.lm_head.")
         body, head = (
             next((prefix for prefix in prefixes if any(name.startswith(prefix) for name in stored)), usual)

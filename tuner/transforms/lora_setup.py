@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tuner.config.saved_adapter import SavedAdapter
+from tuner.config.saved_adapter import KEY_PREFIX, SavedAdapter
 from tuner.config.schema import Config
-from tuner.core.adaptation import Adaptation
+from tuner.core.adaptation import Adaptation, in_whole_model
 from tuner.core.devices import resolve_dtype
 from tuner.core.ops.linear import Embedding, Projection
 from tuner.core.ops.output_layer import OutputLayer
@@ -33,6 +33,9 @@ def adapt(
     assert cfg.lora is not None
     provenance, dtype = model.provenance, torch.float32 if resolve_dtype(cfg) == "fp32" else torch.bfloat16
     saved = SavedAdapter(cfg) if cfg.lora.adapter is not None else None
+    prefixes = provenance.source.architecture.module_prefixes
+    if saved and not any(key.startswith(KEY_PREFIX + prefixes[0]) for key in saved.shapes):
+        saved.rename_modules(partial(in_whole_model, prefixes=prefixes))  # it was made on the text-only class
     for name, parameter in model.named_parameters():
         if name not in provenance.initializers:  # what the recipe starts afresh, it means to train
             parameter.requires_grad_(False)

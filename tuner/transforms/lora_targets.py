@@ -6,6 +6,7 @@ from fnmatch import fnmatchcase
 
 from tuner.config.schema import Config
 from tuner.config.schema.transforms import ALL_LINEARS, LoraConfig
+from tuner.core.adaptation import in_whole_model
 from tuner.core.architecture import Architecture
 from tuner.core.stage import Stage
 from tuner.errors import UserError, did_you_mean
@@ -16,10 +17,8 @@ _FUSED |= {"gate_proj": "gate_up_proj", "up_proj": "gate_up_proj"}
 
 
 def peft_name(model: Stage, name: str) -> str:
-    """A module's name in the model that AutoModelForCausalLM loads. For Gemma, that includes any vision tower."""
-    config = model.provenance.config
-    if config.get("text_config") and config["model_type"].startswith("gemma") and name.startswith("model."):
-        name = name.replace("model.", "model.language_model.", 1)
+    """A module's name in the class that config.json names, which includes any vision tower."""
+    name = in_whole_model(name, model.provenance.source.architecture.module_prefixes)
     parent, dot, last = name.rpartition(".")
     return parent + dot + _FUSED.get(last, last) if model.provenance.source.architecture.fused_weights else name
 

@@ -85,7 +85,7 @@ def _fill(saved: SavedAdapter, key: str, first: int, tensor: Tensor) -> None:
 
 def _read(saved: SavedAdapter, key: str) -> Tensor:
     with safe_open(saved.weights, "pt") as file:
-        tensor = file.get_tensor(key)
+        tensor = file.get_tensor(saved.stored_keys.get(key, key))
     if not tensor.isfinite().all():
         raise saved.refuse(f"has values in {key} that are not finite. Use an earlier save of it")
     return tensor
