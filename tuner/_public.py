@@ -30,7 +30,8 @@ from tuner.parallel.fsdp import apply_fsdp
 from tuner.parallel.process_groups import open_mesh
 from tuner.parallel.tensor_parallel import apply_tensor_parallel
 from tuner.run.output.claim import claim_output
-from tuner.run.publish.quantized_export import export_quantized, latest_model
+from tuner.run.output.latest_model import latest_model
+from tuner.run.publish.quantized_export import export_quantized
 from tuner.run.ref_logprobs import compute_reference
 from tuner.run.run import Run
 from tuner.training.engine import Engine

@@ -75,6 +75,43 @@ def test_the_gate_judges_the_finetuned_model(evaluate):
     assert "has exact_match 0," in evaluate("--model", "base", "--fail-below", "0.1", status=1).err
 
 
+def test_a_row_that_is_not_answered_counts_as_wrong(command, trained):
+    write_lines(Path("held.jsonl"), [{"prompt": text, "completion": "ok"} for text in ["101, é", *["x" * 600] * 3]])
+    words = [f"model.path={trained}/run/final", "dataset_test.path=held.jsonl", "output_dir=out", "--model", "base"]
+    (scored,) = json.loads(command("eval", *words, "--fail-below", "0.9", "--json", status=1).out)
+    assert (scored["rows"], scored["unanswered"], scored["exact_match"]) == (4, 3, 0.25)
+
+
+@pytest.mark.parametrize("words", [["limit=2"], ["--model", "base"]])
+def test_a_partial_evaluation_replaces_and_publishes_nothing(evaluate, trained, words):
+    def files():
+        return {path: path.read_bytes() for path in run.rglob("*") if path.is_file() and path.parent.name != "partial"}
+
+    run = trained / "run"
+    evaluate()
+    before = files()
+    printed = json.loads(evaluate(*words, "--json").out)
+    assert files() == before
+    assert len(read_lines((run / "eval/partial/base.jsonl").read_text())) == printed[0]["rows"]
+
+
+def test_an_adapter_whose_base_has_changed_is_refused(command, trained):
+    shutil.copytree(trained / "model", "model")
+    settings = ["model.path=model", f"dataset.path={trained}/rows.csv", "output_dir=run", "dataset_test.fraction=0.1"]
+    command("run", *settings, "lora.rank=2", "save_adapter_weights_only=true", "max_steps=1", "max_new_tokens=2")
+    command("eval", "run")
+    shutil.copy(trained / "run/final/model.safetensors", "model")
+    ask = ["prompt=Hi", "max_new_tokens=2"]
+    for words in (["eval", "run"], ["run", "generate", "model.path=run/final", *ask]):
+        assert "trained on other weights than" in command(*words, status=2).err
+    command("run", "generate", "model.path=model", "lora.adapter=run/final/adapter", *ask)
+
+
+def test_a_changed_model_is_not_scored_as_the_base(evaluate, trained):
+    shutil.copytree(trained / "run/final", "other")
+    assert "not that run's base" in evaluate("model.path=other", status=2).err
+
+
 def test_two_processes_with_tp(evaluate, trained):
     alone, expected = json.loads(evaluate("--json").out), predictions(trained / "run", "base")
     words = ["--config", trained / "run/config.yaml", "tensor_parallel_dim=2", "--json", "--fail-below", "0.99"]
@@ -115,7 +152,9 @@ def test_a_runs_folder_stands_for_its_config(command, trained):
     shutil.copytree(trained / "run", "moved, run")
     (final,) = json.loads(command("eval", "moved, run", "--model", "final", "--json", "limit=1").out)
     assert (final["model"], final["rows"]) == ("moved, run/final", 1)
-    assert "--model final --model" in command("eval", "moved, run", trained / "run", status=2).err
+    both = json.loads(command("eval", "moved, run", trained / "run", "--model", "final", "--json", "limit=1").out)
+    assert [each["model"] for each in both] == ["moved, run/final", f"{trained}/run/final"]
+    assert "--model final --model" in command("eval", "moved, run", "--config", "a.yaml", status=2).err
     assert "not a run's folder" in command("eval", trained / "model", status=2).err
     assert "tune export" in command("eval", "moved, run", "--model", *Path().glob("*/checkpoints/step_*"), status=2).err
 
@@ -153,9 +192,11 @@ def test_a_file_of_held_out_rows_and_the_models_own_prompt(command, trained):
     assert "held.jsonl, line 2: The prompt has" in messages and "no answer to compare with" in messages
     rows = predictions("out", "base-2")
     assert [(row["row"], row["correct"]) for row in rows] == [
-        (f"held.jsonl, line 1, answer {n}", n == 1) for n in (2, 1)
+        ("held.jsonl, line 1, answer 2", False),
+        ("held.jsonl, line 2", False),
+        ("held.jsonl, line 1, answer 1", True),
     ]
-    assert rows[1]["prompt"] == asked("21, é", "S") and Path("out/eval/base.jsonl").read_text() == "mine"
+    assert rows[2]["prompt"] == asked("21, é", "S") and Path("out/eval/base.jsonl").read_text() == "mine"
     command(*words, "dataset.system_prompt=T")
     assert predictions("out", "base-2")[-1]["prompt"][0]["content"] == "T"
 

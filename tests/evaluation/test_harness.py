@@ -79,6 +79,26 @@ def test_each_kind_of_request(command):
     assert math.log(found) == pytest.approx(-likelihood(tokenizer.encode(chat), "\n bb"), rel=1e-4)
 
 
+def test_a_tasks_generation_settings_are_honoured_or_refused(command):
+    from transformers import AutoTokenizer
+
+    folder = zoo.make(Path("model"), "llama", zoo.SIZES)
+    model, tokenizer = zoo.load(folder), AutoTokenizer.from_pretrained(folder)
+    texts = [tokenizer.decode(their_tokens(model, tokenizer.encode(q), 3), skip_special_tokens=True) for q in QUESTIONS]
+    rows = [{"q": q, "a": text} for q, text in zip(QUESTIONS, texts, strict=True)]
+
+    def run(settings, *words, status=0):
+        keys = {"generation_kwargs": {"until": ["never"], **settings}, "metric_list": [{"metric": "exact_match"}]}
+        write_task("say", rows, output_type="generate_until", **keys)
+        return command("run", "model.path=model", "tasks=tasks/say.yaml", *words, status=status)
+
+    hot = {"max_completion_tokens": 3, "do_sample": True, "temperature": 100}
+    assert "1.0000" in run({"max_tokens": 3, "num_beams": 1}).out
+    assert "1.0000" not in run(hot).out
+    assert "1.0000" in run(hot, "temperature=0").out and "1.0000" in run(hot | {"top_k": 1}).out
+    assert "generation_kwargs.num_beams to 4" in run({"num_beams": 4}, status=2).err
+
+
 def test_refusals(command, tiny_model):
     def refusal(*words):
         return command("run", "eleuther_eval", f"model.path={tiny_model}", *words, status=2).err

@@ -1,5 +1,8 @@
 import json
-from fractions import Fraction
+import signal
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -9,7 +12,8 @@ from hypothesis import strategies as st
 from tests.evaluation.answering import asked
 from tuner.config import load_config
 from tuner.data.tokenizer import Tokenizer
-from tuner.evaluation.answer_parser import final_number, json_within, same_arguments, tool_calls
+from tuner.evaluation.answer_parser import json_within, same_arguments, tool_calls
+from tuner.evaluation.math_answers import MathComparer, final_result
 from tuner.evaluation.questions import Question
 from tuner.evaluation.scorers import Scorer, summarise
 from tuner.generation.prompt import Prompt, PromptEncoder
@@ -21,13 +25,28 @@ CALL = {"type": "function", "function": {"name": "weather", "arguments": ARGUMEN
 CALLING = {"role": "assistant", "content": "", "tool_calls": [CALL]}
 
 
-def scores(expected, answer, **message):
+def scores(expected, answer, cut_off=False, **message):
     question = Question(Prompt(asked("?")), {"role": "assistant", "content": expected, **message}, {}, False)
-    return Scorer(load_config(None, LEAST), [question], [expected]).score(question, expected, answer)
+    with closing(Scorer(load_config(None, LEAST), [question], [expected])) as scorer:
+        return scorer.score(question, expected, answer, cut_off=cut_off)
 
 
-def test_exact_match_ignores_only_outer_space_and_reasoning():
-    assert scores("Yes", "<think>No</think>\n Yes\n") == {"exact_match": 1}
+@pytest.fixture(scope="module")
+def comparer():
+    with closing(MathComparer()) as comparer:
+        yield comparer
+
+
+def encoder_of(model, name):
+    template = Path(find_spec("trl").origin).parent / "chat_templates" / f"{name}.jinja"
+    cfg = load_config(None, [*LEAST, f"model.path={model}", f"tokenizer.chat_template={template}"])
+    tokenizer = Tokenizer(cfg, find_model(cfg.model))
+    tokenizer.special_tokens["bos_token"], tokenizer._chats = "<|endoftext|>", {}
+    return PromptEncoder(tokenizer, [])
+
+
+def test_exact_match_ignores_only_outer_space():
+    assert scores("Yes", "\n Yes\n") == {"exact_match": 1}
     assert scores("Yes", "yes") == scores("Yes", "Yes.") == {"exact_match": 0}
 
 
@@ -61,16 +80,98 @@ def test_json(answer, values):
         ("or .5", "1/2"),
     ],
 )
-def test_final_number(text, number):
-    assert final_number(text) == Fraction(number)
-    assert scores(f"#### {number}", text) == {"exact_match": 0, "final_number": 1}
-    assert scores("#### 99", text)["final_number"] == scores(number, "no idea")["final_number"] == 0
+def test_final_number(comparer, text, number):
+    assert comparer.equal(number, final_result(text)) and not comparer.equal("99", final_result(text))
 
 
-@given(st.text(st.sampled_from('{}[]":,.-/#019 aE\\') | st.characters()))
-def test_any_answer_is_scored(answer):
-    for expected, message in [("#### 1", {}), ('{"a": 1}', {}), ("call", {"tool_calls": [CALL]})]:
+def test_an_answer_without_a_result_is_wrong():
+    assert scores("#### 7", "It is 7") == {"exact_match": 0, "final_number": 1}
+    assert scores("#### 7", "no idea")["final_number"] == scores("7", "3 + 7", cut_off=True)["final_number"] == 0
+    assert scores("7", "\\boxed{7}, because 3", cut_off=True)["final_number"] == 1
+
+
+@pytest.mark.parametrize(
+    ("expected", "answer", "right"),
+    [
+        (r"\boxed{\frac{1}{2}}", r"\boxed{\frac{1}{5}}", False),
+        ("#### 5", r"\boxed{5\sqrt{2}}", False),
+        ("#### 2", r"The side is 5\sqrt{2}.", False),
+        ("#### 2", "The side is 5√2", False),
+        ("#### 3", "It is 2^3", False),
+        ("#### 7:15", "We meet at 4:15.", False),
+        ("#### 2:20", r"\boxed{3:30}", False),
+        ("2.5e12", "4.0e12", False),
+        ("2.5e-12", r"$4.0 \times 10^{-12}$", False),
+        ("#### 1", "#### Step 1\nWe get 8.", False),
+        ("#### 8", r"\boxed{8} is wrong, so \boxed{9}", False),
+        ("0.25", r"\boxed{\frac{1}{4}}", True),
+        ("0.25", r"So we get \dfrac{1}{4}.", True),
+        ("45000", r"\boxed{45{,}000}", True),
+        ("45000", r"It costs \$45{,}000.", True),
+        ("#### 8", "#### Step 1\nAdd 3 and 5.\n#### 2. Result\nWe get 8.", True),
+        ("#### 8", "#### 8\n\nQuestion: what is 4 + 5?", True),
+        (r"\boxed{\sqrt{50}}", r"The side is $x = 5\sqrt{2}$ long.", True),
+        (r"\boxed{x^2 - 1}", r"\boxed{(x-1)(x+1)}", True),
+        ("2.5e12", r"about 2.5 \times 10^{12}", True),
+        ("#### 7:15", "We meet at 07:15 AM.", True),
+        ("#### 10", "One costs $5 and two cost $10.", True),
+        ("#### 12", r"\boxed{12 \text{ apples}}", True),
+    ],
+)
+def test_mathematical_answers(comparer, expected, answer, right):
+    assert comparer.equal(final_result(expected), final_result(answer)) == right
+
+
+def test_comparing_works_on_any_thread_and_leaves_the_callers_alarm(comparer):
+    before = signal.getsignal(signal.SIGALRM)
+    signal.alarm(1000)
+    try:
+        with ThreadPoolExecutor(2) as threads:
+            assert list(threads.map(comparer.equal, ["1/2", "1/3"], ["0.5", "0.5"])) == [True, False]
+        assert comparer.equal("2/4", "0.5")
+    finally:
+        left = signal.alarm(0)
+    assert left > 900 and signal.getsignal(signal.SIGALRM) is before
+
+
+def test_a_comparison_that_never_ends_is_wrong(monkeypatch):
+    monkeypatch.setattr("tuner.evaluation.math_answers._PATIENCE", 0.2)
+    with closing(MathComparer()) as comparer, ThreadPoolExecutor(1) as thread:
+        assert thread.submit(comparer.equal, "1", "9^{9^{9^{9}}}").result() is False
+
+
+ANY_TEXT = st.text(st.sampled_from('{}[]":,.-/#$^019 aeE\\') | st.characters())
+
+
+@given(ANY_TEXT)
+def test_any_answer_is_scored(comparer, answer):
+    assert comparer.equal("1", final_result(answer)) in (True, False)
+    for expected, message in [('{"a": 1}', {}), ("call", {"tool_calls": [CALL]})]:
         assert set(scores(expected, answer, **message).values()) <= {0, 1}
+
+
+@pytest.mark.parametrize(
+    "name", ["qwen2_5", "qwen3", "qwen3_5_think", "gptoss", "glm4moe", "mistral_medium_3_5", "muse_spark", "inkling"]
+)
+def test_reasoning_is_told_from_the_answer_as_the_template_marks_it(tiny_model, name):
+    encoder, prompt = encoder_of(tiny_model, name), Prompt(asked("?"))
+    marks, text, plain = encoder.reasoning, encoder.text_of(prompt), {"role": "assistant", "content": "It is 8"}
+
+    def generated(message):  # this tokenizer spells the end token out
+        return encoder.answer_text(prompt, message).partition("It is 8")[0] + "It is 8"
+
+    thinking = generated(plain | {"reasoning_content": "Perhaps 7"})
+    assert "Perhaps 7" in thinking and marks.answer_in(thinking, text) == "It is 8"
+    assert marks.answer_in(generated(plain), text) == "It is 8"
+    unclosed = thinking.partition("Perhaps 7")[0] + "Perhaps 7"
+    assert marks.answer_in(unclosed, text) == marks.answer_in(unclosed, text, cut_off=True) == ""
+
+
+def test_a_finetune_may_skip_the_reasoning_that_its_prompt_opens(tiny_model):
+    encoder = encoder_of(tiny_model, "deepseek_r1_distill")
+    marks, text = encoder.reasoning, encoder.text_of(Prompt(asked("?")))
+    assert marks.answer_in("Perhaps 7</think>8", text) == marks.answer_in("8", text) == "8"
+    assert marks.answer_in("Perhaps 7", text, cut_off=True) == ""
 
 
 @given(st.dictionaries(st.text(), st.integers() | st.text(st.characters(exclude_characters="`")), min_size=1))
@@ -91,14 +192,8 @@ def test_tool_calls():
 
 @pytest.mark.parametrize("name", ["qwen2_5", "qwen3", "llama3_1", "gptoss", "glm4moe", "deepseekv3", "qwen3_6"])
 def test_calls_are_read_as_real_templates_write_them(tiny_model, name):
-    from importlib.util import find_spec
-
-    template = Path(find_spec("trl").origin).parent / "chat_templates" / f"{name}.jinja"
-    cfg = load_config(None, [*LEAST, f"model.path={tiny_model}", f"tokenizer.chat_template={template}"])
-    tokenizer = Tokenizer(cfg, find_model(cfg.model))
-    tokenizer.special_tokens["bos_token"], tokenizer._chats = "<|endoftext|>", {}
     ((tool, arguments),) = tool_calls(
-        PromptEncoder(tokenizer, []).answer_text(Prompt(asked("?")), CALLING), ["weather"]
+        encoder_of(tiny_model, name).answer_text(Prompt(asked("?")), CALLING), ["weather"]
     )
     assert tool == "weather" and same_arguments(arguments, ARGUMENTS)
     assert not same_arguments(arguments, ARGUMENTS | {"days": 4})

@@ -1,30 +1,19 @@
-"""Finding JSON, a final number or tool calls in an answer."""
+"""Finding JSON or tool calls in an answer."""
 
 import json
 import re
 from collections.abc import Collection, Iterator
-from contextlib import suppress
-from fractions import Fraction
 from typing import Any
 
 Call = tuple[str, Any]  # a tool's name and its arguments
 NOT_JSON = object()
 
-_NUMBER = re.compile(
-    r"(?P<sign>(?<![\w)])[-\N{MINUS SIGN}])?[$€£]?"
-    r"(?P<digits>[0-9]+/[1-9][0-9]*|(?:[0-9]{1,3}(?:,[0-9]{3})+(?![0-9])|[0-9]+)(?:\.[0-9]+)?|(?<![\w.])\.[0-9]+)"
-)
-_FINAL_MARK = re.compile(r"####|\\boxed\{")
 _FENCE = re.compile(r"```(?:json)?\s*(.*?)\s*```", re.DOTALL | re.IGNORECASE)
 _TAGGED_CALLS = (  # Qwen3-Coder's and GLM's
     (r"<function=([^>\s]+)>(.*?)</function>", r"<parameter=([^>\s]+)>(.*?)</parameter>"),
     (r"<tool_call>\s*([\w.-]+)(.*?)</tool_call>", r"<arg_key>(.*?)</arg_key>\s*<arg_value>(.*?)</arg_value>"),
 )
 _BEFORE_ARGUMENTS = 80  # characters of markers between a tool's name and its JSON
-
-
-def without_reasoning(text: str) -> str:
-    return text.rpartition("</think>")[2].strip()
 
 
 def parse_json(text: str) -> Any:
@@ -50,21 +39,6 @@ def same_json(first: Any, second: Any) -> bool:
     if isinstance(first, list) and isinstance(second, list):
         return len(first) == len(second) and all(map(same_json, first, second))
     return isinstance(first, bool) == isinstance(second, bool) and first == second
-
-
-def final_number(text: str) -> Fraction | None:
-    """The number after the last `####` or `\\boxed{`, or else the last one."""
-    *before, tail = _FINAL_MARK.split(text)
-    marked = _NUMBER.search(tail) if before else None
-    if match := marked or next(reversed(list(_NUMBER.finditer(text))), None):
-        with suppress(ValueError):  # thousands of digits
-            return Fraction(match["digits"].replace(",", "")) * (-1 if match["sign"] else 1)
-    return None
-
-
-def is_numeric_answer(text: str) -> bool:
-    """Whether it marks a result, or ends with a number."""
-    return bool(_FINAL_MARK.search(text) or re.search(r"[0-9][%.\s]*\Z", text)) and final_number(text) is not None
 
 
 def tool_calls(text: str, names: Collection[str]) -> list[Call]:

@@ -3,6 +3,7 @@
 import gc
 import logging
 from collections.abc import Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,19 +16,24 @@ from tuner.evaluation.results import Scored, check_place, write_results
 from tuner.evaluation.scorers import Scorer
 from tuner.evaluation.settings_check import check_against_run
 from tuner.generation.prompt import Prompt, with_system
+from tuner.generation.reasoning import ReasoningMarks
 from tuner.inference.generator import Answer, as_asked, configured_system_prompt, open_generator
-from tuner.inference.generator_source import GeneratorSource, about, find_named
+from tuner.inference.generator_source import GeneratorSource, about, check_base, find_named
 from tuner.run.output.run_folder import STAMP, RunFolder
 
 log = logging.getLogger("tuner")
-_FEWEST_NEW_TOKENS = 64
+# The least that max_new_tokens defaults to: for an answer alone, for one that may show its work, and for reasoning.
+_ANSWER_TOKENS, _WORKED_ANSWER_TOKENS, _REASONING_TOKENS = 64, 512, 4096
 
 
 class _Posed(NamedTuple):
     """A question as one model is asked it."""
 
     prompt: Prompt
-    expected: str
+    expected: str  # without its reasoning
+    expected_tokens: int = 0  # with its reasoning
+    text: str = ""  # the prompt in the model's template
+    problem: str | None = None  # why this model cannot be asked it
 
 
 def evaluate(cfg: Config, names: Sequence[str], gated: bool) -> tuple[dict[str, Any], list[Scored]] | None:
@@ -38,32 +44,39 @@ def evaluate(cfg: Config, names: Sequence[str], gated: bool) -> tuple[dict[str, 
     stamp = atomic_files.read_json(folder.final / STAMP)
     flags = {label: "model.path" if label == "base" else "--model" for label in labelled}
     models = {label: find_named(cfg, name, flags[label], fair=True) for label, name in labelled.items()}
+    if "base" in models and len(models) > 1:
+        ranks.on_rank_zero(lambda: check_base(models["base"], folder))
     scorers: list[Scorer] = []  # the user's function stays on rank 0
-
-    def prepare() -> tuple[list[Question], dict[str, list[_Posed]]]:
-        questions, posed = _pose_all(cfg, read_questions(cfg), models)
-        scorers.append(Scorer(cfg, questions, [each.expected for each in next(iter(posed.values()))]))
-        check_place(cfg, folder, [model.source.folder for model in models.values()])
-        return questions, posed
-
-    questions, posed = ranks.on_rank_zero(prepare)
     results: list[Scored] = []
 
-    def score(label: str, answers: Sequence[Answer]) -> None:
-        predictions = [_prediction(scorers[0], *each) for each in zip(questions, posed[label], answers, strict=True)]
+    def prepare() -> tuple[list[Question], dict[str, list[_Posed]], bool]:
+        questions = read_questions(cfg)
+        posed = {label: _pose_all(cfg, questions, model) for label, model in models.items()}
+        scorers.append(Scorer(cfg, questions, [each.expected for each in next(iter(posed.values()))]))
+        cleanup.callback(scorers[0].close)
+        check_place(cfg, folder, [model.source.folder for model in models.values()])
+        return questions, posed, scorers[0].allows_long_answers
+
+    def score(label: str, answers: Sequence[Answer | None]) -> None:
+        rows = zip(questions, posed[label], answers, strict=True)
+        predictions = [_prediction(scorers[0], models[label], *each) for each in rows]
         results.append(Scored(labelled[label], label, predictions))
 
-    for label, model in models.items():
-        log.info("%s", printable(f"{label}: {model.name} answers {counted(len(questions), 'row')} of dataset_{split}."))
-        with about(flags[label]):
-            answers = _answers(cfg, model, posed[label])
-        gc.collect()  # modules refer to each other, and the next model needs their memory
-        ranks.on_rank_zero(lambda: score(label, answers))  # noqa: B023
+    with ExitStack() as cleanup:
+        questions, posed, long_answers = ranks.on_rank_zero(prepare)
+        for label, model in models.items():
+            rows = counted(len(questions), "row")
+            log.info("%s", printable(f"{label}: {model.name} answers {rows} of dataset_{split}."))
+            with about(flags[label]):
+                answers = _answers(cfg, model, posed[label], long_answers)
+            gc.collect()  # modules refer to each other, and the next model needs their memory
+            ranks.on_rank_zero(lambda: score(label, answers))  # noqa: B023
     if ranks.rank() > 0:
         return None
     if "final" in labelled and atomic_files.read_json(folder.final / STAMP) != stamp:
         raise RunError(f"a run replaced {folder.final} while it was being scored. Run this command again.")
-    return write_results(folder, split, hash_of(questions), scorers[0].metric, results), results
+    partial = cfg.limit is not None
+    return write_results(folder, split, hash_of(questions), scorers[0].metric, results, partial=partial), results
 
 
 def check_threshold(evaluation: dict[str, Any], least: float) -> None:
@@ -76,26 +89,44 @@ def check_threshold(evaluation: dict[str, Any], least: float) -> None:
             raise RunError(printable(f"{model['model']} {found}, and --fail-below is {least:g}."))
 
 
-def _answers(cfg: Config, model: GeneratorSource, posed: Sequence[_Posed]) -> list[Answer]:
-    longest = max(len(model.encoder.encode(each.expected)) for each in posed)
+def _answers(cfg: Config, model: GeneratorSource, posed: Sequence[_Posed], long_answers: bool) -> list[Answer | None]:
+    """None for a question that the model cannot be asked."""
+    least = _WORKED_ANSWER_TOKENS if long_answers else _ANSWER_TOKENS
+    if model.encoder.reasoning.in_template:
+        least = _REASONING_TOKENS
+    max_new_tokens = cfg.max_new_tokens or max(least, 2 * max(each.expected_tokens for each in posed))
     with open_generator(model) as generator:
-        return generator.answer(
-            [each.prompt for each in posed], cfg.max_new_tokens or max(_FEWEST_NEW_TOKENS, 2 * longest)
-        )
+        answers = iter(generator.answer([each.prompt for each in posed if not each.problem], max_new_tokens))
+    return [None if each.problem else next(answers) for each in posed]
 
 
-def _prediction(scorer: Scorer, question: Question, posed: _Posed, answer: Answer) -> dict[str, Any]:
-    scores = scorer.score(question, posed.expected, answer.text)
+def _prediction(
+    scorer: Scorer, model: GeneratorSource, question: Question, posed: _Posed, answer: Answer | None
+) -> dict[str, Any]:
+    notes: dict[str, Any] = {}
+    if answer is None:
+        text, scores, notes["unanswered"] = "", scorer.score_unanswered(question, posed.expected), posed.problem
+    else:
+        text = _without_reasoning(model, answer.text, posed.text, answer.cut_off)
+        scores = scorer.score(question, posed.expected, text, generated=answer.text.strip(), cut_off=answer.cut_off)
+        if text != answer.text.strip():
+            notes["generated"] = answer.text.strip()
     return {
         "row": question.prompt.row,
         "prompt": posed.prompt.messages,
         **({"tools": posed.prompt.tools} if posed.prompt.tools else {}),
         "expected": posed.expected,
-        "answer": answer.text.strip(),
+        "answer": text,
         "correct": scores.get(scorer.metric, scores["exact_match"]) >= 1,
         "scores": scores,
-        "cut_off": answer.cut_off,
+        "cut_off": answer is not None and answer.cut_off,
+        **notes,
     }
+
+
+def _without_reasoning(model: GeneratorSource, text: str, prompt: str = "", cut_off: bool = False) -> str:
+    """Rows may also spell reasoning out in their text, in the default marks, whatever the template's are."""
+    return ReasoningMarks().answer_in(model.encoder.reasoning.answer_in(text, prompt, cut_off))
 
 
 def _choose_models(cfg: Config, folder: RunFolder, names: Sequence[str], gated: bool) -> dict[str, str]:
@@ -123,27 +154,16 @@ def _choose_models(cfg: Config, folder: RunFolder, names: Sequence[str], gated: 
     return labelled
 
 
-def _pose_all(
-    cfg: Config, questions: Sequence[Question], models: dict[str, GeneratorSource]
-) -> tuple[list[Question], dict[str, list[_Posed]]]:
-    """A question that one model cannot be asked is left out for all, so that their scores compare."""
-    systems = {label: _own_system_prompt(cfg, model) for label, model in models.items()}
-    kept, left_out = [], []
-    posed: dict[str, list[_Posed]] = {label: [] for label in models}
-    for question in questions:
-        try:
-            asked = {label: _pose(cfg, question, model, systems[label]) for label, model in models.items()}
-        except RowError as error:
-            left_out.append(printable(f"{question.prompt.row}: {error}"))
-            continue
-        kept.append(question)
-        for label, each in asked.items():
-            posed[label].append(each)
-    if not kept:
-        raise UserError(f"No held-out row can be asked. {left_out[0]}")
-    if left_out:
-        log.warning("%s", "\n  ".join([f"{counted(len(left_out), 'row')} left out of the scores:", *left_out[:5]]))
-    return kept, posed
+def _pose_all(cfg: Config, questions: Sequence[Question], model: GeneratorSource) -> list[_Posed]:
+    system = _own_system_prompt(cfg, model)
+    posed = [_pose(cfg, question, model, system) for question in questions]
+    problems = [printable(f"{each.prompt.row}: {each.problem}") for each in posed if each.problem]
+    if len(problems) == len(posed):
+        raise UserError(f"No held-out row can be asked. {problems[0]}")
+    if problems:
+        opening = printable(f"{model.name} cannot be asked {counted(len(problems), 'row')}. Each counts as wrong:")
+        log.warning("%s", "\n  ".join([opening, *problems[:5]]))
+    return posed
 
 
 def _own_system_prompt(cfg: Config, model: GeneratorSource) -> str | None:
@@ -161,16 +181,18 @@ def _pose(cfg: Config, question: Question, model: GeneratorSource, system: str |
     prompt = as_asked(model, question.prompt._replace(messages=with_system(question.prompt.messages, system)))
     expected = question.expected["content"].strip()
     try:
-        length = len(model.encoder.encode(model.encoder.text_of(prompt)))
-        model.encoder.encode(expected)
+        text = model.encoder.text_of(prompt)
+        length = len(model.encoder.encode(text))
         if question.expected.keys() & {"tool_calls", "reasoning_content"}:
             expected = model.encoder.answer_text(prompt, question.expected)
+        expected_tokens = len(model.encoder.encode(expected))
     except RowError as error:
         if question.may_skip:
-            raise
+            return _Posed(prompt, _without_reasoning(model, expected), problem=str(error))
         raise UserError(printable(f"{prompt.row}, for {model.name}: {error}")) from None
+    expected = _without_reasoning(model, expected)
     limit = model.source.architecture.max_positions
     if length >= min(limit, cfg.tokenizer.max_seq_len or limit):
         room = f"{model.name} takes {limit:,}" if length >= limit else cfg.describe("tokenizer.max_seq_len")
-        raise RowError(f"The prompt has {length:,} tokens, and {room}.")
-    return _Posed(prompt, expected)
+        return _Posed(prompt, expected, problem=f"The prompt has {length:,} tokens, and {room}.")
+    return _Posed(prompt, expected, expected_tokens, text)

@@ -1,7 +1,8 @@
 """A generator as lm-eval's model."""
 
+import logging
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,23 +11,29 @@ from lm_eval.api.model import TemplateLM
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 from torch import Tensor
 
+from tuner.config.generation_keys import NO_ROWS
+from tuner.config.tree import OVERRIDE
 from tuner.core.batch import Batch, Row, TokenSequence
 from tuner.core.head import Head
 from tuner.errors import UserError
+from tuner.evaluation.lm_eval_settings import TaskSettings, task_settings
 from tuner.generation.request import Request
 from tuner.generation.sampling import Sampling
-from tuner.inference.generator import Generator
+from tuner.inference.generator import Answer, Generator
 from tuner.parallel.context_parallel import make_inputs
 
+log = logging.getLogger("tuner")
 _Pair = tuple[list[int], list[int]]  # a context and its continuation
-_NEW_TOKENS = 256  # lm-eval's default
 
 
 class HarnessModel(TemplateLM):
     def __init__(self, generator: Generator) -> None:
         super().__init__()
         self._generator, self._encoder, self._cfg = generator, generator._encoder, generator._found.cfg
-        self.max_length = min(generator._max_length, self._cfg.tokenizer.max_seq_len or generator._max_length)
+        self.max_length, cfg = generator._max_length, self._cfg
+        # The length that a training cut its rows to must not cut a benchmark's questions.
+        if cfg.dataset[0].path == NO_ROWS or cfg.origins.get("tokenizer.max_seq_len") == OVERRIDE:
+            self.max_length = min(self.max_length, cfg.tokenizer.max_seq_len or self.max_length)
 
     @property
     def eot_token_id(self) -> int:
@@ -70,38 +77,55 @@ class HarnessModel(TemplateLM):
 
     def generate_until(self, requests: list[Any], disable_tqdm: bool = False) -> list[str]:
         groups: dict[Sampling, list[Request]] = defaultdict(list)
-        stops = []
-        for index, (context, options) in enumerate(request.args for request in requests):
-            until = options.get("until") or []
-            stops.append([stop for stop in ([until] if isinstance(until, str) else until) if stop])
-            max_new_tokens = self._cfg.max_new_tokens or options.get(
-                "max_gen_toks", options.get("max_new_tokens", _NEW_TOKENS)
-            )
-            if max_new_tokens >= self.max_length:
+        settings = [task_settings(each.args[1], self._cfg, each.task_name) for each in requests]
+        contexts, shortened = [each.args[0] for each in requests], 0
+        for index, (context, own) in enumerate(zip(contexts, settings, strict=True)):
+            if (room := self.max_length - own.max_new_tokens) < 1:
                 raise UserError(
-                    f"The task asks for {max_new_tokens:,} new tokens, but only {self.max_length:,} tokens fit.\n"
+                    f"The task asks for {own.max_new_tokens:,} new tokens, but only {self.max_length:,} tokens fit.\n"
                     "Lower max_new_tokens."
                 )
-            prompt = self.tok_encode(context)[max_new_tokens - self.max_length :] or [self.prefix_token_id]
-            request = Request(index, prompt, max_new_tokens, self._encoder.eos_token_ids, self._watch_for(stops[-1]))
-            groups[self._sampling_of(options)].append(request)
+            prompt = self.tok_encode(context) or [self.prefix_token_id]
+            shortened += len(prompt) > room
+            watch = self._watch_for(own.stops, context)
+            groups[own.sampling].append(
+                Request(index, prompt[-room:], own.max_new_tokens, self._encoder.eos_token_ids, watch)
+            )
+        if shortened:
+            log.warning(f"{shortened:,} prompts do not fit beside their answers. As in lm-eval, their start is cut.")
         texts = [""] * len(requests)
         for sampling, group in groups.items():
             for request, answer in zip(group, self._generator._answers(group, sampling), strict=True):
-                text = self._encoder.tokenizer.backend.decode(answer.tokens)
-                texts[request.id] = text[: min((text.find(s) for s in stops[request.id] if s in text), default=None)]
+                texts[request.id] = self._text_of(answer, contexts[request.id], settings[request.id])
         return texts
 
-    def _watch_for(self, stops: list[str]) -> Any:
-        recent = max((len(stop.encode()) for stop in stops), default=0) + 2  # a token has a byte or more
-        return lambda tokens: any(stop in self._encoder.decode(tokens[-recent:]) for stop in stops)
+    def _text_of(self, answer: Answer, context: str, settings: TaskSettings) -> str:
+        """Up to the first stop string. In the chat template, only what follows the reasoning."""
+        text, tokens = answer.text, answer.tokens
+        if self._cfg.apply_chat_template:
+            alone = self._encoder.reasoning.answer_in(text, context, answer.cut_off)
+            if alone != text.strip():
+                text, tokens = alone, self._encoder.encode(alone)
+        if settings.skip_special_tokens:
+            text = self._encoder.tokenizer.backend.decode(tokens)
+        return text[: min((text.find(stop) for stop in settings.stops if stop in text), default=None)]
 
-    def _sampling_of(self, options: dict[str, Any]) -> Sampling:
-        """The config's, or else the task's."""
-        own = self._generator._sampling
-        if own.temperature or not options.get("do_sample", bool(options.get("temperature"))):
-            return own
-        return Sampling(float(options.get("temperature", 1)), options.get("top_k"), options.get("top_p"), own.seed)
+    def _watch_for(self, stops: list[str], context: str) -> Callable[[list[int]], bool]:
+        recent = max((len(stop.encode()) for stop in stops), default=0) + 2  # a token has a byte or more
+
+        def has_stopped(tokens: list[int]) -> bool:
+            if not any(stop in self._encoder.decode(tokens[-recent:]) for stop in stops):
+                return False
+            if not self._cfg.apply_chat_template:
+                return True
+            # A stop string ends the answer, and not the reasoning or the blank line before the answer.
+            text = self._encoder.decode(tokens)
+            begun = self._encoder.reasoning.answer_in(text, context, cut_off=True)
+            if begun == text.strip():
+                return True
+            return bool(begun) and any(stop in text[text.rindex(begun) :] for stop in stops)
+
+        return has_stopped
 
     def _likelihoods(self, pairs: Sequence[_Pair]) -> list[tuple[float, bool]]:
         stages, scores = self._generator._stages, []

@@ -12,6 +12,7 @@ from tuner.config.schema import Config
 from tuner.core import atomic_files, ranks
 from tuner.data.notes import printable
 from tuner.errors import UserError, did_you_mean
+from tuner.evaluation.lm_eval_settings import task_settings
 from tuner.evaluation.results import check_place
 from tuner.inference.generator import Generator, configured_system_prompt
 from tuner.inference.generator_source import GeneratorSource
@@ -58,7 +59,8 @@ def score_tasks(generator: Generator, tasks: list[Any], cfg: Config) -> None:
     _print(results["results"])
     if cfg.output_dir != NO_OUTPUT:
         folder = RunFolder(Path(cfg.output_dir)).evaluation
-        path = next(path for n in count(1) if not (path := folder / f"lm_eval{f'_{n}' * (n > 1)}.json").exists())
+        names = ("lm_eval.json" if number == 1 else f"lm_eval_{number}.json" for number in count(1))
+        path = next(folder / name for name in names if not (folder / name).exists())
         with atomic_files.writing(path):
             atomic_files.replace_file(
                 path, json.dumps({"model": generator._found.name, **results}, indent=2, default=str).encode()
@@ -98,6 +100,9 @@ def _load(cfg: Config) -> list[Any]:
         ) from None
     if unsafe := [name for name, task in loaded["tasks"].items() if getattr(task, "UNSAFE_CODE", False)]:
         raise UserError(f"The task {unsafe[0]} runs the code that a model writes, and tune never does. Remove it.")
+    for name, task in loaded["tasks"].items():
+        if task.OUTPUT_TYPE == "generate_until":
+            task_settings(task.config.generation_kwargs or {}, cfg, name)  # refuses before a weight is read
     members = {name for group in loaded["groups"].values() for name in group.child_names}
     return [each for name, each in (loaded["groups"] | loaded["tasks"]).items() if name not in members]
 

@@ -22,6 +22,7 @@ from tuner.run.publish.eval_scores import record_scores
 log = logging.getLogger("tuner")
 
 FORMAT = 1
+_PARTIAL = "partial"  # within eval/
 _SCORES_SHOWN = 30
 _MISTAKES_SHOWN = 3
 _SHOWN_CHARACTERS = 160
@@ -42,7 +43,7 @@ def check_place(cfg: Config, folder: RunFolder, models: Sequence[Path]) -> None:
         )
     with atomic_files.writing(folder.evaluation, UserError):
         folder.evaluation.mkdir(parents=True, exist_ok=True)
-        if folder.scores.exists() and not _earlier(folder):
+        if folder.scores.exists() and not _earlier(folder.scores):
             raise UserError(
                 f"{folder.scores} is not one that this tune wrote. Move it away, or set another output_dir."
             )
@@ -51,49 +52,65 @@ def check_place(cfg: Config, folder: RunFolder, models: Sequence[Path]) -> None:
         probe.unlink()
 
 
-def write_results(folder: RunFolder, split: str, rows_hash: str, metric: str, results: Sequence[Scored]) -> dict:
-    """They replace those of an earlier evaluation, and no other file."""
-    replaced = {model.get("predictions") for model in _earlier(folder).get("models", [])}
+def write_results(
+    folder: RunFolder, split: str, rows_hash: str, metric: str, results: Sequence[Scored], *, partial: bool = False
+) -> dict:
+    """They replace those of an earlier evaluation, and no other file.
+
+    A partial evaluation is kept apart and is not published. It has only some of the rows, or it leaves out the final
+    model that the whole one scored.
+    """
+    had_final = any(model["label"] == "final" for model in _earlier(folder.scores).get("models", []))
+    partial = partial or (had_final and all(each.label != "final" for each in results))
+    place = folder.evaluation / _PARTIAL if partial else folder.evaluation
+    scores_file = place / folder.scores.name
+    replaced = {model.get("predictions") for model in _earlier(scores_file).get("models", [])}
     models: list[dict[str, Any]] = []
-    with atomic_files.writing(folder.evaluation):
+    with atomic_files.writing(place):
+        place.mkdir(exist_ok=True)
         for model, label, predictions in results:
             stem = re.sub(r"[^\w.-]+", "_", label)[:100]
-            taken = {path.name for path in folder.evaluation.iterdir()} - replaced | {m["predictions"] for m in models}
-            names = (f"{stem}{f'-{number}' * (number > 1)}.jsonl" for number in range(1, len(taken) + 2))
+            taken = {path.name for path in place.iterdir()} - replaced | {m["predictions"] for m in models}
+            names = [f"{stem}.jsonl", *(f"{stem}-{number}.jsonl" for number in range(2, len(taken) + 2))]
             name = next(name for name in names if name not in taken)
             lines = (json_line(each) + "\n" for each in sorted(predictions, key=lambda each: each["correct"]))
-            atomic_files.replace_file(folder.evaluation / name, "".join(lines).encode())
+            atomic_files.replace_file(place / name, "".join(lines).encode())
             models.append(
                 {
                     "model": model,
                     "label": label,
                     "rows": len(predictions),
                     "cut_off": sum(each["cut_off"] for each in predictions),
+                    "unanswered": sum("unanswered" in each for each in predictions),
                     "predictions": name,
                     "scores": summarise([each["scores"] for each in predictions]),
                 }
             )
         evaluation = {"format": FORMAT, "split": split, "rows_hash": rows_hash, "metric": metric, "models": models}
-        atomic_files.replace_file(folder.scores, atomic_files.json_bytes(evaluation))
-        for path in folder.evaluation.glob("*.jsonl"):
+        atomic_files.replace_file(scores_file, atomic_files.json_bytes(evaluation))
+        for path in place.glob("*.jsonl"):
             if path.name in replaced - {model["predictions"] for model in models}:
                 path.unlink()
-    record_scores(folder.root)
+    if partial:
+        log.info("This evaluation is partial, so the run's summary and model cards keep the scores that they had.")
+    else:
+        record_scores(folder.root)
     for each in models:
         if each["cut_off"]:
-            cut = f"{each['label']}: {counted(each['cut_off'], 'answer')} of {each['rows']:,} did not end in time"
-            log.info("%s", printable(f"{cut}. max_new_tokens allows longer ones."))
-    log.info(f"Every answer is in {folder.evaluation}, the wrong ones first.")
+            cut = f"{each['label']}: {each['cut_off']:,} of {counted(each['rows'], 'answer')} reached max_new_tokens"
+            log.info("%s", printable(f"{cut} or the model's length, and were cut off."))
+    log.info(f"Every answer is in {place}, the wrong ones first.")
     return evaluation
 
 
-def as_json(evaluation: dict[str, Any]) -> str:
+def as_json(*evaluations: dict[str, Any]) -> str:
     return json_line(
         [
-            {key: model[key] for key in ("model", "label", "rows", "cut_off")}
+            {key: model[key] for key in ("model", "label", "rows", "cut_off", "unanswered")}
             | {name: score["value"] for name, score in model["scores"].items()}
             | {"metric": evaluation["metric"]}
             | {"intervals": {name: [score["low"], score["high"]] for name, score in model["scores"].items()}}
+            for evaluation in evaluations
             for model in evaluation["models"]
         ]
     )
@@ -138,6 +155,6 @@ def _shown(text: str) -> str:
     return line if len(line) <= _SHOWN_CHARACTERS else f"{line[:_SHOWN_CHARACTERS]}..."
 
 
-def _earlier(folder: RunFolder) -> dict[str, Any]:
-    earlier = atomic_files.read_json(folder.scores)
+def _earlier(scores_file: Path) -> dict[str, Any]:
+    earlier = atomic_files.read_json(scores_file)
     return earlier if earlier.get("format") == FORMAT and "rows_hash" in earlier else {}

@@ -17,34 +17,52 @@ from tuner.data.notes import excerpt, printable
 from tuner.data.readers.sources import _failure
 from tuner.errors import UserError, did_you_mean
 from tuner.evaluation import answer_parser
-from tuner.evaluation.answer_parser import NOT_JSON, parse_json, same_json, without_reasoning
+from tuner.evaluation.answer_parser import NOT_JSON, parse_json, same_json
+from tuner.evaluation.math_answers import MathComparer, final_result, is_numeric_answer
 from tuner.evaluation.questions import Question
 
 Scores = dict[str, float]
 _Z = statistics.NormalDist().inv_cdf(0.975)
 _RESAMPLES = 2000
-_RESERVED = ("model", "label", "rows", "intervals", "metric", "cut_off")  # beside the scores, in --json
+_RESERVED = ("model", "label", "rows", "intervals", "metric", "cut_off", "unanswered")  # beside the scores, in --json
 
 
 class Scorer:
-    """Each score applies to the rows whose expected answer suits it. Rank 0 only."""
+    """Each score applies to the rows whose expected answer suits it. It is given texts without reasoning."""
 
     def __init__(self, cfg: Config, questions: Sequence[Question], expected: Sequence[str]) -> None:
         self._cfg = cfg
         self._own = resolve(cfg.eval.scorer, cfg.describe("eval.scorer")) if cfg.eval.scorer else None
         if self._own is not None and not callable(self._own):
             raise UserError(f"{cfg.describe('eval.scorer')}, which is not a function.")
-        self._takes_row = self._own is not None and "row" in inspect.signature(self._own).parameters
+        self._parameters = set(inspect.signature(self._own).parameters) if self._own is not None else set()
+        self._math = MathComparer()
         # A few answers that happen to end with a digit do not make a sum of the task.
         numeric = sum(
-            answer_parser.is_numeric_answer(without_reasoning(each.expected["content"])) for each in questions
+            is_numeric_answer(text) and "tool_calls" not in question.expected and not _is_structured(text)
+            for question, text in zip(questions, expected, strict=True)
         )
         self._numbers = 2 * numeric > len(questions) or cfg.eval.metric == "final_number"
         self.metric = self._choose_metric(questions, expected)
 
-    def score(self, question: Question, expected: str, answer: str) -> Scores:
-        """`expected` is the row's answer as this model would write it."""
-        return self._built_in(question, expected, answer) | self._users(question, expected, answer)
+    @property
+    def allows_long_answers(self) -> bool:
+        """Whether an answer may be right though it is much longer than the expected one."""
+        return self._numbers or self._own is not None
+
+    def score(
+        self, question: Question, expected: str, answer: str, *, generated: str | None = None, cut_off: bool = False
+    ) -> Scores:
+        """`expected` is the row's answer as this model would write it. `generated` is `answer` with its reasoning."""
+        expected, answer = expected.strip(), answer.strip()
+        return self._built_in(question, expected, answer, cut_off) | self._users(question, expected, answer, generated)
+
+    def score_unanswered(self, question: Question, expected: str) -> Scores:
+        """0 in each score that the row would have had."""
+        return dict.fromkeys([self.metric, *self.score(question, expected, expected)], 0.0)
+
+    def close(self) -> None:
+        self._math.close()
 
     def _choose_metric(self, questions: Sequence[Question], expected: Sequence[str]) -> str:
         """Scoring the expected answers shows which scores there are, and any fault in the user's function."""
@@ -68,29 +86,32 @@ class Scorer:
             )
         return metric
 
-    def _built_in(self, question: Question, expected: str, answer: str) -> Scores:
-        answer, expected = without_reasoning(answer), without_reasoning(expected)
+    def _built_in(self, question: Question, expected: str, answer: str, cut_off: bool = False) -> Scores:
         scores: dict[str, bool] = {"exact_match": answer == expected}
         if calls := question.expected.get("tool_calls"):
             scores |= _tool_scores([call["function"] for call in calls], question, answer, scores["exact_match"])
-        elif isinstance(wanted := parse_json(expected), dict | list):
-            given = answer_parser.json_within(answer)
+        elif _is_structured(expected):
+            wanted, given = parse_json(expected), answer_parser.json_within(answer)
             scores |= {"json_valid": parse_json(answer) is not NOT_JSON, "json_match": same_json(given, wanted)}
             fields = dict(_fields(given))
             scores |= {f"field.{name}": same_json(fields.get(name, NOT_JSON), value) for name, value in _fields(wanted)}
-        elif self._numbers and (number := answer_parser.final_number(expected)) is not None:
-            scores["final_number"] = answer_parser.final_number(answer) == number
+        elif self._numbers and (result := final_result(expected)) is not None:
+            # The number at which an answer was cut off is not its result.
+            scores["final_number"] = self._math.equal(result, final_result(answer, only_marked=cut_off))
         return {name: float(value) for name, value in scores.items()}
 
-    def _users(self, question: Question, expected: str, answer: str) -> Scores:
+    def _users(self, question: Question, expected: str, answer: str, generated: str | None = None) -> Scores:
         if self._own is None:
             return {}
         opening = (
             f"{self._cfg.describe('eval.scorer')}, which for the answer {excerpt(answer)} to {question.prompt.row}"
         )
+        optional = {"row": question.source, "generated": answer if generated is None else generated}
         try:
             with redirect_stdout(sys.stderr):  # its prints would break --json
-                result = self._own(answer.strip(), expected, **({"row": question.source} if self._takes_row else {}))
+                result = self._own(
+                    answer, expected, **{name: optional[name] for name in self._parameters & set(optional)}
+                )
         except Exception as error:
             raise UserError(
                 printable(f"{opening} {_failure(error)}\nIt must take (answer, expected), and score any answer.")
@@ -122,6 +143,10 @@ def _mean_of(values: Sequence[float]) -> dict[str, Any]:
         means = [generator.choice(array, n).mean() for _ in range(_RESAMPLES)]
         low, high = np.quantile(means, [0.025, 0.975]).tolist()
     return {"value": mean, "low": min(low, mean), "high": max(high, mean), "rows": n}
+
+
+def _is_structured(text: str) -> bool:
+    return isinstance(parse_json(text), dict | list)
 
 
 def _fields(value: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:

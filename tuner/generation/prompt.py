@@ -1,11 +1,13 @@
 """Conversations into a model's tokens, and its tokens back into text."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from tuner.data.notes import RowError
 from tuner.data.readers.messages import Message
 from tuner.data.tokenizer import Tokenizer
+from tuner.generation.reasoning import ReasoningMarks, find_reasoning_marks
 
 
 class Prompt(NamedTuple):
@@ -45,6 +47,10 @@ class PromptEncoder:
     @property
     def chats(self) -> bool:
         return "default" in self.tokenizer.templates
+
+    @cached_property
+    def reasoning(self) -> ReasoningMarks:
+        return find_reasoning_marks(self.tokenizer.chat()) if self.chats else ReasoningMarks()
 
     def text_of(self, prompt: Prompt) -> str:
         """Raises RowError. A model with no chat template continues a lone prompt as plain text."""

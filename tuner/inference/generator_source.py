@@ -5,8 +5,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-
-import yaml
+from typing import NamedTuple
 
 from tuner.assembly.build import check_tp_plan
 from tuner.checkpoint.adapters import ADAPTER
@@ -25,8 +24,9 @@ from tuner.data.tokenizer import Tokenizer
 from tuner.errors import UserError
 from tuner.generation.prompt import PromptEncoder
 from tuner.models import hub_client, model_folder
-from tuner.models.hub import find_model
-from tuner.run.output.run_folder import SERVING, RunFolder
+from tuner.models.hub import find_model, weights_digest
+from tuner.run.output.latest_model import latest_model, run_config
+from tuner.run.output.run_folder import RECORD_KEY, SERVING, STAMP, RunFolder
 
 log = logging.getLogger("tuner")
 
@@ -45,31 +45,16 @@ class GeneratorSource:
     of_this_run: bool  # it is the config's model, or lies in its output_dir
 
 
+class _TrainedOn(NamedTuple):
+    """What tune knows of an adapter's base model, and peft's files do not say."""
+
+    weights: str | None = None  # their digest
+    quantized: bool = False
+
+
 def find_generator(cfg: Config) -> GeneratorSource:
     """`final/` where `output_dir` holds a run that started from `model.path`, else that model. Call it on all ranks."""
-
-    def choose() -> str:
-        folder = RunFolder(Path(cfg.output_dir).expanduser())
-        if run_config(folder).get("model", {}).get("path") != cfg.model.path:
-            return cfg.model.path
-        if not folder.final.is_dir():
-            raise UserError(
-                f"{cfg.describe('output_dir')}, whose run has not exported {folder.final} yet.\n"
-                "Finish the run, or remove output_dir with ~output_dir to use the model that it starts from."
-            )
-        log.info(f"Using {folder.final}. For the model that this run started from, remove output_dir: ~output_dir.")
-        return str(folder.final)
-
-    return find_named(cfg, ranks.on_rank_zero(choose), "model.path")
-
-
-def run_config(folder: RunFolder) -> dict:
-    """The settings of the run in a folder; empty if there is none."""
-    try:
-        settings = yaml.safe_load(folder.config.read_bytes()) if folder.read_record() else {}
-    except (OSError, yaml.YAMLError):
-        return {}
-    return settings if isinstance(settings, dict) else {}
+    return find_named(cfg, latest_model(cfg).path, "model.path")
 
 
 def find_named(cfg: Config, name: str, named_by: str, *, fair: bool = False) -> GeneratorSource:
@@ -79,6 +64,8 @@ def find_named(cfg: Config, name: str, named_by: str, *, fair: bool = False) -> 
     with about(named_by):
         own, folder = ranks.on_rank_zero(lambda: _config_for(cfg, name))
         source = find_model(own.model)
+        if folder and not (name == cfg.model.path and cfg.lora and cfg.lora.adapter):  # unless the user paired them
+            ranks.on_rank_zero(lambda: _check_adapter_base(folder, source))
         encoder, system_prompt = ranks.on_rank_zero(lambda: _read_wording(cfg, own, source, name, folder, fair))
     return GeneratorSource(
         name=name,
@@ -90,6 +77,39 @@ def find_named(cfg: Config, name: str, named_by: str, *, fair: bool = False) -> 
         system_prompt=system_prompt,
         of_this_run=ranks.on_rank_zero(lambda: name == cfg.model.path or _is_in_run(cfg, name)),
     )
+
+
+def check_base(base: GeneratorSource, folder: RunFolder) -> None:
+    """Refuse to score as a run's base a model that the run did not start from. Rank 0 only."""
+    started_from = folder.read_record().get("identity", {}).get("weights")
+    if started_from not in (None, weights_digest(base.source)):
+        start = run_config(folder).get("model", {}).get("path")
+        raise UserError(
+            f"{base.name} does not have the weights that the run in {folder.root} started from ({start}), so it is "
+            "not that run's base.\nRestore that model and name it in model.path, or leave it out with --model final."
+        )
+
+
+def _check_adapter_base(adapter: Path, source: ModelSource) -> None:
+    trained_on = _trained_on(adapter).weights
+    if trained_on is not None and trained_on != weights_digest(source):
+        raise UserError(
+            f"The adapter {adapter} was trained on other weights than {source.name} has now.\n"
+            f"Restore that model. If it has moved, set model.path to it, and lora.adapter={adapter}."
+        )
+
+
+def _trained_on(adapter: Path) -> _TrainedOn:
+    """As the export records it, or else the run in whose folder it lies."""
+    if base := atomic_files.read_json(adapter / SERVING).get("base"):
+        return _TrainedOn(base.get("weights"), bool(base.get("quantized")))
+    adapter = adapter.resolve()
+    for export in (adapter, adapter.parent):
+        record = RunFolder(export.parent).read_record()
+        if record and atomic_files.read_json(export / STAMP).get("run") == record[RECORD_KEY]:
+            identity = record["identity"]
+            return _TrainedOn(identity["weights"], bool(identity["settings"].get("lora.quantize_base")))
+    return _TrainedOn()
 
 
 @contextmanager
@@ -129,8 +149,8 @@ def _config_for(cfg: Config, name: str) -> tuple[Config, Path | None]:
         adapter = Path(cfg.lora.adapter).expanduser()
     else:
         return own, None
-    # peft's files do not say that an adapter was trained on rounded weights.
-    rounded = bool(cfg.lora and cfg.lora.quantize_base and (is_base or _is_in_run(cfg, name)))
+    configured = bool(cfg.lora and cfg.lora.quantize_base and (is_base or _is_in_run(cfg, name)))
+    rounded = configured or _trained_on(adapter).quantized
     own.lora = LoraConfig(adapter=str(adapter), quantize_base=rounded, tokens=[])
     own.origins["lora.adapter"] = "an adapter"
     adopt_adapter_settings(own)
@@ -151,9 +171,9 @@ def _base_of(adapter: Path, cfg: Config, is_base: bool) -> ModelConfig:
     if named and hub_client.is_hub_id(named):
         return ModelConfig(path=named, revision=settings.get("revision"))
     problem = f"{adapter} is an adapter of {named or 'a model that it does not name'}, which is not here"
-    if is_base:
+    if is_base or _trained_on(adapter).weights is None:
         raise UserError(f"{problem}.\nSet model.path to that model, and lora.adapter={adapter}.")
-    log.warning(f"{problem}, so it is put on {cfg.model.path}.")
+    log.info(f"{problem}, so {cfg.model.path} is checked against the weights that it was trained on.")
     return cfg.model
 
 

@@ -1,47 +1,29 @@
-"""The two steps of the `quantize` recipe."""
+"""Writing a model with quantised linear layers, for the `quantize` recipe."""
 
 import logging
 from collections.abc import Iterator
 from pathlib import Path
 
-import yaml
 from torch import Tensor
 
 from tuner.assembly.build import build_meta_model
+from tuner.checkpoint.adapters import ADAPTER
 from tuner.checkpoint.export import DTYPES
 from tuner.checkpoint.model_files import labelled
 from tuner.checkpoint.weight_reader import SourceFiles
 from tuner.config.schema import Config
-from tuner.config.schema.training import ModelConfig
 from tuner.core import atomic_files, ranks
 from tuner.core.model_source import ModelSource
 from tuner.data.tokenizer import FILE_PATTERNS
 from tuner.errors import UserError
 from tuner.models.hub import fetch_weights
-from tuner.run.output.run_folder import SERVING, RunFolder
+from tuner.models.model_folder import weight_names
+from tuner.run.output.run_folder import SERVING
 from tuner.transforms import check_groups, linears_of
 from tuner.transforms.lora_targets import peft_name
 
 log = logging.getLogger("tuner")
 _QUANTIZED = "quantized"  # within output_dir
-
-
-def latest_model(cfg: Config) -> ModelConfig:
-    """`final/` where `output_dir` holds a run that started from `model.path`, and otherwise that model itself."""
-
-    def choose() -> ModelConfig:
-        folder = RunFolder(Path(cfg.output_dir).expanduser())
-        ran = folder.read_record() and folder.config.exists()
-        if not ran or yaml.safe_load(folder.config.read_bytes())["model"]["path"] != cfg.model.path:
-            return cfg.model
-        if not any(folder.final.glob("*.safetensors")):
-            raise UserError(
-                f"{cfg.describe('output_dir')}, whose run has exported no weights to {folder.final}.\n"
-                "Finish the run, or set model.path to what `tune export` makes of one of its checkpoints."
-            )
-        return ModelConfig(path=str(folder.final))
-
-    return ranks.on_rank_zero(choose)
 
 
 def export_quantized(source: ModelSource, cfg: Config) -> None:
@@ -61,6 +43,11 @@ def _export(source: ModelSource, cfg: Config) -> None:
         raise UserError(f"{folder} already exists. Move it away, or set another output_dir.")
     if folder.resolve().is_relative_to(source.folder.resolve()):
         raise UserError(f"{cfg.describe('output_dir')}, which lies inside the model's folder. Set it to another.")
+    if source.revision is None and (source.folder / ADAPTER).is_dir() and not _has_weights(source.folder):
+        raise UserError(
+            f"{source.name} holds an adapter, and its run has exported no weights.\n"
+            "Set model.path to what `tune export` makes of one of the run's checkpoints."
+        )
     stored = SourceFiles(fetch_weights(source))
     linears = _linear_weights(source, stored, cfg)
 
@@ -88,6 +75,10 @@ def _export(source: ModelSource, cfg: Config) -> None:
         f"Wrote {source.name} to {folder}: {len(linears)} layers in {qat.weight_bits} bits, in groups of "
         f"{qat.group_size}{inputs}."
     )
+
+
+def _has_weights(folder: Path) -> bool:
+    return any((folder / name).exists() for name in weight_names(folder))
 
 
 def _linear_weights(source: ModelSource, stored: SourceFiles, cfg: Config) -> set[str]:
