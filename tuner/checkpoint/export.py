@@ -15,7 +15,7 @@ from tuner.checkpoint.adapters import ADAPTER, describe_adapters, gather_apart, 
 from tuner.checkpoint.checkpoint_format import Checkpoint
 from tuner.checkpoint.dcp_chunks import ChunkReader
 from tuner.checkpoint.folds import apply_folds, find_folds, name_folds
-from tuner.checkpoint.model_files import labelled
+from tuner.checkpoint.model_files import for_other_tools, labelled
 from tuner.checkpoint.state_dict import WEIGHTS
 from tuner.checkpoint.weight_reader import find_origin, origin_of, processor_files, untrained_tensors
 from tuner.checkpoint.weight_writer import write_weight_files
@@ -75,20 +75,25 @@ def export_model(stages: Stages, folder: Path, export: Export, make_room: Callab
 
 
 def export_checkpoint(
-    checkpoint: Checkpoint, folder: Path, dtype: str | None, recipe: ModuleType | None, model: str | None = None
+    checkpoint: Checkpoint,
+    folder: Path,
+    dtype: str | None,
+    recipe: ModuleType | None,
+    model: str | None = None,
+    edit_files: Callable[[dict[str, bytes]], dict[str, bytes]] = dict,
 ) -> None:
     """On one process. `recipe` defines the checkpoint's folds, if it has any. `model` is where its source is now."""
     saved, parameters = checkpoint.manifest["export"], checkpoint.manifest["parameters"]
     folds = find_folds(saved["folds"], recipe)
     export = Export(
-        files=checkpoint.read_files(MODEL_FILES),
+        files=edit_files(checkpoint.read_files(MODEL_FILES)),
         names=saved["names"],
         dtype=dtype or saved["dtype"],
         shard_gib=saved["shard_gib"],
     )
     reader = ChunkReader(checkpoint.folder)
     tensors = ((name, reader.read(WEIGHTS + name)) for name in parameters)
-    form = StateDictAdapter.from_json(saved["form"]) if "form" in saved else StateDictAdapter()
+    form = StateDictAdapter.from_json(saved["form"])
     lora, source = saved.get("lora"), None
     if form.kept or lora:
         origin = {"path": model} if model else saved["origin"]
@@ -112,7 +117,7 @@ def _write_folder(
     stored, others = form.to_stored(_checked(tensors, export)), export.files
     if source and form.kept:
         stored, others = chain(stored, untrained_tensors(source, form.kept)), {**processor_files(source), **others}
-    others = labelled(others, str(DTYPES[export.dtype]).removeprefix("torch."))
+    others = for_other_tools(labelled(others, str(DTYPES[export.dtype]).removeprefix("torch.")))
     with atomic_files.writing(folder), atomic_files.assembling(folder) as partial:
         model = partial
         if export.adapter_on_top:

@@ -1,6 +1,7 @@
 """What goes with the weights in a Hugging Face folder, written so that transformers 4 and 5 read the same model."""
 
 import json
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,15 +9,15 @@ from tuner.core.atomic_files import json_bytes
 from tuner.core.model_source import TokenizerFiles
 
 _TOKEN_KEYS = ("bos_token_id", "eos_token_id", "pad_token_id")
+# With one of these present, transformers and vLLM use mistral-common's own template and tokens, which no run trains.
+_MISTRAL_COMMON_FILE = re.compile(r"(.*/)?(tekken\.json|tokenizer\.(mm\.)?model\.v.+)")
 
 
 def model_files(
     config: Mapping[str, Any], generation_config: Mapping[str, Any], tokenizer: TokenizerFiles
 ) -> dict[str, bytes]:
     """The config, generation config and tokenizer, by file name."""
-    model = {
-        key: value for key, value in config.items() if key not in ("_name_or_path", "auto_map", "quantization_config")
-    }
+    model = {key: value for key, value in config.items() if key not in ("auto_map", "quantization_config")}
     text = config.get("text_config") or model  # the language model's section, beside a vision tower's
     text = text | _rope_for_both_versions(text) | {"use_cache": True}
     model = model | {"text_config": text} if config.get("text_config") else text
@@ -39,6 +40,38 @@ def labelled(files: Mapping[str, bytes], dtype_name: str) -> dict[str, bytes]:
     for section in (config, config.get("text_config") or {}):
         section.update(dtype=dtype_name, torch_dtype=dtype_name)
     return {**files, "config.json": json_bytes(config)}
+
+
+def for_other_tools(files: Mapping[str, bytes]) -> dict[str, bytes]:
+    """The last changes to an export's files, which those of an earlier release's checkpoint need too."""
+    changed = {name: content for name, content in files.items() if not _MISTRAL_COMMON_FILE.fullmatch(name)}
+    for name, content in files.items():
+        if name.rpartition("/")[2] not in ("config.json", "tokenizer_config.json"):
+            continue
+        settings = json.loads(content)
+        kept = _without_places(settings)
+        if name == "tokenizer_config.json" and _is_phi_with_byte_pairs(files):
+            # llama.cpp's converter takes any other class for SentencePiece. transformers reads Phi's tokenizer.json as
+            # it is under any class, but only beside config.json, so the adapter's copy keeps the generic one.
+            kept["tokenizer_class"] = "GPT2Tokenizer"
+        if kept != settings:
+            changed[name] = json_bytes(kept)
+    return changed
+
+
+def _without_places(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """transformers notes where it read a model and each of its tokenizer's files, on whichever machine that was."""
+    return {
+        key: _without_places(value) if key.endswith("_config") and isinstance(value, dict) else value
+        for key, value in settings.items()
+        if not (key.endswith(("name_or_path", "_file", "cache_dir")) and isinstance(value, str))
+    }
+
+
+def _is_phi_with_byte_pairs(files: Mapping[str, bytes]) -> bool:
+    if json.loads(files["config.json"]).get("model_type") != "phi3" or "tokenizer.json" not in files:
+        return False
+    return (json.loads(files["tokenizer.json"]).get("decoder") or {}).get("type") == "ByteLevel"
 
 
 def _ids(value: int | list[int] | None) -> list[int]:

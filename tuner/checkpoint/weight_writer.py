@@ -1,7 +1,7 @@
 """Sharded safetensors, written a tensor at a time. The library's writer needs a whole file's tensors in memory."""
 
 import json
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -16,24 +16,40 @@ _TYPE_NAMES |= {torch.int64: "I64", torch.int32: "I32", torch.int16: "I16", torc
 _TYPE_NAMES |= {torch.uint8: "U8", torch.bool: "BOOL"}
 _ENTRY_BYTES = 192  # bounds what the header says of one tensor, besides its name
 
+_DESCRIPTION_BYTES = 2048  # bounds what it says of a flattened tensor and its parts, besides their names
+_MOST_NAMES = 6  # how often a flattened tensor's name is in the header
+
+Flattened = tuple[dict[str, Tensor], dict[str, str]]  # plain tensors by name, and the metadata that describes them
+
 
 def write_weight_files(
-    folder: Path, tensors: Iterable[tuple[str, Tensor]], names: Collection[str], shard_bytes: float
+    folder: Path,
+    tensors: Iterable[tuple[str, Tensor]],
+    names: Collection[str],
+    shard_bytes: float,
+    flatten: Callable[[str, Tensor], Flattened] | None = None,
 ) -> None:
-    """Write the tensors, whose names are among `names`, under Hugging Face's file names."""
+    """Write the tensors, whose names are among `names`, under Hugging Face's file names.
+
+    `flatten` takes a tensor apart, as a quantised one needs. Its parts stay in one file.
+    """
     # The header comes first and is known last. The format lets it end in spaces, so room is left for it.
-    header_bytes = -(-sum(len(json.dumps(name)) + _ENTRY_BYTES for name in [*names, "__metadata__"]) // 64) * 64
+    lengths = [len(json.dumps(name)) for name in [*names, "__metadata__"]]
+    room = sum(_MOST_NAMES * length + _DESCRIPTION_BYTES if flatten else length + _ENTRY_BYTES for length in lengths)
+    header_bytes = -(-room // 64) * 64
     number = filled = total = 0
 
-    def shard_of(item: tuple[str, Tensor]) -> int:
+    def shard_of(item: Flattened) -> int:
         nonlocal number, filled, total
-        if filled and filled + item[1].nbytes > shard_bytes:
+        size = sum(part.nbytes for part in item[0].values())
+        if filled and filled + size > shard_bytes:
             number, filled = number + 1, 0
-        filled += item[1].nbytes
-        total += item[1].nbytes
+        filled += size
+        total += size
         return number
 
-    shards = [_write_file(folder / str(key), group, header_bytes) for key, group in groupby(tensors, shard_of)]
+    items = (flatten(name, tensor) if flatten else ({name: tensor}, {}) for name, tensor in tensors)
+    shards = [_write_file(folder / str(key), group, header_bytes) for key, group in groupby(items, shard_of)]
     if len(shards) == 1:
         (folder / "0").rename(folder / "model.safetensors")
         return
@@ -45,16 +61,18 @@ def write_weight_files(
     (folder / "model.safetensors.index.json").write_bytes(json_bytes(index_content))
 
 
-def _write_file(path: Path, tensors: Iterable[tuple[str, Tensor]], header_bytes: int) -> list[str]:
+def _write_file(path: Path, items: Iterable[Flattened], header_bytes: int) -> list[str]:
     header: dict[str, Any] = {}
-    end = 0
+    metadata, end = {"format": "pt"}, 0
     with path.open("wb") as file:
         file.seek(8 + header_bytes)
-        for name, tensor in tensors:
-            start, end = end, end + tensor.nbytes
-            header[name] = {"dtype": _TYPE_NAMES[tensor.dtype], "shape": tensor.shape, "data_offsets": [start, end]}
-            file.write(tensor.contiguous().view(-1).view(torch.uint8).numpy().data)
-        text = json.dumps({"__metadata__": {"format": "pt"}, **header}).encode()
+        for parts, description in items:
+            metadata |= description
+            for name, tensor in parts.items():
+                start, end = end, end + tensor.nbytes
+                header[name] = {"dtype": _TYPE_NAMES[tensor.dtype], "shape": tensor.shape, "data_offsets": [start, end]}
+                file.write(tensor.contiguous().view(-1).view(torch.uint8).numpy().data)
+        text = json.dumps({"__metadata__": metadata, **header}).encode()
         assert len(text) <= header_bytes
         file.seek(0)
         file.write(header_bytes.to_bytes(8, "little") + text.ljust(header_bytes))

@@ -9,6 +9,7 @@ from tuner.compat.recipe_names import our_recipe
 from tuner.compat.stock_configs import stock_config
 from tuner.config import bundled
 from tuner.config.layers import read_layers
+from tuner.config.local_paths import local_path
 from tuner.config.writer import dump, in_reading_order
 from tuner.errors import UserError, did_you_mean
 from tuner.launch.console import say
@@ -29,7 +30,7 @@ def run(args: argparse.Namespace) -> None:
         source = Path(f"{name}.yaml")
     if source is None:
         raise UserError(f"{args.name} is not a bundled file.{did_you_mean(args.name, files)} `tune ls` lists them.")
-    destination = Path(args.destination).expanduser()
+    destination = local_path(args.destination, f"The destination is {args.destination}")
     if destination.is_dir() or args.destination.endswith("/"):
         destination /= source.name
     elif not destination.suffix[1:].isalpha():  # 1.5B_lora has none

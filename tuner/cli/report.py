@@ -5,6 +5,7 @@ import json
 import logging
 from pathlib import Path
 
+from tuner.config.local_paths import local_path
 from tuner.core import atomic_files
 from tuner.errors import UserError
 from tuner.evaluation.report.comparison import compare
@@ -22,9 +23,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    page = None if args.json and args.output is None else Path(args.output or "report.html").expanduser()
+    output = args.output or "report.html"
+    page = None if args.json and args.output is None else local_path(output, f"--output is {output}")
     try:
-        report = compare([Path(each).expanduser() for each in args.runs])
+        report = compare([local_path(each, f"A run is {each}") for each in args.runs])
     except PermissionError as error:
         raise UserError(f"{error.filename} cannot be read. Give this user access to it.") from None
     problems = [f"{each['name']}: {problem}" for each in report["runs"] for problem in each["problems"]]

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from tuner.config.environment import reveal
 from tuner.core import atomic_files
 from tuner.run.output.run_folder import CARD, STAMP, RunFolder
 from tuner.run.publish.markdown import code, replace_section, table
@@ -13,6 +14,7 @@ log = logging.getLogger("tuner")
 
 HEADING = "Scores"  # of that section in a card
 _PREFIX = "eval_"  # of the final model's scores, among the summary's losses
+_BUILT_IN = ("exact_match", "final_number", "json_valid", "json_match", "tool_name", "tool_arguments")
 
 
 def record_scores(output_dir: Path) -> None:
@@ -48,7 +50,7 @@ def _export_of(model: Mapping[str, Any], folder: RunFolder) -> Path | None:
     """Which of the run's exports was scored, whole or through its adapter."""
     if model["label"] == "final":
         return folder.final
-    path = Path(model["model"]).expanduser().resolve()
+    path = Path(reveal(model["model"])).expanduser().resolve()
     return next((each for each in folder.exports() if path.is_relative_to(each.resolve())), None)
 
 
@@ -60,6 +62,16 @@ def _update_cards(export: Path, section: str) -> None:
             log.info(f"{card} has been edited, so the scores were not written into it.")
 
 
+def _may_be_published(name: str, model: Mapping[str, Any]) -> bool:
+    """A score may be named after the text of a row: a key of its JSON, or whatever the user's scorer makes of it.
+
+    A name of the user's scorer that every row shares is taken for the scorer's own choice.
+    """
+    if name in _BUILT_IN:
+        return True
+    return name.isidentifier() and model["scores"][name].get("rows") == model["rows"] > 1
+
+
 def _section(evaluation: Mapping[str, Any], model: Mapping[str, Any]) -> str:
     columns = {"this model": model["scores"]}
     if base := next((each for each in evaluation["models"] if each["label"] == "base"), None):
@@ -67,6 +79,7 @@ def _section(evaluation: Mapping[str, Any], model: Mapping[str, Any]) -> str:
     rows = (
         [code(name), *(_interval(scores[name]) if name in scores else "" for scores in columns.values())]
         for name in model["scores"]
+        if _may_be_published(name, model)
     )
     return (
         f"Generated answers to {model['rows']:,} held-out rows of `dataset_{evaluation['split']}` "

@@ -31,22 +31,31 @@ def as_json(value: Any) -> str:
     return one_line(json.dumps(value, ensure_ascii=False))
 
 
+def cell(text: str) -> str:
+    return text.replace("|", r"\|")
+
+
 def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     lines = [header, ["---"] * len(header), *rows]
-    return "\n".join("| " + " | ".join(cell.replace("|", r"\|") for cell in line) + " |" for line in lines)
+    return "\n".join("| " + " | ".join(map(cell, line)) + " |" for line in lines)
 
 
 def sealed(text: str) -> bytes:
     return (text + _SEAL.format(xxhash.xxh3_64_hexdigest(text.encode()))).encode()
 
 
+def unsealed(content: bytes) -> str | None:
+    """The text that `sealed` was given; None once someone has edited it."""
+    text = content[: -len(sealed(""))].decode(errors="replace")
+    return text if sealed(text) == content else None
+
+
 def replace_section(path: Path, heading: str, body: str) -> bool:
     """False, and nothing is written, unless the file is as tune left it."""
     if path.is_symlink() or not path.is_file():
         return False
-    content = path.read_bytes()
-    text = content[: -len(sealed(""))].decode(errors="replace")
-    if sealed(text) != content:
+    text = unsealed(path.read_bytes())
+    if text is None:
         return False
     section = re.compile(rf"^(## {heading}\n\n).*?(?=\n\n## )", re.MULTILINE | re.DOTALL)
     with atomic_files.writing(path):
