@@ -6,6 +6,7 @@ import shutil
 from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime
 
+import numpy as np
 import pytest
 
 from tests.data.helpers import answers, decoded, make_tokenizer, prepare, refusal, tokenizer_for, write_rows
@@ -15,6 +16,7 @@ from tuner.data import cache_transfer
 from tuner.data.chat import renderer
 from tuner.data.token_cache import cache_folder
 from tuner.data.tokenization import RowTokenizer
+from tuner.run.ref_cache import ReferenceCache
 
 
 @pytest.fixture
@@ -71,6 +73,40 @@ def test_a_damaged_entry_is_made_again(model, chats, passes):
     assert decoded(prepare(model, chats)) == expected and len(passes) == 2
 
 
+@pytest.mark.parametrize("name", ["tokens", "trained", "sequences", "rows", "members"])
+def test_zeroed_bytes_are_noticed(model, chats, passes, name):
+    packed = ["dataset.packed=true", "tokenizer.max_seq_len=200"]
+    expected = decoded(prepare(model, chats, *packed))
+    path = next(cache_folder().glob(f"*/{name}"))
+    whole = path.read_bytes()
+    _zero_half(path)
+    assert decoded(prepare(model, chats, *packed)) == expected and path.read_bytes() == whole
+
+
+def test_a_changed_record_is_noticed(model, chats, passes):
+    prepare(model, chats)
+    manifest = next(cache_folder().glob("*/entry.json"))
+    manifest.write_text(manifest.read_text().replace('"rows_read": 24', '"rows_read": 25'))
+    assert prepare(model, chats).inputs["train"][0]["rows_read"] == 24 and len(passes) == 2
+
+
+def _zero_half(path):
+    stored = path.read_bytes()
+    path.write_bytes(stored[: len(stored) // 2].ljust(len(stored), b"\0"))
+
+
+def test_a_damaged_reference_is_unknown_until_it_is_scored_again(passes):
+    cache, keys, values = ReferenceCache("model"), np.arange(1, 5, dtype=np.uint64), -np.arange(1.0, 9).reshape(4, 2)
+    cache.add(keys, values)
+    path = cache_folder().with_name("reference") / "model"
+    with path.open("r+b") as file:
+        file.seek(path.stat().st_size // 4 + 8)  # the second pair's first value
+        file.write(bytes(8))
+    assert np.isnan(cache.read(keys)[:, 0]).tolist() == [False, True, False, False]
+    cache.add(keys[1:2], values[1:2])
+    assert np.array_equal(cache.read(keys), values)
+
+
 def test_a_refused_file_leaves_no_entry(model, tmp_path, passes):
     refusal(model, write_rows(tmp_path / "rows.jsonl", [{"text": "fine"}, 5]))
     assert not [path for path in cache_folder().iterdir() if path.is_dir()]
@@ -94,8 +130,12 @@ def _prepare_on_rank(folder, model, chats):
     not_a_folder = chats
     if rank:
         model, chats = folder / "no_model", folder / "no_rows.jsonl"
-    data = prepare(model, chats, "dataset.packed=true", "tokenizer.max_seq_len=200", "dataset_val.fraction=0.3")
+    settings = ["dataset.packed=true", "tokenizer.max_seq_len=200", "dataset_val.fraction=0.3"]
+    data = prepare(model, chats, *settings)
     result = [decoded(data), decoded(data, "val"), data.fingerprint, refusal(model, chats, "tokenizer.max_seq_len=2")]
+    if rank == 1:
+        _zero_half(data.corpora[0].entry.folder / "tokens")
+    assert decoded(prepare(model, chats, *settings)) == result[0]
     if rank == 2:
         os.environ["TUNE_CACHE_DIR"] = str(not_a_folder)
     return [*result, refusal(model, chats)]

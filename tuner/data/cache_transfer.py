@@ -1,4 +1,4 @@
-"""Cache entries from rank 0 to the machines that lack them."""
+"""Cache entries from rank 0 to the machines that lack them, or whose copy differs."""
 
 import socket
 from collections.abc import Iterator
@@ -10,7 +10,8 @@ import torch
 import torch.distributed as dist
 
 from tuner.core.ranks import from_all_ranks, on_every_rank, on_rank_zero, rank, world_size
-from tuner.data.token_cache import Entry, cache_folder
+from tuner.data.token_cache import Entry, Manifest, cache_folder, describe_file
+from tuner.errors import RunError
 
 _PIECE_BYTES = 32 << 20
 
@@ -19,16 +20,22 @@ def share(entry: Entry) -> None:
     """Collective. One rank receives for each cache folder, and the others that use that folder map the same files."""
     if world_size() == 1:
         return
-    while True:
-        lacking = from_all_ranks(None if rank() == 0 or entry.is_whole() else (socket.gethostname(), cache_folder()))
+    manifest = on_rank_zero(entry.manifest)
+    places = from_all_ranks((socket.gethostname(), cache_folder()))
+    # One rank of each place reads every byte, as rank 0 already has. The manifest is enough for the others.
+    reads_through = rank() > 0 and places.index(places[rank()]) == rank()
+    whole = entry.is_whole(manifest) if reads_through else entry.manifest() == manifest
+    while True:  # again, where containers have the same host name and path, but not the same folder
+        lacking = from_all_ranks(None if whole or rank() == 0 else places[rank()])
         receivers = sorted(lacking.index(place) for place in set(lacking) - {None})
         if not receivers:
             return
-        sizes, record = on_rank_zero(lambda: (entry.sizes(), entry.record()))
-        on_every_rank(partial(_exchange, entry, receivers, sizes, record))
+        on_every_rank(partial(_exchange, entry, receivers, manifest))
+        whole = entry.manifest() == manifest
 
 
-def _exchange(entry: Entry, receivers: list[int], sizes: dict[str, int], record: Any) -> None:
+def _exchange(entry: Entry, receivers: list[int], manifest: Manifest) -> None:
+    sizes = {name: file["bytes"] for name, file in manifest["files"].items()}
     if rank() == 0:
         for name in sizes:
             with (entry.folder / name).open("rb") as file:
@@ -45,10 +52,15 @@ def _exchange(entry: Entry, receivers: list[int], sizes: dict[str, int], record:
             for name, piece in pieces:
                 with (folder / name).open("ab") as file:
                     file.write(piece.numpy().data)
-            return record
+            if any(describe_file(folder / name) != sent for name, sent in manifest["files"].items()):
+                raise RunError(
+                    f"The tokens that {socket.gethostname()} received are not those that rank 0 checked.\n"
+                    "Run the same command again. If this repeats, check the disks and the network of both machines."
+                )
+            return manifest["record"]
 
         try:
-            entry.ensure(write)
+            entry.ensure(write, manifest)
         finally:
             for _ in pieces:  # rank 0 sends them all, even if the disk is full or another run wrote the entry first
                 pass

@@ -1,9 +1,9 @@
-"""Entries on disk that appear whole or not at all, and that every rank of a machine maps into memory."""
+"""Entries on disk that appear whole or not at all, are checked before use, and are mapped into memory by each rank."""
 
+import hashlib
 import json
 import logging
 import os
-import shutil
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
@@ -14,10 +14,12 @@ import tokenizers
 import xxhash
 from filelock import FileLock, Timeout
 
+from tuner.core import atomic_files
 from tuner.errors import UserError
 
 log = logging.getLogger("tuner")
-_RECORD = "entry.json"
+_MANIFEST = "entry.json"
+Manifest = dict[str, Any]  # "record", and under "files" the size and the hash of each
 
 
 def cache_folder() -> Path:
@@ -26,6 +28,15 @@ def cache_folder() -> Path:
 
 def digest_of(*parts: Any) -> str:
     return xxhash.xxh3_128_hexdigest(json.dumps(parts, sort_keys=True).encode())
+
+
+def hash_file(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
+
+
+def describe_file(path: Path) -> dict[str, Any]:
+    return {"bytes": path.stat().st_size, "xxh128": hash_file(path)}
 
 
 @cache
@@ -45,23 +56,31 @@ class Entry:
     def folder(self) -> Path:
         return cache_folder() / self.name
 
-    def is_whole(self) -> bool:
+    def manifest(self) -> Manifest:
+        """Empty if the entry is missing, or the manifest is damaged."""
+        stored = atomic_files.read_json(self.folder / _MANIFEST)
+        return stored if stored.pop("checksum", None) == digest_of(stored) else {}
+
+    def is_whole(self, expected: Manifest | None = None) -> bool:
+        """Whether every byte is as it was written; with `expected`, as that manifest describes it."""
+        manifest = self.manifest()
+        if not manifest or expected not in (None, manifest):
+            return False
         try:
-            sizes = json.loads((self.folder / _RECORD).read_bytes())["sizes"]
-            return all((self.folder / name).stat().st_size == size for name, size in sizes.items())
-        except (OSError, ValueError, KeyError):
+            return all(describe_file(self.folder / name) == stored for name, stored in manifest["files"].items())
+        except OSError:
             return False
 
     def record(self) -> Any:
-        return json.loads((self.folder / _RECORD).read_bytes())["record"]
+        return self.manifest()["record"]
 
     def array(self, name: str, dtype: Any) -> np.ndarray:
         path = self.folder / name
         return np.asarray(np.memmap(path, dtype, mode="r")) if path.stat().st_size else np.empty(0, dtype)
 
-    def ensure(self, write: Callable[[Path], Any]) -> None:
-        """Unless the entry exists, call `write` with an empty folder; what that returns is the entry's record."""
-        if self.is_whole():
+    def ensure(self, write: Callable[[Path], Any], expected: Manifest | None = None) -> None:
+        """Unless the entry is whole, call `write` with an empty folder; what that returns is the entry's record."""
+        if self.is_whole(expected):
             return
         try:
             self.folder.parent.mkdir(parents=True, exist_ok=True)
@@ -72,7 +91,7 @@ class Entry:
                 log.info("Waiting for another run that is preparing the same rows.")
                 lock.acquire()
             try:
-                if not self.is_whole():
+                if not self.is_whole(expected):
                     self._publish(write)
             finally:
                 lock.release()
@@ -83,21 +102,11 @@ class Entry:
             ) from None
 
     def _publish(self, write: Callable[[Path], Any]) -> None:
-        partial = self.folder.with_suffix(".partial")
-        shutil.rmtree(partial, ignore_errors=True)  # left by a run that was killed
-        partial.mkdir()
-        try:
-            record = write(partial)
-            sizes = {}
-            for path in partial.iterdir():
-                with path.open("rb") as file:
-                    os.fsync(file.fileno())
-                sizes[path.name] = path.stat().st_size
-            (partial / _RECORD).write_text(json.dumps({"sizes": sizes, "record": record}))
-            shutil.rmtree(self.folder, ignore_errors=True)  # a damaged entry
-            partial.rename(self.folder)
-        finally:
-            shutil.rmtree(partial, ignore_errors=True)
-
-    def sizes(self) -> dict[str, int]:
-        return json.loads((self.folder / _RECORD).read_bytes())["sizes"]
+        if self.folder.exists():
+            log.info("An entry of the token cache is damaged or out of date, so it is made again.")
+            atomic_files.remove(self.folder)
+        with atomic_files.assembling(self.folder) as partial:
+            record = json.loads(json.dumps(write(partial)))  # as it will be read back
+            manifest = {"files": {path.name: describe_file(path) for path in partial.iterdir()}, "record": record}
+            (partial / _MANIFEST).write_text(json.dumps(manifest | {"checksum": digest_of(manifest)}))
+            atomic_files.publish(partial, self.folder)

@@ -19,7 +19,7 @@ from tuner.data.token_cache import cache_folder, digest_of
 from tuner.errors import UserError
 from tuner.run.output.fingerprint import Identity, setting_digests
 
-_RECORD = np.dtype([("key", "<u8"), ("values", "<f8", 2)])
+_RECORD = np.dtype([("key", "<u8"), ("values", "<f8", 2), ("checksum", "<u8")])
 _ODD = np.uint64(0x9E3779B97F4A7C15)
 # Any other setting may change what the starting model computes, so one that is added later is safe by default.
 _NOT_THE_MODEL = ("dpo", "dataset", "optimizer", "lr_scheduler", "clip_grad_norm", "shuffle", "tokenizer")
@@ -53,6 +53,14 @@ def _code_version() -> list[str]:
     return [xxhash.xxh3_64_hexdigest(path.read_bytes()) for path in sources]
 
 
+def _checksums(records: np.ndarray) -> np.ndarray:
+    """Of each record's key and values."""
+    stored, size = records.tobytes(), _RECORD.itemsize
+    checked = size - _RECORD["checksum"].itemsize
+    digests = (xxhash.xxh3_64_intdigest(stored[start : start + checked]) for start in range(0, len(stored), size))
+    return np.fromiter(digests, np.uint64, len(records))
+
+
 class ReferenceCache:
     """Rank 0 only. Records are only ever appended, so a pass that is stopped keeps what it has done."""
 
@@ -60,9 +68,11 @@ class ReferenceCache:
         self._path = cache_folder().with_name("reference") / model_digest
 
     def read(self, keys: np.ndarray) -> np.ndarray:
-        """The two values of each of these sorted keys, or NaN. Of two records with one key, the first counts."""
+        """The two values of each of these sorted keys, or NaN. The first whole record of a key counts."""
         with self._locked():
             records = np.fromfile(self._path, _RECORD)
+        records = records[np.isin(records["key"], keys)]
+        records = records[records["checksum"] == _checksums(records)]
         stored, first = np.unique(records["key"], return_index=True)
         _, slots, found = np.intersect1d(keys, stored, assume_unique=True, return_indices=True)
         values = np.full((len(keys), 2), np.nan)
@@ -72,6 +82,7 @@ class ReferenceCache:
     def add(self, keys: np.ndarray, values: np.ndarray) -> None:
         records = np.empty(len(keys), _RECORD)
         records["key"], records["values"] = keys, values
+        records["checksum"] = _checksums(records)
         with self._locked(), self._path.open("ab") as file:
             file.write(records.tobytes())
 
