@@ -30,6 +30,7 @@ TWO_TURNS = [user("Q1"), assistant("A1"), user("Q2"), assistant("A2")]
 SYSTEM = {"role": "system", "content": "Be brief."}
 NO_THOUGHT = "<think>\n\n</think>\n\n"
 HERMES_CALL = '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool_call><|im_end|>'
+SEARCH = assistant("Let me search for that.", tool_calls=[call({"query": "rain"}, "search")])
 
 
 def tool_turns(*calls, **fields):
@@ -123,6 +124,12 @@ def test_reasoning_that_the_template_strips_is_trained_all_the_same(tmp_path, ro
     assert answer.startswith("R</think>A<") and text.endswith(f"><think>\n{answer}")
 
 
+def test_stripped_reasoning_is_trained_even_where_its_words_occur_elsewhere(tmp_path, rows):
+    turns = [user("Q"), assistant("<think>\nParis</think>Paris")]
+    [answer] = answers(prepare(tokenizer_for(tmp_path, "deepseek_r1_distill"), rows(turns)))
+    assert answer.startswith("Paris</think>Paris<")
+
+
 def test_reasoning_goes_inline_where_the_template_has_no_place_for_it(model, rows, said):
     path = rows([user("Q"), assistant("A", reasoning_content="R")])
     assert decoded(prepare(model, path)) == [chatml(("Q", "<think>\nR\n</think>\n\nA"))]
@@ -138,6 +145,11 @@ def test_reasoning_goes_inline_where_the_template_has_no_place_for_it(model, row
         ("llama3_1", [user("Q"), assistant("Let me see.", tool_calls=[call({})])], "the text 'Let me see.'"),
         ("llama3_1", tool_turns(call({}), call({})), "single tool-calls"),
         ("gptoss", tool_turns(call({}), call({"city": "Rome"})), "a call of the tool weather"),
+        ("deepseek_r1_distill", [user("Q"), SEARCH], "a call of the tool search"),
+        ("llama3_1", [user("Q"), assistant("weather", tool_calls=[call({})])], "the text 'weather'"),
+        ("gptoss", tool_turns(call({"like": "weather"}), call({})), "a call of the tool weather"),
+        ("gemma4", [user("Q"), assistant("Paris", reasoning="Paris")], "leaves out the reasoning"),
+        ("gptoss", [*TWO_TURNS[:3], {"role": "system", "content": "Q1"}, assistant("A")], "leaves out message 4"),
         ("gemma4", [user("Q"), assistant("A", reasoning="R")], "dataset.drop_reasoning=true"),
         ("gemma", [SYSTEM, *TWO_TURNS], "system message, and the chat template has no place"),
         ("gemma3", [user("Q"), user("Q"), assistant("A")], "roles must alternate"),

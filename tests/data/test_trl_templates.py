@@ -18,6 +18,7 @@ from tests.data.helpers import (
     write_chats,
 )
 from tuner.data.chat.renderer import Renderer
+from tuner.errors import UserError
 
 NAMES = sorted(path.stem for path in TEMPLATES.glob("*.jinja") if not path.stem.endswith("_training"))
 TURNS = [user("First question?"), assistant("Réponse <one> & 1."), user("Second question?"), assistant("Answer two.")]
@@ -95,3 +96,15 @@ def test_text_is_that_of_transformers_and_masks_are_those_of_the_twin(tmp_path, 
 
 def test_the_package_has_templates_to_test():
     assert len(NAMES) > 30
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_call_is_trained_or_refused_whatever_the_words_beside_it_are(tmp_path, name):
+    searching = assistant("Let me search for that.", tool_calls=[call({"city": "Oslo"}, "search")])
+    path = write_chats(tmp_path / "rows.jsonl", [user("Rain?"), searching])
+    try:
+        [(_, [answer])] = decoded(prepare(tokenizer_for(tmp_path, name), path))
+    except UserError as refused:
+        assert "chat template" in str(refused)
+    else:
+        assert "Let me search for that." in answer and answer.count("search") > 1 and "Oslo" in answer

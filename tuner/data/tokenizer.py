@@ -203,7 +203,7 @@ class Tokenizer:
         )
         source = self.templates[name]
         try:
-            render = Renderer(source, self.special_tokens)
+            render = Renderer(source, self.special_tokens, printable(opening))
             markers = marker_pattern(token.content for token in self.backend.get_added_tokens_decoder().values())
             return Chat(render, probe_template(render, markers, self.special_tokens.get("eos_token"), source))
         except jinja2.TemplateSyntaxError as error:

@@ -5,10 +5,10 @@ messages, never by searching the text, so nothing that a message says can move i
 """
 
 import re
-from collections import Counter
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from tuner.data.chat.lost_parts import REASONING, Part, find_lost_parts, is_plain
 from tuner.data.chat.renderer import Renderer
 from tuner.data.chat.template_capabilities import ANSWER, TemplateCapabilities, shared_length
 from tuner.data.notes import RowError, excerpt
@@ -47,28 +47,25 @@ class Chat:
             trained = is_trained(messages[index])
             if not (trained or (withheld and messages[index]["role"] == "assistant")):
                 continue
-            text, start, end = self._turn(messages[index], spelt[: index + 1], tools)
+            text, start, end = self._turn(messages[: index + 1], spelt[: index + 1], tools)
             generated = text[:end]
             host = next((sequence for sequence in sequences if sequence.text.startswith(generated)), None)
             if trained:
-                _check_answer(messages[index], text[start:end], index)
+                _check_words(messages[index], text[start:end], index)
                 if host is None:
                     sequences.append(host := Marked(text, [], []))
                 host.answers.insert(0, (start, end))
             elif host is not None:
                 host.withheld.append((start, end))
         sequences = [sequence for sequence in reversed(sequences) if sequence.answers]
-        self._check_system(messages, sequences[-1].text)
         if len(sequences) > 1:
             note("split_turns")
         return sequences
 
-    def _turn(self, message: Message, spelt: list[Message], tools: Tools) -> tuple[str, int, int]:
+    def _turn(self, messages: list[Message], spelt: list[Message], tools: Tools) -> tuple[str, int, int]:
         """The conversation up to and with its last message, and where that message's answer starts and ends."""
-        capabilities = self.capabilities
-        text = self.render(spelt, tools)
-        if "</think>" in message["content"] and _lost_words(message["content"], text):
-            text = self._with_reasoning(message, spelt, tools) or text
+        capabilities, message = self.capabilities, messages[-1]
+        text = self._render_every_part(messages, spelt, tools)
         prompt = self.render(spelt[:-1], tools, prompt=True) if len(spelt) > 1 else None
         if prompt is None:
             start = self._answer_start(text, spelt, tools)
@@ -85,6 +82,28 @@ class Chat:
             text = text[:end] + stop
             end = len(text)
         return text, start, end
+
+    def _render_every_part(self, messages: list[Message], spelt: list[Message], tools: Tools) -> str:
+        """Refuses where the last answer, or what came since the trained answer before it, is not all shown."""
+        last, text = len(messages) - 1, self.render(spelt, tools)
+        first = last
+        while first > 0 and not is_trained(messages[first - 1]):
+            first -= 1
+        if is_plain(messages, first):
+            return text
+        lost = []
+        if is_trained(messages[last]):
+            spelling = self.capabilities.spelling
+            lost = find_lost_parts(messages, first, text, lambda changed: self.render(spelling(changed), tools))
+        content = messages[last]["content"]
+        stripped = "</think>" in content and (Part(last, REASONING) in lost or _lost_words(content, text))
+        if stripped and (restored := self._with_reasoning(messages[last], spelt, tools)):
+            text = restored
+            if "reasoning_content" not in messages[last]:
+                lost = [part for part in lost if part.message != last]
+        if lost:
+            raise _left_out(lost[0], messages[lost[0].message]["role"])
+        return text
 
     def _stand_in(self, spelt: list[Message], tools: Tools) -> str:
         return self.render(spelt[:-1] + self.capabilities.spelling([{"role": "assistant", "content": ANSWER}]), tools)
@@ -117,12 +136,6 @@ class Chat:
                 "user's turn, or set tokenizer.chat_template to a template that has."
             )
 
-    def _check_system(self, messages: list[Message], text: str) -> None:
-        last = max(index for index, message in enumerate(messages) if is_trained(message))
-        for index, message in enumerate(messages[1:last], 1):
-            if message["role"] in ("system", "developer") and message["content"].strip() not in text:
-                raise RowError(f"The chat template leaves out message {index + 1}: a system message must come first.")
-
 
 def _inline_reasoning(message: Message) -> Message:
     if "reasoning_content" not in message:
@@ -139,19 +152,22 @@ def _lost_words(content: str, text: str) -> str | None:
     return next((piece for piece in map(str.strip, re.split("</?think>", content)) if piece not in text), None)
 
 
-def _check_answer(message: Message, answer: str, index: int) -> None:
-    lost = None
-    fix = "Set tokenizer.chat_template to a template that keeps it, such as chatml."
+def _check_words(message: Message, answer: str, index: int) -> None:
+    """A part that is rendered may still be cut short, or lie outside the answer."""
     words = _lost_words(message["content"], answer)
     thought = message.get("reasoning_content")
     if (thought and _lost_words(thought, answer)) or (words and words in message["content"].rpartition("</think>")[0]):
-        lost = "the reasoning"
+        raise _left_out(Part(index, REASONING), "assistant")
+    if words:
+        raise _left_out(Part(index, f"the text {excerpt(words, 40)}"), "assistant")
+
+
+def _left_out(part: Part, role: str) -> RowError:
+    number = part.message + 1
+    if role in ("system", "developer") and number > 1:
+        return RowError(f"The chat template leaves out message {number}: a system message must come first.")
+    effect = "it would not be trained" if role == "assistant" else "the model would not see it"
+    fix = "Set tokenizer.chat_template to a template that keeps it, such as chatml."
+    if part.description == REASONING:
         fix += " To train without reasoning, set KEY.drop_reasoning=true."
-    elif words:
-        lost = f"the text {excerpt(words, 40)}"
-    elif "tool_calls" in message:
-        for name, count in Counter(call["function"]["name"] for call in message["tool_calls"]).items():
-            if answer.count(name) < count:
-                lost = f"a call of the tool {name}"
-    if lost:
-        raise RowError(f"The chat template leaves out {lost} of message {index + 1}, so it would not be trained. {fix}")
+    return RowError(f"The chat template leaves out {part.description} of message {number}, so {effect}. {fix}")

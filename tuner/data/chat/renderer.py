@@ -13,7 +13,10 @@ from jinja2.parser import Parser
 from jinja2.runtime import Context, LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from tuner.data.chat import template_limits
+from tuner.data.chat.template_limits import LimitExceeded
 from tuner.data.notes import RowError
+from tuner.errors import UserError
 
 _DICT_ATTRIBUTES = frozenset(dir(dict))
 _LOOP_COUNTERS = frozenset({"first", "last", "index", "index0"})
@@ -32,6 +35,9 @@ class _GenerationTag(Extension):
 class _Sandbox(ImmutableSandboxedEnvironment):
     """Jinja's own verdicts, reached sooner: they take most of a template's time."""
 
+    intercepted_binops = template_limits.SIZED_OPERATORS
+    concat = staticmethod(template_limits.join_output)  # type: ignore[assignment]
+
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
         self._verdicts: dict[tuple[type, str], bool] = {}
@@ -41,6 +47,10 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         if key not in self._verdicts:
             self._verdicts[key] = super().is_safe_attribute(obj, attr, value)
         return self._verdicts[key]
+
+    def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
+        template_limits.check_operands(operator, left, right)
+        return template_limits.check_size(self.binop_table[operator](left, right))
 
     def getattr(self, obj: Any, attribute: str) -> Any:
         if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:  # `message.role`, without an exception on the way
@@ -62,16 +72,27 @@ def _to_json(
 
 @lru_cache(maxsize=8)
 def _compiled(source: str) -> jinja2.Template:
+    if len(source) > (most := template_limits.MAX_SOURCE_CHARACTERS):
+        raise LimitExceeded(f"has more than {most:,} characters, the most that is read")
     environment = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols])
     environment.filters["tojson"] = _to_json
-    return environment.from_string(source)
+    environment.filters.update(template_limits.FILTERS)
+    try:
+        tree = template_limits.AddChecks().visit(environment.parse(source))
+        return environment.from_string(tree.set_environment(environment))
+    except (RecursionError, SyntaxError):  # Python's compiler has a limit on nested blocks too
+        raise template_limits.too_deep() from None
 
 
 class Renderer:
-    """Raises jinja2.TemplateSyntaxError for a template that does not parse."""
+    """Raises jinja2.TemplateSyntaxError for a template that does not parse. `subject` names it in a refusal."""
 
-    def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
-        self._template = _compiled(source)
+    def __init__(self, source: str, special_tokens: Mapping[str, str], subject: str = "The chat template") -> None:
+        self._subject = subject
+        try:
+            self._template = _compiled(source)
+        except LimitExceeded as limit:
+            raise self._refusal(limit) from None
         self._variables = {
             **self._template.globals,
             **special_tokens,
@@ -83,10 +104,21 @@ class Renderer:
     def __call__(self, messages: Sequence[Any], tools: Sequence[Any] | None = None, prompt: bool = False) -> str:
         """The conversation as text; with `prompt`, followed by the header of the assistant's next turn."""
         variables = {**self._variables, "messages": messages, "tools": tools or None, "add_generation_prompt": prompt}
+        variables[template_limits.TIMER] = template_limits.Timer()
         template = self._template
         try:
             # What `render` does, less its copies of the globals, which take as long as a short template.
             context = Context(template.environment, variables, template.name, template.blocks)
-            return "".join(template.root_render_func(context))
+            return template_limits.join_output(template.root_render_func(context))
+        except LimitExceeded as limit:
+            raise self._refusal(limit) from None
+        except MemoryError:
+            raise self._refusal(template_limits.too_large()) from None
+        except RecursionError:
+            raise self._refusal(template_limits.too_deep()) from None
         except Exception as error:  # a template is a program, and can fail in any way
             raise RowError(f"The chat template refuses the conversation: {str(error).rstrip('.!')}.") from None
+
+    def _refusal(self, limit: LimitExceeded) -> UserError:
+        """Not a RowError: a run that skips broken rows would meet the limit again at each of them."""
+        return UserError(f"{self._subject} {limit}.\nFix the template, or set tokenizer.chat_template=chatml.")
