@@ -39,7 +39,7 @@ def test_json_has_each_training_sequence_in_file_order(tune_data, tiny_model):
 
 
 def test_the_report_shows_format_counts_lengths_problems_and_marked_rows(tune_data, tmp_path):
-    held = write_rows(tmp_path / "val.jsonl", [{"question": "Q1", "answer": "A"}])
+    held = write_rows(tmp_path / "val.jsonl", [{"question": each, "answer": "A"} for each in ("Q1", "new")])
     out = tune_data(f"dataset_val.path={held}").out
     for words in [
         "prompt_completion (prompt: question, completion: answer)",
@@ -49,7 +49,7 @@ def test_the_report_shows_format_counts_lengths_problems_and_marked_rows(tune_da
         "columns not used (dataset.column_map can name them): 'id'",
         f"1 row: a duplicate of an earlier row ({tmp_path}/rows.jsonl, line 3)",
         f"2 rows: the same prompt with different answers ({tmp_path}/rows.jsonl, lines 4, 5)",
-        "1 row: overlap with the training rows",
+        "1 row: the same prompt is trained, so not scored",
         "<|im_start|>assistant\n[[é😀<|im_end|>]]\n",
     ]:
         assert words in out

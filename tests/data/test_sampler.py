@@ -24,7 +24,8 @@ def path(tmp_path_factory):
 @pytest.fixture(scope="module")
 def samplers(model, path):
     """The samplers of all data-parallel ranks."""
-    cfg = config_of(model, path, f"dataset_val.path={path}")
+    held = write_rows(path.with_name("val.jsonl"), [{"question": f"v{n}", "answer": "a"} for n in range(ROWS)])
+    cfg = config_of(model, path, f"dataset_val.path={held}")
     data = prepare_data(cfg, source_of(model))
     return lambda dp=1, **keys: [Sampler(data, replace(cfg, **keys), dp_rank=rank, dp_size=dp) for rank in range(dp)]
 

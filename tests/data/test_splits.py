@@ -85,13 +85,6 @@ def test_an_empty_share_is_refused(model, tmp_path):
     assert message.startswith("dataset_val.fraction is 0.0001") and "no row falls in that share" in message
 
 
-def test_overlap_with_the_validation_set_is_a_warning(model, tmp_path, said):
-    held = numbered(tmp_path / "val.jsonl", [50, 3, 51])
-    data = prepare(model, numbered(tmp_path / "a.jsonl", range(9)), f"dataset_val.path={held}")
-    assert data.has_split("val") and not data.has_split("test")
-    assert "1 row: overlap with the training rows" in said.text and "val.jsonl, line 2)" in said.text
-
-
 @pytest.mark.parametrize(
     ("overrides", "named"),
     [

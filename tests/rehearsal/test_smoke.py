@@ -17,6 +17,7 @@ def write_rows(path, lengths):
 
 def test_it_tries_the_longest_rows_a_validation_a_save_and_an_export(tiny_model, tmp_path, capsys):
     rows, seen = write_rows(tmp_path / "rows.jsonl", range(10, 110)), tmp_path / "seen.jsonl"
+    held = write_rows(tmp_path / "val.jsonl", range(1, 10))
     noting = (
         f"print([row for b in micro_batches for row in b.row_ids], file=open({str(seen)!r}, 'a'), flush=True)\n"
         "                loss = engine"
@@ -25,7 +26,7 @@ def test_it_tries_the_longest_rows_a_validation_a_save_and_an_export(tiny_model,
     (tmp_path / "mine.py").write_text(RECIPE.replace("loss = engine", noting).replace("run.export()", listing))
     (tmp_path / "run").mkdir()
     (tmp_path / "run" / "notes.txt").write_text("mine")
-    job = [f"model.path={tiny_model}", f"dataset.path={rows}", f"dataset_val.path={rows}", "global_batch_size=2"]
+    job = [f"model.path={tiny_model}", f"dataset.path={rows}", f"dataset_val.path={held}", "global_batch_size=2"]
     assert main(["run", "--smoke", str(tmp_path / "mine.py"), *job, "shuffle=false", f"output_dir={tmp_path}/run"]) == 0
 
     out = capsys.readouterr().out

@@ -77,12 +77,12 @@ def test_a_heads_bias_grows_alike_in_the_run_in_a_later_export_and_in_peft(folde
 
 
 @pytest.mark.parametrize("family", ["phi3", "gpt2"])
-def test_qlora_exports_what_it_trained(family, folders, chats, tmp_path):
+def test_qlora_exports_what_it_trained(family, folders, chats, held_out, tmp_path):
     from tests.run.harness import transformers_loss
 
     job = Job(folders(family), chats, tmp_path / "out").plus("max_steps=1", "save_at_end=true", "save_best=false")
-    job.train("lora.quantize_base=true", "lora.dropout=0.1", f"dataset_val.path={chats}", "run_val_every_n_steps=1")
-    assert job.column("val_loss") == [pytest.approx(transformers_loss(job.out / "final", chats), rel=1e-5)]
+    job.train("lora.quantize_base=true", "lora.dropout=0.1", f"dataset_val.path={held_out}", "run_val_every_n_steps=1")
+    assert job.column("val_loss") == [pytest.approx(transformers_loss(job.out / "final", held_out), rel=1e-5)]
     assert_same_weights(tune_export(job.checkpoint(1), tmp_path / "export"), job.out / "final")
 
 

@@ -20,12 +20,12 @@ def job(models, chats, tmp_path):
     ("settings", "tolerance"),
     [("export_shard_gib=0.0001", 1e-5), ("lora.rank=4 qat.weight_bits=8", 1e-5), ("qat.int8_activations=true", 1e-4)],
 )
-def test_transformers_gets_the_loss_that_training_saw(settings, tolerance, job, chats):
-    job = job.plus(*settings.split(), f"dataset_val.path={chats}", "run_val_every_n_steps=2", "save_best=false")
+def test_transformers_gets_the_loss_that_training_saw(settings, tolerance, job, held_out):
+    job = job.plus(*settings.split(), f"dataset_val.path={held_out}", "run_val_every_n_steps=2", "save_best=false")
     job.train()
     job.train(recipe="quantize")
     trained, folder = job.column("val_loss")[-1], job.out / "quantized"
-    assert transformers_loss(folder, chats) == pytest.approx(trained, rel=tolerance)
+    assert transformers_loss(folder, held_out) == pytest.approx(trained, rel=tolerance)
     assert (len(list(folder.glob("*.safetensors"))) > 1) == ("shard" in settings)
     assert {path.stat().st_mode for path in folder.iterdir()} == {(job.out / "config.yaml").stat().st_mode}
 

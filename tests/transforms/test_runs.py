@@ -3,6 +3,7 @@
 import json
 import shutil
 from argparse import Namespace
+from dataclasses import replace
 from functools import cache
 
 import pytest
@@ -100,14 +101,18 @@ def test_the_base_is_found_by_its_content(runs, models, tmp_path):
     assert_same_weights(tune_export(whole.checkpoint(3), tmp_path / "export", model=str(moved)), whole.out / "final")
 
 
-def test_the_export_is_the_model_that_was_validated_and_its_adapter_trains_further(job, chats, tmp_path):
+def test_the_export_is_the_model_that_was_validated_and_its_adapter_trains_further(job, held_out, tmp_path):
     method = ("lora.use_dora=true", "lora.quantize_base=true", "lora.tokens=[258]", "lora.alpha=3")
-    job.train(*method, f"dataset_val.path={chats}", "run_val_every_n_steps=2")
-    loss = transformers_loss(job.out / "final", chats)
+    job.train(*method, f"dataset_val.path={held_out}", "run_val_every_n_steps=2")
+    loss = transformers_loss(job.out / "final", held_out)
     assert job.column("val_loss")[-1] == pytest.approx(loss, rel=1e-5)
     assert_same_weights(job.out / "best" / "adapter", job.out / "final" / "adapter")
 
-    further = job.at(tmp_path / "further").plus(f"lora.adapter={job.out}/final/adapter", "lora.quantize_base=true")
+    further = (
+        replace(job, data=held_out)
+        .at(tmp_path / "further")
+        .plus(f"lora.adapter={job.out}/final/adapter", "lora.quantize_base=true")
+    )
     further.train("global_batch_size=24", "max_steps=1")
     assert further.column("loss") == [pytest.approx(loss, rel=1e-5)]
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from tuner.config.schema.data import COLUMN_ALIASES
 from tuner.data.format_tokenization import FormatPairTokenizer, FormatRowTokenizer
+from tuner.data.held_out import RowHashes
 from tuner.data.notes import (
     CUT_AWAY,
     EMPTY,
@@ -22,6 +23,7 @@ from tuner.data.notes import (
     in_section,
 )
 from tuner.data.pair_tokenization import PairTokenizer
+from tuner.data.readers.identity import TURN
 from tuner.data.readers.sources import Section, open_rows
 from tuner.data.token_cache import Entry, code_version, digest_of
 from tuner.data.tokenization import ROW, SEQUENCE, TOKEN, RowTokenizer
@@ -71,6 +73,10 @@ class Corpus:
     @cached_property
     def rows(self) -> np.ndarray:
         return self.entry.array("rows", ROW)
+
+    @property
+    def row_hashes(self) -> RowHashes:
+        return RowHashes(self.rows, self.entry.array("turns", TURN), self.hashes)
 
     @cached_property
     def notes(self) -> Notes:

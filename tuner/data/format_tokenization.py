@@ -12,7 +12,8 @@ from tuner.data.chat.fixed_formats import BOS, EOS, FORMATS, Format, Part, Turn,
 from tuner.data.encoder import TOKEN
 from tuner.data.notes import EMPTY, TRUNCATED, Place, RowError
 from tuner.data.pair_tokenization import PairTokenizer
-from tuner.data.readers.examples import Example, is_trained
+from tuner.data.readers.examples import Example
+from tuner.data.readers.identity import is_trained
 from tuner.data.tokenization import Rendered, RowTokenizer, check_characters
 
 _ROLES = ("system", "user", "assistant")

@@ -38,7 +38,7 @@ def json_lines(data: Data, rows: int | None) -> Iterator[str]:
 def problems(data: Data, most: int = _PLACES) -> list[str]:
     found = [f"{corpus.key}: {text}" for corpus in data.corpora for _, text in corpus.findings(most)]
     found += [f"{name}: {text}" for name, split in data.splits.items() for text in repeats(split, most)]
-    return found + overlaps(data.splits, most)
+    return found + data.split_notes + overlaps(data.splits, most)
 
 
 def print_report(data: Data, rows: int | None, console: Console) -> None:

@@ -29,19 +29,17 @@ class _Examples:
 
 
 def overlaps(splits: Mapping[str, Split], most: int = 5) -> list[str]:
-    """A sentence for each held-out split that shares prompts with an earlier split."""
-    found = []
-    for name, other in (("val", "train"), ("test", "train"), ("test", "val")):
-        if name in splits and other in splits:
-            examples = _Examples(splits[name])
-            shared = np.isin(examples.hashes("prompt"), _Examples(splits[other]).hashes("prompt"))
-            if shared.any():
-                found.append(
-                    f"dataset_{name}: {counted(int(shared.sum()), 'row')}: overlap with the "
-                    f"{'training' if other == 'train' else 'validation'} rows, which have the same prompt, so scores "
-                    f"will flatter the model ({examples.describe(shared, most)})"
-                )
-    return found
+    """A sentence on the test rows that are validated too, if there are any."""
+    if "val" not in splits or "test" not in splits:
+        return []
+    examples = _Examples(splits["test"])
+    shared = np.isin(examples.hashes("prompt"), _Examples(splits["val"]).hashes("prompt"))
+    if not shared.any():
+        return []
+    return [
+        f"dataset_test: {counted(int(shared.sum()), 'row')}: never trained, but also in dataset_val, which chooses "
+        f"the best model ({examples.describe(shared, most)})"
+    ]
 
 
 def repeats(split: Split, most: int = 5) -> list[str]:

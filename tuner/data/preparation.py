@@ -3,7 +3,7 @@
 import logging
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -16,10 +16,10 @@ from tuner.core.architecture import Architecture
 from tuner.core.model_source import ModelSource, TokenizerFiles
 from tuner.core.ranks import on_rank_zero, world_size
 from tuner.data.cache_transfer import share
-from tuner.data.corpus import Corpus, load_corpus
+from tuner.data.corpus import Corpus
 from tuner.data.notes import CUT_AWAY, EMPTY, SAME_SIDES, SAME_WHEN_CUT, SKIPPED, TRUNCATED, counted, printable
 from tuner.data.overlap import overlaps
-from tuner.data.readers.sources import Section
+from tuner.data.row_selection import select_rows
 from tuner.data.splits import Selection, Split
 from tuner.data.tokenizer import Tokenizer
 from tuner.data.tokenizer_export import export_files
@@ -40,6 +40,8 @@ class Data:
     trained_share: float  # of the training tokens
     fingerprint: dict[str, str]  # of each split's tokens and masks; no path enters it
     inputs: dict[str, Any]  # files, hashes and counts, as JSON can hold them
+    split_notes: list[str] = field(default_factory=list)  # on rows that were moved or left out
+    trained_rows: np.ndarray | None = None  # on rank 0 alone: hashes of all that the model will have been trained on
 
     @property
     def vocab_size(self) -> int:
@@ -68,13 +70,17 @@ def prepare_pairs(cfg: Config, source: ModelSource) -> Data:
 
 
 def _prepare(cfg: Config, source: ModelSource) -> Data:
+    trained_rows = None
+
     def work() -> Data:
+        nonlocal trained_rows
         data = read_data(cfg, source)
         _announce(data)
         _check_one_whole_step(cfg, data)
-        return data
+        trained_rows = data.trained_rows
+        return replace(data, trained_rows=None)  # it is large, and no other rank needs it
 
-    data = on_rank_zero(work)
+    data = replace(on_rank_zero(work), trained_rows=trained_rows)
     for corpus in data.corpora:
         share(corpus.entry)
     for selection in data.splits["train"].selections:
@@ -100,7 +106,7 @@ def read_data(cfg: Config, source: ModelSource) -> Data:
     limit = source.architecture.max_positions
     packed = any(section.packed for section in cfg.dataset)
     max_length = cfg.tokenizer.max_seq_len or (min(limit, _PACK_LENGTH) if packed else limit)
-    splits = _select(cfg, tokenizer, max_length)
+    splits, split_notes, trained_rows = select_rows(cfg, tokenizer, max_length)
     training = splits["train"].selections
     for selection in training:
         selection.form_packs()
@@ -119,45 +125,8 @@ def read_data(cfg: Config, source: ModelSource) -> Data:
         trained_share=trained / tokens,
         fingerprint={name: split.fingerprint(tokenizer.reads_clock) for name, split in splits.items()},
         inputs={name: [_inputs(selection) for selection in split.selections] for name, split in splits.items()},
-    )
-
-
-def _select(cfg: Config, tokenizer: Tokenizer, max_length: int) -> dict[str, Split]:
-    held_out = {name: keys for name, keys in (("val", cfg.dataset_val), ("test", cfg.dataset_test)) if keys}
-    shares = {name: keys.fraction for name, keys in held_out.items() if keys.fraction}
-    group_by = next((keys.group_by for keys in held_out.values() if keys.group_by), None)
-    # Validation takes the lowest hashes and test the highest, so that changing one share moves no row of the other.
-    low, high = shares.get("val", 0.0), 1 - shares.get("test", 0.0)
-    training = []
-    for index, keys in enumerate(cfg.dataset):
-        corpus = load_corpus(Section(cfg, f"dataset.{index}", keys), tokenizer, max_length, keys.group_by or group_by)
-        training.append(Selection(corpus, low, high, keys.weight, max_length if keys.packed else None))
-        if not len(training[-1].examples):
-            raise _too_few(cfg, next(iter(shares)), f"no row of {corpus.key} is left to train on", "Lower")
-
-    splits = {"train": Split(training)}
-    for name, held in held_out.items():
-        if name in shares:
-            interval = (0.0, low) if name == "val" else (high, 1.0)
-            splits[name] = Split([Selection(each.corpus, *interval) for each in training])
-            if not len(splits[name]):
-                raise _too_few(cfg, name, "no row falls in that share", "Raise")
-        else:
-            if held.system_prompt is None and all(keys.system_prompt for keys in cfg.dataset):
-                log.warning(
-                    "dataset_%s is scored without the system prompt that is trained. Set dataset_%s.system_prompt too.",
-                    *(name, name),
-                )
-            corpus = load_corpus(Section(cfg, f"dataset_{name}", held), tokenizer, max_length, None)
-            splits[name] = Split([Selection(corpus)])
-    return splits
-
-
-def _too_few(cfg: Config, name: str, problem: str, change: str) -> UserError:
-    return UserError(
-        f"{cfg.describe(f'dataset_{name}.fraction')}, but {problem}: rows with the same prompt, document or group stay "
-        f"together, and there are few. {change} it, or add rows. A text file is one document unless "
-        "dataset.text_unit is paragraph or line."
+        split_notes=split_notes,
+        trained_rows=trained_rows,
     )
 
 
@@ -178,11 +147,13 @@ def _end_tokens(training: Sequence[Selection]) -> list[int]:
 def _inputs(selection: Selection) -> dict[str, Any]:
     corpus = selection.corpus
     notes = corpus.notes
+    files = dict(enumerate(zip(corpus.files, corpus.hashes, strict=True)))
+    if selection.exceptions:  # a held-out file that a glob matched too is not among the training's
+        for index in np.setdiff1d(corpus.rows["file"][selection.exceptions], corpus.rows["file"][selection.examples]):
+            del files[index]
     return {
         "section": corpus.key,
-        "files": [
-            {"name": file.name, "xxh128": digest} for file, digest in zip(corpus.files, corpus.hashes, strict=True)
-        ],
+        "files": [{"name": file.name, "xxh128": digest} for file, digest in files.values()],
         "formats": corpus.record["formats"],
         "rows_read": corpus.record["rows_read"],
         "rows_skipped": notes.count(SKIPPED),
@@ -217,5 +188,5 @@ def _announce(data: Data) -> None:
     for corpus in data.corpora:
         for serious, text in corpus.findings():
             log.log(logging.WARNING if serious else logging.INFO, "%s: %s", corpus.key, text)
-    for text in overlaps(data.splits):
+    for text in data.split_notes + overlaps(data.splits):
         log.warning("%s", text)

@@ -1,7 +1,7 @@
 """The rows of training, validation and test: selections from corpora, packed or not."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,7 @@ import xxhash
 
 from tuner.core.batch import Row, TokenSequence
 from tuner.data.corpus import Corpus
+from tuner.data.held_out import within
 from tuner.data.notes import describe_places
 from tuner.data.packing import pack
 from tuner.data.token_cache import Entry, digest_of
@@ -18,13 +19,15 @@ from tuner.data.token_cache import Entry, digest_of
 
 @dataclass
 class Selection:
-    """The examples of one corpus whose group hashes into an interval of [0, 1)."""
+    """The examples of one corpus whose group hashes into an interval of [0, 1), with the exceptions that it lists."""
 
     corpus: Corpus
     low: float = 0.0
     high: float = 1.0
     weight: float = 1.0
     pack_length: int | None = None
+    exceptions: list[int] = field(default_factory=list)  # rows of the interval that it lacks, and others that it has
+    scored_from: dict[int, int] = field(default_factory=dict)  # by sequence: earlier tokens were seen in training
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self.__dataclass_fields__}
@@ -32,24 +35,24 @@ class Selection:
     @cached_property
     def examples(self) -> np.ndarray:
         """Indices into the corpus's rows, in file order."""
-        return np.flatnonzero(self._chosen()).astype(np.uint32)
+        return np.flatnonzero(self.chosen()).astype(np.uint32)
 
     @cached_property
     def sequences(self) -> np.ndarray:
         """Indices into the corpus's sequences, in file order."""
-        return np.flatnonzero(np.repeat(self._chosen(), self.corpus.rows["count"])).astype(np.uint32)
+        return np.flatnonzero(np.repeat(self.chosen(), self.corpus.rows["count"])).astype(np.uint32)
 
-    def _chosen(self) -> np.ndarray:
-        position = self.corpus.rows["group"] >> np.uint64(11)  # 53 bits, which a float holds exactly
-        return (position >= int(self.low * 2**53)) & (position < int(self.high * 2**53))
+    def chosen(self) -> np.ndarray:
+        """A mask of the corpus's rows."""
+        chosen = within(self.corpus.rows["group"], self.low, self.high)
+        chosen[self.exceptions] ^= True
+        return chosen
 
     @property
     def packs_entry(self) -> Entry | None:
-        return (
-            Entry(digest_of(self.corpus.entry.name, self.low, self.high, self.pack_length))
-            if self.pack_length
-            else None
-        )
+        if not self.pack_length:
+            return None
+        return Entry(digest_of(self.corpus.entry.name, self.low, self.high, self.pack_length, self.exceptions))
 
     def form_packs(self) -> None:
         def write(folder: Path) -> None:
@@ -78,11 +81,18 @@ class Selection:
 
     def total(self, field: str) -> int:
         """The sum of the sequences' `length` or `trained`."""
-        return int(self.corpus.sequences[field][self.sequences].sum())
+        total = int(self.corpus.sequences[field][self.sequences].sum())
+        if field == "trained":
+            for index in self.scored_from:
+                total -= int(self.corpus.sequences["trained"][index]) - int(self.sequence(index)[1].sum())
+        return total
 
     def sequence(self, index: int) -> tuple[np.ndarray, np.ndarray]:
         start, length = (int(self.corpus.sequences[name][index]) for name in ("start", "length"))
-        return self.corpus.tokens[start : start + length], self.corpus.trained[start : start + length]
+        trained = self.corpus.trained[start : start + length]
+        if index in self.scored_from:
+            trained = trained & (np.arange(length) >= self.scored_from[index])
+        return self.corpus.tokens[start : start + length], trained
 
     def example_of(self, sequences: np.ndarray) -> np.ndarray:
         return np.searchsorted(self.corpus.rows["first"], sequences, side="right") - 1
@@ -143,5 +153,9 @@ class Split:
                 digest.update(digest_of(selection.corpus.inputs_digest, selection.low, selection.high).encode())
             else:
                 digest.update(selection.corpus.sequences["digest"][selection.sequences].data)
+            if dated and selection.exceptions:
+                digest.update(digest_of(selection.exceptions).encode())
+            if selection.scored_from:
+                digest.update(digest_of(selection.scored_from).encode())
             digest.update(digest_of(len(selection), float(selection.weight), selection.pack_length).encode())
         return digest.hexdigest()

@@ -27,16 +27,14 @@ from tuner.data.notes import (
     excerpt,
     in_section,
 )
-from tuner.data.readers.examples import Example, ExampleReader, Identity, is_trained
+from tuner.data.readers.examples import Example, ExampleReader
+from tuner.data.readers.identity import IDENTITY_FIELDS, TURN, Identity, Turn, is_trained
 from tuner.data.readers.sources import RowSource, Section
 from tuner.data.tokenizer import Tokenizer
 from tuner.errors import UserError
 
 SEQUENCE = np.dtype([("start", "<i8"), ("length", "<i4"), ("trained", "<i4"), ("digest", "<u8")])
-ROW = np.dtype(
-    [(name, "<u4") for name in ("first", "count", "piece", "file", "line")]
-    + [(name, "<u8") for name in Identity._fields]
-)
+ROW = np.dtype([(name, "<u4") for name in ("first", "count", "piece", "file", "line")] + IDENTITY_FIELDS)
 _BATCH_CHARACTERS = 300_000
 _BATCH_ROWS = 1000
 
@@ -46,6 +44,7 @@ class Rendered(NamedTuple):
     identity: Identity
     sequences: list[Marked]
     is_text: bool
+    turns: list[Turn]
 
 
 class RowTokenizer:
@@ -61,12 +60,12 @@ class RowTokenizer:
         self._added = set(added)
         specials = [re.escape(token.content) for token in added.values() if token.special]
         self._special = re.compile("|".join(specials) or "(?!)")
-        self._rows_read = self._token_count = self._sequence_count = 0
+        self._rows_read = self._row_count = self._token_count = self._sequence_count = 0
         self._formats: Counter[str] = Counter()
         self._parts: set[str] = set()
         self._turn_ends: Counter[int] = Counter()
         self._text_ends: Counter[int] = Counter()
-        self._arrays: dict[str, list[Any]] = {"tokens": [], "trained": [], "sequences": [], "rows": []}
+        self._arrays: dict[str, list[Any]] = {"tokens": [], "trained": [], "sequences": [], "rows": [], "turns": []}
 
     def write(self, folder: Path) -> dict[str, Any]:
         """Write the arrays, and return what was learnt about the rows."""
@@ -83,6 +82,7 @@ class RowTokenizer:
                 files["trained"].write(b"".join(self._arrays["trained"]))
                 files["sequences"].write(np.array(self._arrays["sequences"], SEQUENCE).data)
                 files["rows"].write(np.array(self._arrays["rows"], ROW).data)
+                files["turns"].write(np.array(self._arrays["turns"], TURN).data)
                 for pending in self._arrays.values():
                     pending.clear()
         return {
@@ -134,7 +134,7 @@ class RowTokenizer:
             if not sequences:
                 self._notes.add(EMPTY, place)
                 continue
-            batch.append(Rendered(place, example.identity, sequences, example.text is not None))
+            batch.append(Rendered(place, example.identity, sequences, example.text is not None, example.turns))
             characters += sum(len(sequence.text) for sequence in sequences)
             if characters > _BATCH_CHARACTERS or len(batch) == _BATCH_ROWS:
                 yield batch
@@ -234,6 +234,9 @@ class RowTokenizer:
 
     def _add_row(self, row: Rendered, sequences: list[tuple[np.ndarray, np.ndarray]], piece: int = 0) -> None:
         self._arrays["rows"].append((self._sequence_count, len(sequences), piece, *row.place, *row.identity))
+        if row.turns:
+            self._arrays["turns"] += [(self._row_count, *turn) for turn in row.turns]
+        self._row_count += 1
         for tokens, trained in sequences:
             token_bytes, mask_bytes = tokens.tobytes(), trained.tobytes()
             digest = xxhash.xxh3_64_intdigest(token_bytes + mask_bytes)

@@ -2,18 +2,21 @@
 
 import json
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import xxhash
 
 from tuner.config.generation_keys import NO_ROWS
 from tuner.config.schema import Config
-from tuner.data.notes import EMPTY, SKIPPED, Notes, RowError, counted, describe_places, in_section
-from tuner.data.readers.examples import ExampleReader, is_trained
+from tuner.data import held_out
+from tuner.data.notes import EMPTY, SKIPPED, counted, describe_places
+from tuner.data.readers.identity import is_trained, turns_of
 from tuner.data.readers.messages import Message
-from tuner.data.readers.pairs import PairReader
-from tuner.data.readers.sources import Section, open_rows
+from tuner.data.readers.pairs import Pair
+from tuner.data.readers.sources import Section
+from tuner.data.section_reader import SectionReader
 from tuner.errors import UserError
 from tuner.generation.prompt import Prompt, with_system
 from tuner.inference.generator import configured_system_prompt
@@ -26,6 +29,7 @@ class Question(NamedTuple):
     expected: Message
     source: dict[str, Any]  # the row, with the columns that training does not use
     may_skip: bool
+    trained: bool = False  # a model was trained on it, so it says nothing of new rows
 
 
 def held_out_split(cfg: Config) -> str:
@@ -37,33 +41,27 @@ def held_out_split(cfg: Config) -> str:
     return "test" if cfg.dataset_test else "val"
 
 
-def read_questions(cfg: Config) -> list[Question]:
-    """In file order. Rank 0 only."""
+def read_questions(cfg: Config, trained: np.ndarray | None = None) -> list[Question]:
+    """In file order, those among the `trained` hashes last. Rank 0 only."""
     split = held_out_split(cfg)
     key = f"dataset_{split}"
     held = getattr(cfg, key)
+    trained = held_out.distinct([]) if trained is None else trained
     if not held.fraction:
         system = configured_system_prompt(cfg) if held.system_prompt is None else None
-        found = _questions(Section(cfg, key, held), None, (0.0, 1.0), system)
+        found = _questions(SectionReader(Section(cfg, key, held), None), None, system, trained)
     elif cfg.dataset[0].path == NO_ROWS:
         raise UserError(f"{cfg.describe(f'{key}.fraction')}, but dataset.path is not set. Set it as in the training.")
     else:
-        # As in training: validation takes the lowest hashes, and test the highest.
-        interval = (0.0, held.fraction) if split == "val" else (1 - held.fraction, 1.0)
-        group_by = next((keys.group_by for keys in (cfg.dataset_val, cfg.dataset_test) if keys and keys.group_by), None)
-        found = [
-            question
-            for index, keys in enumerate(cfg.dataset)
-            for question in _questions(
-                Section(cfg, f"dataset.{index}", keys), keys.group_by or group_by, interval, None
-            )
-        ]
+        found = _share(cfg, split, trained)
     if not found:
         named = "fraction" if held.fraction else "path" if held.path else "_component_"
         raise UserError(f"{cfg.describe(f'{key}.{named}')}, which has no row with an answer to compare with.")
     if cfg.eval.turns == "last" and any("tool_calls" in turn for each in found for turn in each.prompt.messages):
         log.info("Only each conversation's last answer is scored. eval.turns=all also scores the tool calls before it.")
-    return found[: cfg.limit]
+    # The limit counts the two kinds apart, so that trained rows never crowd out the others.
+    kept = {kind: [each for each in found if each.trained == kind][: cfg.limit] for kind in (False, True)}
+    return kept[False] + kept[True]
 
 
 def hash_of(questions: Sequence[Question]) -> str:
@@ -75,39 +73,48 @@ def hash_of(questions: Sequence[Question]) -> str:
     return xxhash.xxh3_128_hexdigest(json.dumps(content, sort_keys=True, default=str).encode())
 
 
+def _share(cfg: Config, split: str, trained: np.ndarray) -> list[Question]:
+    """A row's side depends on the other rows, so the sections are read twice. Only hashes are kept in between."""
+    columns = held_out.group_columns(cfg)
+
+    def reader(index: int) -> SectionReader:
+        return SectionReader(Section(cfg, f"dataset.{index}", cfg.dataset[index]), columns[index])
+
+    hashes, numbers = zip(*(reader(index).hashes() for index in range(len(columns))), strict=True)
+    files = [
+        SectionReader(Section(cfg, f"dataset_{name}", keys), None).hashes()[0]
+        for name, keys in held_out.held_out_sections(cfg).items()
+        if not keys.fraction
+    ]
+    found = []
+    for index, chosen in enumerate(held_out.divide(cfg, hashes, files).shares[split]):
+        found += _questions(reader(index), set(numbers[index][chosen].tolist()), None, trained)
+    return found
+
+
 def _questions(
-    section: Section, group_by: str | None, interval: tuple[float, float], system: str | None
+    reader: SectionReader, wanted: set[int] | None, system: str | None, trained: np.ndarray
 ) -> list[Question]:
-    keys, notes, source = section.keys, Notes(), open_rows(section)
-    reader: Any = (PairReader if section.cfg.dpo else ExampleReader)(keys, group_by, Notes())
-    low, high = (int(bound * 2**53) for bound in interval)
-    questions, read = [], 0
-    for place, row in source.read(notes):
-        read += 1
-        try:
-            example = reader.read(place, row)
-        except RowError as error:
-            if keys.on_error != "skip":
-                raise UserError(in_section(f"{describe_places([place], source.files)}: {error}", section.key)) from None
-            notes.add(SKIPPED, place, str(error))
+    """Of the examples with the `wanted` numbers, or of all."""
+    section, source, notes = reader.section, reader.source, reader.notes
+    questions = []
+    for position, (place, row, example) in enumerate(reader.examples()):
+        if wanted is not None and position not in wanted:
             continue
-        if not low <= example.identity.group >> 11 < high:
-            continue
-        example = example.sides[0] if section.cfg.dpo else example
-        answers = list(_answers(with_system(example.messages, system) if example.messages else []))
+        row_was_trained = held_out.was_trained(example.identity, trained)
+        example = example.sides[0] if isinstance(example, Pair) else example
+        messages = with_system(example.messages, system) if example.messages else []
+        answers = _answers(messages)
         if not answers:  # plain text, too
             notes.add(EMPTY, place)
-        for number, (context, expected) in list(enumerate(answers, 1))[-1 if section.cfg.eval.turns == "last" else 0 :]:
-            where = describe_places([place], source.files) + f", answer {number}" * (len(answers) > 1)
+        plain = [{key: value for key, value in turn.items() if key != "weight"} for turn in messages]
+        turns = turns_of(messages, example.tools)
+        for number, index in list(enumerate(answers, 1))[-1 if section.cfg.eval.turns == "last" else 0 :]:
+            where = describe_places([place], source.files) + (f", answer {number}" if len(answers) > 1 else "")
+            prompt = Prompt(plain[:index], example.tools, where)
             columns = row if isinstance(row, dict) else {"messages": row}
-            questions.append(
-                Question(Prompt(context, example.tools, where), expected, columns, keys.on_error == "skip")
-            )
-    if notes.count(SKIPPED) > keys.max_skipped * read:
-        raise UserError(
-            f"{section.describe('max_skipped')}, but {notes.count(SKIPPED):,} of the {counted(read, 'row')} are broken."
-            "\nFix them, or raise that share. `tune data` lists them."
-        )
+            seen = row_was_trained or held_out.contains(trained, np.array([turns[index].context], np.uint64))[0]
+            questions.append(Question(prompt, messages[index], columns, section.keys.on_error == "skip", bool(seen)))
     for kind, fate in ((SKIPPED, "broken, and skipped"), (EMPTY, "no answer to compare with, so left out")):
         if count := notes.count(kind):
             places = describe_places(notes[kind].places, source.files, count)
@@ -115,8 +122,7 @@ def _questions(
     return questions
 
 
-def _answers(messages: list[Message]) -> Iterator[tuple[list[Message], Message]]:
-    plain = [{key: value for key, value in turn.items() if key != "weight"} for turn in messages]
-    for index, message in enumerate(messages):
-        if is_trained(message) and any(turn["role"] != "assistant" for turn in messages[:index]):
-            yield plain[:index], message
+def _answers(messages: list[Message]) -> list[int]:
+    """The indices of the trained answers that have something to answer."""
+    first = next((index for index, turn in enumerate(messages) if turn["role"] != "assistant"), len(messages))
+    return [index for index in range(first, len(messages)) if is_trained(messages[index])]

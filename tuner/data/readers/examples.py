@@ -3,11 +3,19 @@
 import re
 from typing import Any, NamedTuple
 
-import xxhash
-
 from tuner.config.schema.data import RowsConfig
 from tuner.data.notes import Notes, Place, RowError, excerpt
-from tuner.data.readers.columns import Columns, RowFormat, find_column
+from tuner.data.readers.columns import Columns, RowFormat
+from tuner.data.readers.identity import (
+    Identity,
+    Turn,
+    content_of,
+    group_of,
+    hash_prompt,
+    hash_text,
+    is_trained,
+    turns_of,
+)
 from tuner.data.readers.messages import Message, as_list, as_text, is_missing, read_messages, read_tools
 from tuner.data.readers.roles import is_message
 
@@ -21,20 +29,13 @@ _ALPACA = (
 )
 
 
-class Identity(NamedTuple):
-    """Hashes that find duplicates and choose held-out rows. They owe nothing to the tokenizer or the row's place."""
-
-    prompt: int
-    answer: int
-    group: int
-
-
 class Example(NamedTuple):
     identity: Identity
     shape: RowFormat
     text: str | None  # None for a conversation
     messages: list[Message]
     tools: list[dict[str, Any]]
+    turns: list[Turn]  # its other answers, in order
 
 
 class ExampleReader:
@@ -71,10 +72,28 @@ class ExampleReader:
                 messages.insert(0, {"role": "system", "content": system})
             elif messages[0]["content"] != system:
                 raise RowError(f"The row has a system message, and another in {shape.columns['system']!r}. Keep one.")
+        tools = read_tools(values["tools"]) if "tools" in values else []
+        return self._conversation(messages, tools, place, row, shape)
+
+    def _conversation(
+        self, messages: list[Message], tools: list[dict[str, Any]], place: Place, row: dict[str, Any], shape: RowFormat
+    ) -> Example:
         last = max((index for index, turn in enumerate(messages) if turn["role"] == "assistant"), default=len(messages))
-        identity = identity_of(content_of(messages[:last]), content_of(messages[last:]), row, self._group_by)
+        group = original = hash_prompt(content_of(messages[:last]))
+        answer = hash_text(content_of(messages[last:]).strip())
+        system = self._keys.system_prompt
+        if self._group_by is not None:
+            group = group_of(row, self._group_by)
+        elif system is not None and messages and messages[0]["role"] == "system" and messages[0]["content"] != system:
+            group = hash_prompt(content_of(messages[1:last]))  # the model never sees the row's own system message
         self._apply_settings(messages, place)
-        return Example(identity, shape, None, messages, read_tools(values["tools"]) if "tools" in values else [])
+        if last == 1 and len(messages) == 2 and not tools:  # most rows: one question, shown as it is written
+            prompt, turns = original, {}
+        else:
+            turns = turns_of(messages, tools)
+            trained = [index for index, turn in turns.items() if turn.trained]
+            prompt = turns.pop(trained[-1]).context if trained else original
+        return Example(Identity(prompt, answer, group, original), shape, None, messages, tools, list(turns.values()))
 
     def _document(self, value: Any, row: dict[str, Any], shape: RowFormat) -> Example:
         if self._keys.system_prompt is not None:
@@ -82,7 +101,9 @@ class ExampleReader:
         if is_missing(value) or isinstance(value, dict | list):
             raise RowError(f"The column {shape.columns['text']!r} is {excerpt(value)}, not text.")
         text = as_text(value)
-        return Example(identity_of(text, "", row, self._group_by), shape, text, [], [])
+        prompt = hash_prompt(text)
+        group = prompt if self._group_by is None else group_of(row, self._group_by)
+        return Example(Identity(prompt, hash_text(""), group, prompt), shape, text, [], [], [])
 
     def _apply_settings(self, messages: list[Message], place: Place) -> None:
         if self._keys.system_prompt is not None:
@@ -100,20 +121,6 @@ class ExampleReader:
             turn["weight"] = 0
         if empty and any(map(is_trained, messages)):
             self._notes.add("empty_turn", place)
-
-
-def identity_of(prompt: str, answer: str, row: dict[str, Any], group_by: str | None) -> Identity:
-    group = prompt_hash = _hash(" ".join(prompt.casefold().split()))
-    if group_by is not None:
-        column = find_column(group_by, row)
-        if column is None or not as_text(row[column]).strip():
-            raise RowError(f"The row has no {group_by!r}, which group_by names. It has {excerpt(list(row))}.")
-        group = _hash(as_text(row[column]).strip())
-    return Identity(prompt_hash, _hash(answer.strip()), group)
-
-
-def is_trained(message: Message) -> bool:
-    return message["role"] == "assistant" and "weight" not in message
 
 
 def in_alpaca_style(values: dict[str, Any]) -> dict[str, Any]:
@@ -182,13 +189,3 @@ def _drop_reasoning(message: Message) -> bool:
 
 def _is_empty(message: Message) -> bool:
     return not (message["content"].strip() or "tool_calls" in message or "reasoning_content" in message)
-
-
-def content_of(messages: list[Message]) -> str:
-    return "\n".join(
-        turn["content"] + "".join(as_text(call["function"]) for call in turn.get("tool_calls", ())) for turn in messages
-    )
-
-
-def _hash(text: str) -> int:
-    return xxhash.xxh3_64_intdigest(text.encode(errors="surrogatepass"))

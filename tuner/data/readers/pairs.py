@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 from tuner.config.schema.data import COLUMN_ALIASES, PAIR_COLUMNS, SIDES, RowsConfig
 from tuner.data.notes import Notes, Place, RowError, excerpt
 from tuner.data.readers.columns import NAMES, RowFormat, among, find_column, listed, pasted, plain_name
-from tuner.data.readers.examples import Example, ExampleReader, Identity, as_messages, content_of, identity_of
+from tuner.data.readers.examples import Example, ExampleReader, as_messages
+from tuner.data.readers.identity import Identity, Turn, content_of, group_of, hash_prompt, hash_text, turns_of
 from tuner.data.readers.json_rows import parse_json
 from tuner.data.readers.messages import Message, as_text, is_missing
 from tuner.errors import did_you_mean
@@ -21,6 +22,7 @@ class Pair(NamedTuple):
     identity: Identity
     shape: RowFormat
     sides: list[Example]  # chosen, then rejected
+    turns: list[Turn]  # the answers before and after the first in which the sides differ
     text: None = None  # it is never plain text
 
 
@@ -52,8 +54,16 @@ class PairReader:
         for kind, note in self._side_notes.items():
             self._notes.add(kind, place, *note.details)
         shared = _mark_prompt(*(side.messages for side in sides))
-        answers = "\0".join(content_of(side.messages[shared:]) for side in sides)
-        return Pair(identity_of(content_of(sides[0].messages[:shared]), answers, row, self._group_by), shape, sides)
+        chosen, rejected = (turns_of(side.messages, side.tools) for side in sides)
+        original = sides[0].identity.original
+        prompt = chosen.pop(shared).context if shared in chosen else original
+        turns = [*chosen.values(), *(turn for index, turn in rejected.items() if index > shared)]
+        answers = hash_text("\0".join(content_of(side.messages[shared:]) for side in sides).strip())
+        if self._group_by is not None:
+            group = group_of(row, self._group_by)
+        else:  # tools have no say in a row's share
+            group = hash_prompt(content_of(sides[0].messages[:shared])) if sides[0].tools else prompt
+        return Pair(Identity(prompt, answers, group, original), shape, sides, turns)
 
     def _side(self, place: Place, values: dict[str, Any], side: str, shape: RowFormat) -> Example:
         answer, prompt = values[side], values.get("prompt")

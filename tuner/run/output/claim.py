@@ -10,6 +10,7 @@ from types import TracebackType
 from typing import Any
 
 import filelock
+import numpy as np
 
 from tuner.config import Config, to_yaml
 from tuner.config.layout import check_layout
@@ -18,6 +19,7 @@ from tuner.core import atomic_files, ranks
 from tuner.core.model_source import ModelSource
 from tuner.core.out_of_memory import failed_allocation, memory_advice
 from tuner.data import Data, Sampler
+from tuner.data.trained_rows import write_trained_rows
 from tuner.errors import RunError, UserError
 from tuner.run.metrics.loggers import Loggers
 from tuner.run.output import disk_space
@@ -44,6 +46,7 @@ class Output:
     saves_in_background: bool
     loggers: Loggers
     held: ExitStack
+    trained_rows: np.ndarray | None  # on rank 0
 
     def __enter__(self) -> "Output":
         return self
@@ -75,6 +78,8 @@ class Output:
                     folder.set_export_aside(export)
             if folder.metrics.exists() and not metrics.startswith(folder.metrics.read_bytes()):
                 folder.set_aside(folder.metrics)
+        if self.trained_rows is not None:
+            write_trained_rows(folder.root, self.trained_rows)
         config = to_yaml(self.cfg).encode()
         if folder.config.exists() and folder.config.read_bytes() != config:
             folder.set_aside(folder.config)
@@ -140,6 +145,7 @@ def claim_output(cfg: Config, source: ModelSource, data: Data, *, teacher: Model
             saves_in_background=disk_space.can_stage(cfg, sizes),
             loggers=loggers,
             held=held.pop_all(),
+            trained_rows=data.trained_rows,
         )
 
 
