@@ -25,7 +25,7 @@ def server_command(folder):
     return next(token.content for token in PARSER.parse(card(folder)) if token.type == "fence")
 
 
-@pytest.mark.parametrize("setting", ["lora.use_dora=true", "tokenizer.add_tokens=[<a>]"])
+@pytest.mark.parametrize("setting", ["lora.use_dora=true", f"tokenizer.add_tokens={[f'<{n}>' for n in range(9)]}"])
 def test_an_adapter_that_vllm_rejects_is_merged_first(tiny_model, chats, tmp_path, monkeypatch, setting):
     job = Job(tiny_model, chats, tmp_path / "out")
     job.train("lora.rank=2", "optimizer.lr=3e-2", "lr_scheduler.name=constant", setting, *QUICK)

@@ -76,7 +76,8 @@ def evaluate(cfg: Config, names: Sequence[str], gated: bool) -> tuple[dict[str, 
     if "final" in labelled and atomic_files.read_json(folder.final / STAMP) != stamp:
         raise RunError(f"a run replaced {folder.final} while it was being scored. Run this command again.")
     partial = cfg.limit is not None
-    return write_results(folder, split, hash_of(questions), scorers[0].metric, results, partial=partial), results
+    metric = scorers[0].metric
+    return write_results(folder, split, hash_of(questions), metric, results, cfg.environment, partial=partial), results
 
 
 def check_threshold(evaluation: dict[str, Any], least: float) -> None:

@@ -10,6 +10,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 
+from tuner.config.environment import Environment
 from tuner.config.schema import Config
 from tuner.core import atomic_files
 from tuner.data.notes import counted, printable
@@ -53,7 +54,14 @@ def check_place(cfg: Config, folder: RunFolder, models: Sequence[Path]) -> None:
 
 
 def write_results(
-    folder: RunFolder, split: str, rows_hash: str, metric: str, results: Sequence[Scored], *, partial: bool = False
+    folder: RunFolder,
+    split: str,
+    rows_hash: str,
+    metric: str,
+    results: Sequence[Scored],
+    environment: Environment,
+    *,
+    partial: bool = False,
 ) -> dict:
     """They replace those of an earlier evaluation, and no other file.
 
@@ -73,7 +81,8 @@ def write_results(
             taken = {path.name for path in place.iterdir()} - replaced | {m["predictions"] for m in models}
             names = [f"{stem}.jsonl", *(f"{stem}-{number}.jsonl" for number in range(2, len(taken) + 2))]
             name = next(name for name in names if name not in taken)
-            lines = (json_line(each) + "\n" for each in sorted(predictions, key=lambda each: each["correct"]))
+            wrong_first = sorted(predictions, key=lambda each: each["correct"])
+            lines = (json_line(_concealed(each, ("row", "unanswered"), environment)) + "\n" for each in wrong_first)
             atomic_files.replace_file(place / name, "".join(lines).encode())
             models.append(
                 {
@@ -87,7 +96,8 @@ def write_results(
                 }
             )
         evaluation = {"format": FORMAT, "split": split, "rows_hash": rows_hash, "metric": metric, "models": models}
-        atomic_files.replace_file(scores_file, atomic_files.json_bytes(evaluation))
+        stored = [each if each["label"] == "base" else _concealed(each, ("model",), environment) for each in models]
+        atomic_files.replace_file(scores_file, atomic_files.json_bytes(evaluation | {"models": stored}))
         for path in place.glob("*.jsonl"):
             if path.name in replaced - {model["predictions"] for model in models}:
                 path.unlink()
@@ -101,6 +111,11 @@ def write_results(
             log.info("%s", printable(f"{cut} or the model's length, and were cut off."))
     log.info(f"Every answer is in {place}, the wrong ones first.")
     return evaluation
+
+
+def _concealed(entry: dict[str, Any], keys: Sequence[str], environment: Environment) -> dict[str, Any]:
+    """Those keys hold paths, which may come from the environment."""
+    return entry | {key: environment.conceal(entry[key]) for key in keys if isinstance(entry.get(key), str)}
 
 
 def as_json(*evaluations: dict[str, Any]) -> str:

@@ -6,6 +6,7 @@ from typing import Any
 
 import yaml
 
+from tuner.config.interpolation import resolve_stored
 from tuner.config.schema import Config
 from tuner.config.schema.training import ModelConfig
 from tuner.core import ranks
@@ -40,4 +41,4 @@ def run_config(folder: RunFolder) -> dict[str, Any]:
         settings = yaml.safe_load(folder.config.read_bytes()) if folder.read_record() else {}
     except (OSError, yaml.YAMLError):
         return {}
-    return settings if isinstance(settings, dict) else {}
+    return resolve_stored(settings) if isinstance(settings, dict) else {}

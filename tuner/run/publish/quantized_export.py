@@ -9,7 +9,7 @@ from torch import Tensor
 from tuner.assembly.build import build_meta_model
 from tuner.checkpoint.adapters import ADAPTER
 from tuner.checkpoint.export import DTYPES
-from tuner.checkpoint.model_files import labelled
+from tuner.checkpoint.model_files import for_other_tools, labelled
 from tuner.checkpoint.weight_reader import SourceFiles
 from tuner.config.schema import Config
 from tuner.core import atomic_files, ranks
@@ -68,7 +68,7 @@ def _export(source: ModelSource, cfg: Config) -> None:
         others = labelled(others, str(DTYPES[cfg.export_dtype]).removeprefix("torch."))
     with atomic_files.writing(folder), atomic_files.assembling(folder) as partial:
         write_quantized_files(partial, tensors(), stored.headers, cfg.export_shard_gib * 2**30)
-        atomic_files.write_files(partial, others)
+        atomic_files.write_files(partial, for_other_tools(others))
         atomic_files.publish(partial, folder)
     inputs = ", with 8-bit inputs" if qat.int8_activations else ""
     log.info(
