@@ -36,7 +36,8 @@ JOBS = {
 def flops_per_token(a: Architecture, frozen: bool) -> int:
     """Without recomputation, the lookup, frozen weights' gradients, or the masked half of attention."""
     matrices = a.parameter_count - (0 if a.tied_embeddings else a.vocab_size * a.hidden_size)
-    return (4 if frozen else 6) * matrices + 6 * a.layers * a.heads * a.head_dim * TOKENS
+    per_pair = sum(flops for layer in a.layers for flops in layer.mixer.flops_per_pair.values())
+    return (4 if frozen else 6) * matrices + per_pair * TOKENS // 2
 
 
 def main() -> None:

@@ -9,7 +9,7 @@ from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from tuner.config.schema.training import ModelConfig
-from tuner.models.decoder import Decoder
+from tuner.models.builder import build_stage
 from tuner.models.families import architecture_of
 from tuner.models.hub import describe_model
 
@@ -23,8 +23,7 @@ def write_random_model(name: str, folder: Path, **config_changes: Any) -> Path:
     folder.mkdir(parents=True, exist_ok=True)
     config = describe_model(ModelConfig(path=name)) | config_changes
     (folder / "config.json").write_text(json.dumps(config))
-    with torch.device("meta"):
-        shapes = [(key, p.shape) for key, p in Decoder(architecture_of(config, name)).named_parameters()]
+    shapes = [(key, p.shape) for key, p in build_stage(architecture_of(config, name)).named_parameters()]
     device, index = "cuda" if torch.cuda.is_available() else "cpu", {}
     torch.manual_seed(0)
     for start in range(0, len(shapes), _TENSORS_PER_FILE):

@@ -11,10 +11,10 @@ from tokenizers import Tokenizer
 
 from tests.support.tiny import CHATML, write_tokenizer
 from tuner.config import load_config
-from tuner.core.architecture import Architecture
 from tuner.core.model_source import ModelSource
 from tuner.data import prepare_data
 from tuner.errors import UserError
+from tuner.models.families import architecture_of
 
 TEMPLATES = Path(find_spec("trl").origin).parent / "chat_templates"
 WEATHER = {
@@ -68,19 +68,10 @@ def tokenizer_for(folder, name):
 
 def source_of(folder, max_positions=4096):
     sizes = dict.fromkeys(
-        ["vocab_size", "hidden_size", "intermediate_size", "layers", "heads", "num_kv_heads", "head_dim"], 8
+        ["vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "head_dim"], 8
     )
-    architecture = Architecture(
-        **sizes,
-        max_positions=max_positions,
-        tied_embeddings=True,
-        norm_eps=1e-5,
-        activation="silu",
-        attention_bias=False,
-        mlp_bias=False,
-        attention_dropout=0.0,
-        rope={},
-    )
+    config = {"model_type": "llama", "max_position_embeddings": max_positions, "tie_word_embeddings": True}
+    architecture = architecture_of(sizes | config, str(folder))
     return ModelSource(
         name=str(folder), revision=None, folder=Path(folder), config={}, generation_config={}, architecture=architecture
     )

@@ -9,6 +9,7 @@ import torch
 
 from tests.models import zoo
 from tuner.errors import UserError
+from tuner.models.fallback.architecture import FallbackArchitecture
 from tuner.models.families import FAMILIES, architecture_of, keys_read
 
 TOKENS = torch.randint(0, 259, (60,), generator=torch.Generator().manual_seed(0))
@@ -62,9 +63,8 @@ def test_dynamic_rope_past_the_limit_is_refused(llama):
 def test_activations(activation, llama):
     """The decoder lacks the last, so transformers runs it."""
     zoo.edit_config(llama, hidden_act=activation)
-    assert bool(architecture_of(json.loads((llama / "config.json").read_text()), "m").fallback) == (
-        activation == "relu2"
-    )
+    architecture = architecture_of(json.loads((llama / "config.json").read_text()), "m")
+    assert isinstance(architecture, FallbackArchitecture) == (activation == "relu2")
     assert_same_logits(llama)
 
 
@@ -122,7 +122,7 @@ def test_every_setting_of_transformers_is_read_or_changes_no_training(model_type
     ids=str,
 )
 def test_what_the_decoder_lacks_goes_to_transformers(changes):
-    assert architecture_of(LLAMA | changes, "m").fallback
+    assert isinstance(architecture_of(LLAMA | changes, "m"), FallbackArchitecture)
 
 
 @pytest.mark.parametrize(
@@ -159,6 +159,6 @@ def test_refusals(changes, message):
 
 def test_without_transformers_the_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "transformers", None)
-    assert architecture_of(LLAMA | {"model_type": "qwen3"}, "m").qk_norm
+    assert architecture_of(LLAMA | {"model_type": "qwen3"}, "m").attentions[0].qk_norm
     with pytest.raises(UserError, match=r"(?s)model_type 'gpt2'.*tune-finetuning\[transformers\]"):
         architecture_of({"model_type": "gpt2"}, "m")

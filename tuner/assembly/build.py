@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from tuner.assembly.fallback_checks import check_fallback_layout, check_fallback_logits
 from tuner.assembly.flops import work_of
 from tuner.assembly.model_edits import check_modules, parameter_table, unchanged_model
 from tuner.assembly.model_transforms import check_adapter_stands_alone
@@ -17,14 +16,16 @@ from tuner.config.schema import Config
 from tuner.core import ranks
 from tuner.core.architecture import Architecture
 from tuner.core.dropout import Dropout
+from tuner.core.layer_spec import Feature
 from tuner.core.mesh import Mesh
 from tuner.core.model_source import ModelSource
 from tuner.core.stage import Provenance, Stage, Stages
 from tuner.errors import UserError, did_you_mean
-from tuner.models.decoder import Decoder
+from tuner.models.builder import build_stage
 from tuner.models.families import keys_read
 from tuner.models.hf_config import changed_config, text_part
-from tuner.parallel.fsdp import needs_fsdp
+from tuner.parallel.context_parallel import make_inputs
+from tuner.parallel.fsdp import needs_fsdp, release_weights
 from tuner.parallel.pipeline_split import check_depth, own_stages
 from tuner.parallel.shards import allocate
 from tuner.parallel.tp_plan import plan_for
@@ -36,12 +37,27 @@ _ACTIVATION_KEYS = ("enable_activation_checkpointing", "enable_activation_offloa
 
 def check_tp_plan(cfg: Config, architecture: Architecture, layout: Layout) -> Mapping[str, str]:
     """The TP plan as module patterns and styles, once it is known to suit the model. Empty without TP."""
-    check_fallback_layout(cfg, architecture, layout)
-    check_depth(architecture.layers, layout.pp)
-    if layout.tp == 1:
-        return {}
-    with torch.device("meta"):
-        return plan_for(cfg, Decoder(architecture))
+    check_layout_support(cfg, architecture, layout)
+    check_depth(architecture.num_layers, layout.pp)
+    return plan_for(cfg, build_stage(architecture)) if layout.tp > 1 else {}
+
+
+def unsupported_axes(architecture: Architecture, layout: Layout) -> dict[str, str]:
+    """The config keys of the layout's axes that the model does not support, each with the reason."""
+    axes = {
+        "tensor_parallel_dim": (layout.tp, Feature.TENSOR_PARALLEL),
+        "context_parallel_dim": (layout.cp, Feature.CONTEXT_PARALLEL),
+        "pipeline_parallel_dim": (layout.pp, Feature.PIPELINE_PARALLEL),
+    }
+    return {key: why for key, (size, feature) in axes.items() if size > 1 and (why := architecture.why_not(feature))}
+
+
+def check_layout_support(cfg: Config, architecture: Architecture, layout: Layout) -> None:
+    if reasons := unsupported_axes(architecture, layout):
+        raise UserError(
+            f"{' and '.join(map(cfg.describe, reasons))}, but {cfg.model.path} "
+            f"{', and '.join(dict.fromkeys(reasons.values()))}.\nSet {' and '.join(f'{key}=1' for key in reasons)}."
+        )
 
 
 def build_meta_model(source: ModelSource, *, vocab_size: int = 0, **config_changes: Any) -> Stage:
@@ -89,7 +105,14 @@ def load_weights(stages: Stages, source: ModelSource, mesh: Mesh, *, seed: int =
     allocate(stages)
     _log_shares(stages)
     read_weights(stages, source, seed)
-    check_fallback_logits(stages)
+    check_loaded(stages)
+
+
+def check_loaded(stages: Stages) -> None:
+    """Let the model test itself, now that it has its weights."""
+    for stage in stages:
+        stage.check_loaded(stages.mesh, lambda batch: make_inputs(batch, stages.mesh))
+    release_weights(stages)
 
 
 def check_assembly(stages: Stages, optimizer: Optimizer, cfg: Config) -> None:
@@ -146,4 +169,4 @@ def _log_shares(stages: Stages) -> None:
     for rank, text in enumerate(ranks.from_all_ranks(share)):
         ranks_of.setdefault(text, []).append(rank)
     for text, numbers in ranks_of.items():
-        log.info("  rank%s %s: %s", "s" * (len(numbers) > 1), ", ".join(map(str, numbers)), text)
+        log.info("  %s %s: %s", "ranks" if len(numbers) > 1 else "rank", ", ".join(map(str, numbers)), text)

@@ -2,18 +2,17 @@
 
 import re
 from collections import Counter
+from itertools import cycle
 
 import torch
 from torch import nn
 
 from tuner.config.schema import Config
+from tuner.core.layer_spec import LayerSpec
 from tuner.core.mesh import Mesh
 from tuner.core.ops.linear import Projection
 from tuner.core.ops.output_layer import OutputLayer
 from tuner.core.stage import FlopCount, Stage
-from tuner.models.decoder import Decoder
-from tuner.models.families import architecture_of
-from tuner.models.hf_config import text_part
 
 # Dense bf16 TFLOP/s with fp32 sums, from the makers' data sheets. The first match counts.
 _PEAKS = {
@@ -34,26 +33,25 @@ _PEAKS = {
 
 def work_of(model: Stage) -> FlopCount:
     """Of the whole model, as the recipe has changed it."""
-    a, blocks = model.provenance.source.architecture, model.blocks()
-    if isinstance(model, Decoder):
-        a = architecture_of(model.provenance.config, model.provenance.source.name)
-    config = text_part(model.provenance.config)
-    experts = config.get("num_experts") or config.get("num_local_experts")
-    in_use = (config.get("num_experts_per_tok") or config.get("top_k_experts") or 1) / (experts or 1)
-    per_token = 0.0
-    for module in (module for block in blocks for module in block.modules()):
+    per_token, per_pair = 0.0, Counter[int | None]()
+    for block, spec in zip(model.blocks(), cycle(model.architecture.layers)):  # a recipe may have added blocks
+        per_token += _weight_flops(block, spec)
+        per_pair.update(spec.mixer.flops_per_pair)
+    heads = [module for module in model.modules() if isinstance(module, OutputLayer)]
+    per_target = sum(head.in_features * head.out_features * _per_weight(head.weight) for head in heads)
+    return FlopCount(per_token=round(per_token), per_target=per_target, per_pair=dict(per_pair))
+
+
+def _weight_flops(block: nn.Module, spec: LayerSpec) -> float:
+    """For one token. It counts the block's own weights, since a recipe or LoRA may have frozen some and added more."""
+    flops = 0.0
+    for module in block.modules():
         if isinstance(module, Projection):  # whose weight may be packed
-            per_token += module.in_features * module.out_features * _per_weight(module.weight)
+            flops += module.in_features * module.out_features * _per_weight(module.weight)
             continue
         for weight in (each for each in module.parameters(recurse=False) if each.ndim > 1):
-            per_token += weight.numel() * _per_weight(weight) * (in_use if weight.shape[:-2] == (experts,) else 1)
-    heads = [module for module in model.modules() if isinstance(module, OutputLayer)]
-    windows = Counter(a.window(layer % a.layers) for layer in range(len(blocks)))
-    return FlopCount(
-        per_token=round(per_token),
-        per_target=sum(head.in_features * head.out_features * _per_weight(head.weight) for head in heads),
-        per_pair={window: layers * 12 * a.heads * a.head_dim for window, layers in windows.items()},
-    )
+            flops += weight.numel() * _per_weight(weight) * spec.feed_forward.active_share(weight.shape)
+    return flops
 
 
 def _per_weight(weight: nn.Parameter) -> int:

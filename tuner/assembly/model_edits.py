@@ -11,8 +11,7 @@ from tuner.core.ops.linear import Adapter, is_in_adapter
 from tuner.core.params import Fold, Initializer, ParamSpec
 from tuner.core.stage import Provenance, Stage
 from tuner.errors import UserError, did_you_mean
-from tuner.models.decoder import Decoder
-from tuner.models.fallback import FallbackStage
+from tuner.models.builder import build_stage
 from tuner.models.families import architecture_of
 from tuner.parallel.activation_checkpoint import Checkpointed
 from tuner.parallel.tp_plan import matches, pattern_of
@@ -38,11 +37,7 @@ def export_with(model: Stage, pattern: str, fold: Fold) -> None:
 
 def unchanged_model(provenance: Provenance) -> Stage:
     """The model that an export's config.json describes."""
-    architecture = architecture_of(provenance.config, provenance.source.name)
-    if architecture.fallback:
-        return FallbackStage(provenance.config, provenance.source.name)
-    with torch.device("meta"):
-        return Decoder(architecture)
+    return build_stage(architecture_of(provenance.config, provenance.source.name))
 
 
 def parameter_table(model: Stage, unchanged: Stage) -> dict[str, ParamSpec]:
@@ -78,17 +73,17 @@ def parameter_table(model: Stage, unchanged: Stage) -> dict[str, ParamSpec]:
 
 def check_modules(stage: Stage, unchanged: Stage) -> None:
     """Refuse a module that would compute something else once exported, unless the recipe has said how it is held."""
-    standard, foreign = dict(unchanged.named_modules()), isinstance(unchanged, FallbackStage)
+    standard = dict(unchanged.named_modules())
     for name, module in stage.named_modules():
-        if isinstance(module, nn.modules.dropout._DropoutNd) and module.p and not foreign:
+        if isinstance(module, nn.modules.dropout._DropoutNd) and module.p and not stage.seeds_torch_dropout:
             raise UserError(f"{name} is torch's dropout, whose masks change with the layout. Use tuner.Dropout.")
         if is_in_adapter(stage, name) or any(_is_within(name, folded) for folded in stage.provenance.folds):
             continue
-        if change := next(_differences(module, standard.get(name), foreign), None):
+        if change := next(_differences(module, standard.get(name), unchanged), None):
             raise _not_held(name, change)
 
 
-def _differences(module: nn.Module, standard: nn.Module | None, foreign: bool) -> Iterator[str]:
+def _differences(module: nn.Module, standard: nn.Module | None, unchanged: Stage) -> Iterator[str]:
     if standard is None:
         yield "is new"
         return
@@ -106,10 +101,8 @@ def _differences(module: nn.Module, standard: nn.Module | None, foreign: bool) -
     # transformers' layers wrap the forward of each subclass, FSDP's included.
     if getattr(forward, "__func__", None) not in (kind.forward, type(module).forward):
         yield "has another forward"
-    for key, value in vars(standard).items():
-        if foreign and not isinstance(value, int | float | str):  # transformers' tensors and functions never compare
-            continue
-        if not key.startswith("_") and key not in ("training", "p") and getattr(module, key, None) != value:
+    for key, value in unchanged.settings_of(standard).items():
+        if key not in ("training", "p") and getattr(module, key, None) != value:
             yield f"has another {key}"
 
 

@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass
 from fnmatch import fnmatchcase
-from functools import partial
 from typing import Any
 
 import torch
@@ -17,9 +16,7 @@ from tuner.core.stage import Stage, Stages
 from tuner.core.state_dict_adapter import StateDictAdapter
 from tuner.data.tokenizer import FILE_PATTERNS
 from tuner.errors import RunError
-from tuner.models.fallback import FallbackStage
 from tuner.models.hub import fetch_weights
-from tuner.models.weight_names import decoder_groups
 from tuner.transforms.lora_merge import as_held, merged
 from tuner.transforms.peft_files import peft_files
 
@@ -56,8 +53,7 @@ def source_tables(model: Stage, names: list[str]) -> Iterator[Tensor]:
     """The source's embedding and head, ahead of loading, which is what refuses a missing or misshapen one. Rank 0."""
     source = model.provenance.source
     files = SourceFiles(fetch_weights(source))
-    find = model.stored_groups if isinstance(model, FallbackStage) else partial(decoder_groups, fused=False)
-    for group in find(names, files.headers).values():
+    for group in model.stored_groups(names, files.headers).values():
         header = files.headers.get(group.stored[0])
         if header and header.shape[:1] == (source.architecture.vocab_size,) and header.dtype in FLOAT_TYPES:
             yield files.read(group.stored[0])

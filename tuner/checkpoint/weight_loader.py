@@ -17,11 +17,8 @@ from tuner.core.randomness import key_of
 from tuner.core.stage import Stages
 from tuner.core.state_dict_adapter import Group, StateDictAdapter
 from tuner.errors import UserError
-from tuner.models.fallback import FallbackStage
-from tuner.models.families import architecture_of
 from tuner.models.hf_config import changed_config, text_part
 from tuner.models.hub import fetch_weights
-from tuner.models.weight_names import TextNames, decoder_groups
 
 log = logging.getLogger("tuner")
 _NEW_ROW_SPREAD = 0.01  # of the old rows' own: enough to tell new tokens apart, too little to move any logit far
@@ -63,13 +60,9 @@ class _Checkpoint:
         stages, stage = self._stages, self._stages[0]
         self._files = SourceFiles(fetch_weights(self._source))
         names = [name for spec in stages.specs.values() for name in (spec.name, *spec.tied_names)]
-        stored, buffers = self._files.headers, {}
-        if isinstance(stage, FallbackStage):
-            self._groups = stage.stored_groups(names, stored)
-            buffers = {n: self._files.read(group.stored[0]) for n, group in self._groups.items() if n not in names}
-        else:
-            fused = architecture_of(stages.config, self._source.name).fused_weights
-            self._groups = decoder_groups([*names, *stages.exported_names], stored, fused)
+        stored, parameters = self._files.headers, dict.fromkeys([*names, *stages.exported_names])
+        self._groups = stage.stored_groups(parameters, stored)
+        buffers = {n: self._files.read(group.stored[0]) for n, group in self._groups.items() if n not in parameters}
         dtypes = {name: self._check_one(spec) for name, spec in stages.specs.items()}
 
         claimed = {source for name, group in self._groups.items() if name not in buffers for source in group.stored}
@@ -99,12 +92,8 @@ class _Checkpoint:
 
     def _kept(self, unused: list[str]) -> list[str]:
         """Those of the tensors with no parameter that an export must hold all the same."""
-        text = TextNames.find(self._files.headers)
-        if isinstance(self._stages[0], FallbackStage):  # it also has buffers, and layers that only generation uses
-            kept, strays = unused, []
-        else:
-            kept = [name for name in unused if text.own(name) is None]
-            strays = [name for name in unused if text.own(name) is not None]
+        strays = self._stages[0].stray_tensors(unused, self._files.headers)
+        kept = [name for name in unused if name not in strays]
         if strays and self._stages.config == changed_config(self._source.config, {}, self._vocab_sizes[1]):
             raise self._refuse(
                 f"has {strays[0]}, for which its config.json has no place. Restore the model's own files"

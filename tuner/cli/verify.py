@@ -16,17 +16,6 @@ if TYPE_CHECKING:
     from tuner.rehearsal.verify.step_comparison import Check
     from tuner.rehearsal.verify.verification import Verification
 
-_SIZES = {
-    "layers": "layers",
-    "hidden_size": "hidden size",
-    "heads": "heads",
-    "num_kv_heads": "KV heads",
-    "head_dim": "head size",
-    "intermediate_size": "MLP width",
-    "vocab_size": "vocabulary",
-    "tied_embeddings": "tied",
-}
-
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
@@ -72,11 +61,11 @@ def _print(verification: "Verification") -> None:
         ["setting", "yours", "replaced by"],
         [(key, *map(_shown, values)) for key, values in verification.replaced.items()],
     )
-    models = {"yours": verification.real, "rehearsed": verification.small}
+    real, small = verification.real.sizes, verification.small.sizes
     print_table(
-        ["model", *_SIZES.values()],
-        [(name, *(_shown(getattr(model, size)) for size in _SIZES)) for name, model in models.items()],
-        numbers=range(1, 1 + len(_SIZES)),
+        ["model", *real],
+        [("yours", *map(_shown, real.values())), ("rehearsed", *(_shown(small.get(title)) for title in real))],
+        numbers=range(1, 1 + len(real)),
     )
     print_table(
         ["step", "quantity", "one process", "layout", "off by", "limit", "result"],

@@ -40,5 +40,5 @@ def auto_micro_batch_tokens(cfg: Config, architecture: Architecture, prefix: int
         tokens = min(max(_CPU_MICRO_BATCH_TOKENS, 5 * prefix), 3 * _CPU_MICRO_BATCH_TOKENS)
     else:
         values = _CUDA_HIDDEN_VALUES // (2 if resolve_dtype(cfg) == "fp32" else 1)
-        tokens = min(16384, max(4096, values // (architecture.hidden_size * architecture.layers)))
+        tokens = min(16384, max(4096, values // (architecture.hidden_size * architecture.num_layers)))
     return tokens * cfg.context_parallel_dim

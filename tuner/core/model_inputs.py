@@ -1,11 +1,12 @@
 """One rank's part of a micro-batch, on its device: what a model's forward pass is given."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from tuner.core.batch import Batch
+from tuner.core.decode_cache import DecodeCache
 from tuner.core.mesh import Axis
 from tuner.core.randomness import key_of, mix
 
@@ -23,13 +24,6 @@ class Spans(NamedTuple):
     key_index: Tensor | None  # picks the runs of keys out of all context-parallel ranks' tokens; None: the queries'
 
 
-class KVCache(Protocol):
-    """The keys and values of tokens that earlier passes computed, for generating."""
-
-    def attend(self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        """Keep this pass's keys and values, and mix all that the layer has seen. Each is [tokens, heads, head_dim]."""
-
-
 class ModelInputs:
     """Not a dataclass, because FSDP would walk through one and copy it at every block."""
 
@@ -37,7 +31,7 @@ class ModelInputs:
     step_key: int = 0  # from the seed and the step
     loss_scale: float = 1.0  # what the engine will multiply the objective's sum by
     holds_graph: bool = False  # other forward passes come before this one's backward pass
-    cache: KVCache | None = None
+    cache: DecodeCache | None = None
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""Where a model comes from, and what goes with its weights into an export. Nothing here imports torch."""
+"""Where a model comes from, and what goes with its weights into an export."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass

@@ -1,20 +1,25 @@
 """A model as the layers above see it: a list of stages, and one table of parameters."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
-from tuner.core.adaptation import Adaptation
+from tuner.core.adaptation import Adaptation, in_whole_model
+from tuner.core.architecture import Architecture
 from tuner.core.batch import Batch
+from tuner.core.decode_cache import DecodeCache
 from tuner.core.mesh import Mesh
 from tuner.core.model_inputs import ModelInputs
 from tuner.core.model_source import ModelSource
 from tuner.core.params import Derived, Fold, Initializer, ParamSpec, Shard
-from tuner.core.state_dict_adapter import StateDictAdapter
+from tuner.core.state_dict_adapter import Group, StateDictAdapter
 from tuner.errors import UserError
+
+# From the next logits of a batch, [rows, vocabulary], to each row's token, [rows], and whether each row is finished.
+ChooseTokens = Callable[[Tensor], tuple[Tensor, list[bool]]]
 
 
 @dataclass
@@ -50,10 +55,15 @@ class Stage(nn.Module):
     A whole model is one stage. Modules keep the names that they have in the whole model.
     """
 
+    seeds_torch_dropout: ClassVar[bool] = False  # torch's own dropout draws the same masks on every layout
     provenance: Provenance
-    hidden_size: int
     _index = 0
     _count = 1
+
+    def __init__(self, architecture: Architecture) -> None:
+        super().__init__()
+        self.architecture = architecture  # of the whole model, with the recipe's changes to config.json
+        self.hidden_size = architecture.hidden_size
 
     @property
     def index(self) -> int:
@@ -83,6 +93,33 @@ class Stage(nn.Module):
         """Stage `index` of `count`, which shares its modules with this whole model."""
         raise NotImplementedError
 
+    def settings_of(self, module: nn.Module) -> Mapping[str, Any]:
+        """Those attributes of one of its modules that a recipe can't change without changing the model."""
+        return {key: value for key, value in vars(module).items() if not key.startswith("_")}
+
+    def stored_groups(self, names: Collection[str], stored: Collection[str]) -> dict[str, Group]:
+        """Where a checkpoint with the tensors `stored` holds the parameters `names`, and any buffers that it has."""
+        raise NotImplementedError
+
+    def stray_tensors(self, unused: Collection[str], stored: Collection[str]) -> list[str]:
+        """Those of a checkpoint's `unused` tensors that contradict config.json. An export keeps the others."""
+        raise NotImplementedError
+
+    def hf_name(self, name: str) -> str:
+        """The name of one of its modules in the class that config.json names, where several may be one."""
+        return in_whole_model(name, self.architecture.module_prefixes)
+
+    def check_loaded(self, mesh: Mesh, inputs_of: Callable[[Batch], ModelInputs]) -> None:
+        """Refuse a model whose faults show only once it has its weights. Collective, and may run forward passes."""
+
+    def new_cache(self, slots: int, longest: int, device: torch.device) -> DecodeCache:
+        """For continuous batching: an empty cache for `slots` sequences of up to `longest` tokens."""
+        raise NotImplementedError
+
+    def generate_batch(self, prompts: Sequence[list[int]], max_new_tokens: int, choose: ChooseTokens) -> None:
+        """Without continuous batching: continue the prompts together, until `choose` has finished them all."""
+        raise NotImplementedError
+
 
 class Stages(list[Stage]):
     """This rank's stages of a model, with what every rank knows about the whole."""
@@ -108,6 +145,11 @@ class Stages(list[Stage]):
     @property
     def source(self) -> ModelSource:
         return self[0].provenance.source
+
+    @property
+    def architecture(self) -> Architecture:
+        """Of the model as it is trained, which the recipe may have made differ from its source's."""
+        return self[0].architecture
 
     @property
     def config(self) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from tuner.config.batches import DEFAULT_ROWS, rows_per_step
 from tuner.config.schema import Config
 from tuner.core.batch import Batch, Row
 from tuner.core.devices import auto_micro_batch_tokens
+from tuner.core.layer_spec import Feature
 from tuner.core.prefixes import Sharing, Stretch, common_length
 from tuner.core.ranks import rank
 from tuner.data import load_balance
@@ -44,7 +45,7 @@ class Sampler:
         self._cfg, self._dp_rank, self._dp_size = cfg, dp_rank, dp_size
         self._split = data.splits["train"]
         self._sharing: Sharing | None = None
-        if cfg.share_prefixes and not data.architecture.fallback:  # transformers' models run each row alone
+        if cfg.share_prefixes and data.architecture.supports(Feature.SHARED_PREFIXES):
             self._sharing = Sharing(data.architecture.long_from)
         self.rows_per_step = rows_per_step(cfg, dp_size)
         self._draws = [max(1, round(each.weight * len(each))) for each in self._split.selections]

@@ -1,4 +1,4 @@
-"""Generating on the decoder. A finished answer's slot goes to the next prompt at once, and nothing is padded."""
+"""Continuous batching: the slot of a finished answer goes to the next prompt at once, and nothing is padded."""
 
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -9,10 +9,12 @@ from os.path import commonprefix
 import torch
 
 from tuner.core.batch import Batch, Segment
+from tuner.core.decode_cache import TokenRange
+from tuner.core.layer_spec import Feature
 from tuner.core.stage import Stages
-from tuner.generation.kv_cache import SlotKVCache, TokenRange
 from tuner.generation.request import Request
 from tuner.generation.sampling import Sampling
+from tuner.generation.static_batches import StaticBatchLoop
 from tuner.parallel.context_parallel import make_inputs
 
 
@@ -27,16 +29,13 @@ class DecodeLoop:
 
     def __init__(self, stages: Stages, sampling: Sampling, slots: int, tokens_a_pass: int) -> None:
         self._stages, self._sampling, self._slot_count, self._tokens_a_pass = stages, sampling, slots, tokens_a_pass
-        architecture = stages.source.architecture
         # Past this length LongRoPE turns every token of a sequence another way, the earlier ones too.
-        self._short_limit = float("inf")
-        if architecture.rope["rope_type"] == "longrope":
-            self._short_limit = architecture.rope.get("original_max_position_embeddings", architecture.max_positions)
+        self._short_limit = stages.architecture.long_from or float("inf")
 
     def run(self, requests: Sequence[Request], finished: Callable[[], object]) -> None:
         longest = max(len(request.prompt) + request.max_new_tokens for request in requests)
         count = min(self._slot_count, len(requests))
-        self._cache = SlotKVCache(count, longest, self._stages.mesh.device)
+        self._cache = self._stages[0].new_cache(count, longest, self._stages.mesh.device)
         shared = self._share_prefix(requests) if len(requests) > 1 and longest <= self._short_limit else 0
         # Rows of like length come together, so that few keys are masked.
         waiting = deque(sorted(requests, key=lambda request: -len(request.prompt)))
@@ -112,6 +111,12 @@ class DecodeLoop:
 
         inputs.score = lambda head: head.map_logits(choose) if choices else targets
         return self._stages[0](None, inputs).tolist()
+
+
+def decode_loop(stages: Stages, sampling: Sampling, slots: int, tokens_a_pass: int) -> DecodeLoop | StaticBatchLoop:
+    """The fastest loop that the model supports."""
+    kind = DecodeLoop if stages.architecture.supports(Feature.CONTINUOUS_BATCHING) else StaticBatchLoop
+    return kind(stages, sampling, slots, tokens_a_pass)
 
 
 def _tokens_of(request: Request, run: TokenRange) -> list[int]:

@@ -20,8 +20,7 @@ from tuner.core.out_of_memory import failed_allocation
 from tuner.core.stage import Stages
 from tuner.data.notes import RowError, counted, printable
 from tuner.errors import RunError, UserError
-from tuner.generation.decode import DecodeLoop
-from tuner.generation.hf_decode import HFDecodeLoop
+from tuner.generation.decode import decode_loop
 from tuner.generation.prompt import Prompt, with_system
 from tuner.generation.request import Request
 from tuner.generation.sampling import Sampling
@@ -106,8 +105,7 @@ class Generator:
     def _answers(self, requests: Sequence[Request], sampling: Sampling | None = None) -> list[Answer]:
         if not requests:
             return []
-        kind = HFDecodeLoop if self._stages.source.architecture.fallback else DecodeLoop
-        decoding = kind(self._stages, sampling or self._sampling, self._slots(requests), self._tokens_a_pass)
+        decoding = decode_loop(self._stages, sampling or self._sampling, self._slots(requests), self._tokens_a_pass)
 
         def generate(own: Sequence[Request]) -> list[Answer]:
             with self._progress("Answering", len(own)) as bar:
@@ -139,8 +137,8 @@ class Generator:
             memory = psutil.virtual_memory().total // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
         size = mesh.compute_dtype.itemsize
         room = _CACHE_SHARE[mesh.device.type] * (memory - size * a.parameter_count / mesh.tp.size)
-        a_token = 2 * size * a.layers * -(-a.num_kv_heads // mesh.tp.size) * a.head_dim
-        fitting = int(room / (a_token * max(len(request.prompt) + request.max_new_tokens for request in requests)))
+        longest = max(len(request.prompt) + request.max_new_tokens for request in requests)
+        fitting = int(room / a.cache_bytes(longest, mesh.tp.size, size))
         return max(1, min(_MOST_SLOTS[mesh.device.type], *ranks.from_all_ranks(fitting)))
 
 

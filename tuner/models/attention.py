@@ -1,49 +1,131 @@
 """The attention block: projections, q/k norms, RoPE, and the keys that other ranks or a shared prefix hold."""
 
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from tuner.core.architecture import Architecture
 from tuner.core.dropout import Dropout
+from tuner.core.layer_spec import Feature, LinearSpec, MixerSpec, Shrinker
 from tuner.core.model_inputs import ModelInputs
 from tuner.core.ops.collectives import gather_from_group
 from tuner.core.ops.kernels import Kernel
 from tuner.core.ops.linear import Projection, apply_projection, project_together
 from tuner.core.ops.row_gather import picked
 from tuner.models.attention_kernels import AttentionDropout, attend, eager_attention
-from tuner.models.norm import HeadNorm
-from tuner.models.rope import rotate, rotation
+from tuner.models.norm import HeadNorm, NormSpec
+from tuner.models.rope import RopeSpec, rotate, rotation
 
 # For each token. Past this, a shared prefix's keys are picked again in the backward pass. A GPU must stay within
 # its plan; on CPU that would cost more time than the memory is worth.
 _MOST_KEYS_KEPT = {"cuda": 1.5, "cpu": 4}
 
 
+@dataclass(frozen=True, kw_only=True)
+class AttentionSpec(MixerSpec):
+    """Causal softmax attention with grouped KV heads."""
+
+    kind = "attention"
+    module_name = "self_attn"
+    features = frozenset(Feature)
+
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
+    rope: RopeSpec
+    qkv_bias: bool = False
+    output_bias: bool = False
+    dropout: float = 0.0
+    window: int | None = None  # how many tokens a query sees, its own included
+    qk_norm: NormSpec | None = None  # queries and keys are normalised per head, before RoPE
+    scale: float | None = None  # in place of head_dim ** -0.5
+    softcap: float | None = None  # scores become softcap * tanh(score / softcap)
+
+    def build(self) -> nn.Module:
+        return Attention(self)
+
+    @property
+    def linears(self) -> Mapping[str, LinearSpec]:
+        queries, keys = self.num_heads * self.head_dim, self.num_kv_heads * self.head_dim
+        units = self.num_kv_heads  # a KV head and its query heads stay on one rank
+        return {
+            "q_proj": LinearSpec(self.hidden_size, queries, "colwise", self.qkv_bias, units),
+            "k_proj": LinearSpec(self.hidden_size, keys, "colwise", self.qkv_bias, units),
+            "v_proj": LinearSpec(self.hidden_size, keys, "colwise", self.qkv_bias, units),
+            "o_proj": LinearSpec(queries, self.hidden_size, "rowwise", self.output_bias, units),
+        }
+
+    @property
+    def flops_per_pair(self) -> Mapping[int | None, int]:
+        return {self.window: 12 * self.num_heads * self.head_dim}  # two products forward and four backward
+
+    @property
+    def max_tp(self) -> int:
+        return self.num_kv_heads
+
+    def cache_bytes(self, tokens: int, tp: int, itemsize: int) -> int:
+        return 2 * tokens * -(-self.num_kv_heads // tp) * self.head_dim * itemsize
+
+    @property
+    def long_from(self) -> int | None:
+        return self.rope.original_max_positions if self.rope.is_longrope else None
+
+    def activation_values(self, cp: int) -> float:
+        return 2 * (self.num_heads + self.num_kv_heads * cp) * self.head_dim  # a CP rank gathers all keys and values
+
+    @property
+    def sizes(self) -> Mapping[str, int]:
+        return {"heads": self.num_heads, "KV heads": self.num_kv_heads, "head size": self.head_dim}
+
+    def shrunk_config(self, config: Mapping[str, Any], shrinker: Shrinker) -> Mapping[str, Any]:
+        rope_fixes_head_dim = {"short_factor", "partial_rotary_factor"} & self.rope.parameters.keys()
+        changes = {
+            "hidden_size": shrinker.size(self.hidden_size, at_least=32, step=self.num_heads),
+            "head_dim": self.head_dim if rope_fixes_head_dim else shrinker.size(self.head_dim, at_least=8, step=2),
+        }
+        if self.window or config.get("sliding_window"):
+            changes["sliding_window"] = shrinker.window
+        return changes
+
+    def check(self, refuse: Callable[[str], Exception]) -> None:
+        rope, pairs = self.rope.parameters, self.rope.width // 2
+        if self.num_heads % self.num_kv_heads:
+            raise refuse(f"has {self.num_heads} heads, which its {self.num_kv_heads} KV heads do not divide")
+        if rope.get("partial_rotary_factor", 1) != self.rope.share:
+            raise refuse("has a partial_rotary_factor, which this family does not use. Remove it")
+        if self.rope.is_longrope and not len(rope["short_factor"]) == len(rope["long_factor"]) == pairs:
+            raise refuse(f"needs {pairs} numbers in each of short_factor and long_factor. Restore the model's own")
+
+
 class Attention(nn.Module):
-    def __init__(self, architecture: Architecture, window: int | None) -> None:
+    q_proj: Projection
+    k_proj: Projection
+    v_proj: Projection
+    o_proj: Projection
+
+    def __init__(self, spec: AttentionSpec) -> None:
         super().__init__()
-        a = self.architecture = architecture
-        queries, keys, bias = a.heads * a.head_dim, a.num_kv_heads * a.head_dim, a.attention_bias or a.qkv_bias
-        # A KV head and its query heads stay on one rank.
-        self.q_proj = Projection(a.hidden_size, queries, style="colwise", bias=bias, units=a.num_kv_heads)
-        self.k_proj = Projection(a.hidden_size, keys, style="colwise", bias=bias, units=a.num_kv_heads)
-        self.v_proj = Projection(a.hidden_size, keys, style="colwise", bias=bias, units=a.num_kv_heads)
-        self.o_proj = Projection(queries, a.hidden_size, style="rowwise", bias=a.attention_bias, units=a.num_kv_heads)
-        if a.qk_norm:
-            self.q_norm = HeadNorm(a.head_dim, a)
-            self.k_norm = HeadNorm(a.head_dim, a)
-        self.dropout = Dropout(a.attention_dropout)
-        self.scale = a.attention_scale or a.head_dim**-0.5
-        self.window = window
+        self.spec = spec
+        for name, linear in spec.linears.items():
+            self.add_module(name, Projection(**linear._asdict()))
+        if spec.qk_norm:
+            self.q_norm = HeadNorm(spec.head_dim, spec.qk_norm)
+            self.k_norm = HeadNorm(spec.head_dim, spec.qk_norm)
+        self.dropout = Dropout(spec.dropout)
+        self.scale = spec.scale or spec.head_dim**-0.5
+        self.window = spec.window
         self.rotate = Kernel(rotate, varying=4)
 
     def forward(self, x: Tensor, inputs: ModelInputs) -> Tensor:
-        a = self.architecture
+        """From and to [tokens, hidden size]. In between, a TP rank has only its own heads."""
+        spec = self.spec
         q, k, v = project_together(x, inputs, self.q_proj, self.k_proj, self.v_proj)
-        if a.qk_norm:
+        if spec.qk_norm:
             q, k = self.q_norm(q), self.k_norm(k)
-        q, k = self.rotate(q, k, *rotation(a, inputs, bool(self.window)), a.head_dim)  # [tokens, heads, head_dim]
+        q, k = self.rotate(q, k, *rotation(spec.rope, inputs), spec.head_dim)  # [tokens, heads, head_dim]
         v = v.view_as(k)
         if inputs.cache is not None:
             mixed = inputs.cache.attend(self, q, k, v)
@@ -60,18 +142,19 @@ class Attention(nn.Module):
         return apply_projection(self.o_proj, mixed.flatten(1), inputs)
 
     def _pick_and_mix(self, q: Tensor, pairs: Tensor, index: Tensor, inputs: ModelInputs) -> Tensor:
+        """`pairs` is [all ranks' tokens, 2, KV heads, head_dim], and `index` picks each span's keys from it."""
         k, v = picked(pairs, index).unbind(1)
         return self._mix(q, k, v, inputs)
 
     def _mix(self, q: Tensor, k: Tensor, v: Tensor, inputs: ModelInputs) -> Tensor:
-        cap = self.architecture.attention_cap
+        cap = self.spec.softcap
         attention_dropout = self._attention_dropout(q.shape[1], inputs) if self.training and self.dropout.p else None
         if attention_dropout or cap:
             return eager_attention(q, k, v, inputs.spans, self.scale, self.window, cap, attention_dropout)
         return attend(q, k, v, inputs.spans, self.scale, self.window)
 
     def _attention_dropout(self, head_count: int, inputs: ModelInputs) -> AttentionDropout:
-        first_head = getattr(self.q_proj, "first_index", 0) // self.architecture.head_dim
+        first_head = getattr(self.q_proj, "first_index", 0) // self.spec.head_dim
         heads = torch.arange(first_head, first_head + head_count, device=inputs.tokens.device)
         keys = inputs.token_keys(self.dropout._name)
         return lambda tokens, key_count: (

@@ -1,85 +1,112 @@
 """The one decoder, under Hugging Face's module names. Hidden states are [tokens, hidden size] throughout."""
 
 import copy
-from collections.abc import Sequence
-from typing import TypeVar
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from tuner.core.architecture import Architecture
+from tuner.core.decode_cache import DecodeCache
 from tuner.core.head import Head
+from tuner.core.layer_spec import LayerSpec
 from tuner.core.model_inputs import ModelInputs
-from tuner.core.ops.kernels import Kernel
-from tuner.core.ops.linear import Embedding, Projection, apply_projection, project_together
+from tuner.core.ops.linear import Embedding
 from tuner.core.ops.output_layer import OutputLayer
 from tuner.core.stage import Stage
-from tuner.models.attention import Attention
-from tuner.models.norm import RMSNorm
+from tuner.core.state_dict_adapter import Group
+from tuner.models.attention import AttentionSpec
+from tuner.models.kv_cache import SlotKVCache
+from tuner.models.mlp import MLPSpec
+from tuner.models.norm import NormSpec, RMSNorm
+from tuner.models.weight_names import TextNames, decoder_groups, fused_name
 
 M = TypeVar("M", bound=nn.Module)
 
 
-def _gated(gate: Tensor, up: Tensor, activation: str) -> Tensor:
-    match activation:
-        case "silu" | "swish":
-            return nn.functional.silu(gate) * up
-        case "relu":
-            return gate.relu() * up
-    return nn.functional.gelu(gate, approximate="none" if activation == "gelu" else "tanh") * up
+@dataclass(frozen=True, kw_only=True)
+class DecoderArchitecture(Architecture):
+    """The decoder reads these fields and the layers' specs, and never a family's name."""
 
+    norm: NormSpec
+    output_norms: bool = False  # the outputs of the mixer and the feed-forward are normalised, as well as their inputs
+    embedding_scale: float = 1.0
+    logit_cap: float | None = None  # logits become cap * tanh(logit / cap)
+    fused_weights: bool = False  # its files hold q, k and v as one matrix, and gate and up as another
 
-class MLP(nn.Module):
-    def __init__(self, a: Architecture) -> None:
-        super().__init__()
-        self.gate_proj = Projection(a.hidden_size, a.intermediate_size, style="colwise", bias=a.mlp_bias)
-        self.up_proj = Projection(a.hidden_size, a.intermediate_size, style="colwise", bias=a.mlp_bias)
-        self.down_proj = Projection(a.intermediate_size, a.hidden_size, style="rowwise", bias=a.mlp_bias)
-        self.activation = a.activation
-        self.gated = Kernel(_gated, varying=2)
+    @property
+    def attentions(self) -> dict[int, AttentionSpec]:
+        """By the number of their layer."""
+        return {n: layer.mixer for n, layer in enumerate(self.layers) if isinstance(layer.mixer, AttentionSpec)}
 
-    def forward(self, x: Tensor, inputs: ModelInputs) -> Tensor:
-        gate, up = project_together(x, inputs, self.gate_proj, self.up_proj)
-        return apply_projection(self.down_proj, self.gated(gate, up, self.activation), inputs)
+    def with_attention(self, layers: Collection[int] | None = None, **changes: Any) -> Self:
+        """A copy with other settings for attention, in these layers or in all."""
+        changed = list(self.layers)
+        for number, attention in self.attentions.items():
+            if layers is None or number in layers:
+                changed[number] = replace(changed[number], mixer=replace(attention, **changes))
+        return replace(self, layers=tuple(changed))
+
+    def with_windows(self, windows: Sequence[int | None]) -> Self:
+        """A copy in which each layer's attention has its entry as a sliding window."""
+        changed = list(self.layers)
+        for number, attention in self.attentions.items():
+            changed[number] = replace(changed[number], mixer=replace(attention, window=windows[number]))
+        return replace(self, layers=tuple(changed))
+
+    def with_mlp(self, **changes: Any) -> Self:
+        """A copy with other settings for every MLP."""
+        changed = list(self.layers)
+        for number, layer in enumerate(self.layers):
+            if isinstance(layer.feed_forward, MLPSpec):
+                changed[number] = replace(layer, feed_forward=replace(layer.feed_forward, **changes))
+        return replace(self, layers=tuple(changed))
 
 
 class Block(nn.Module):
     """A token mixer and a feed-forward, each behind a norm."""
 
-    def __init__(self, a: Architecture, layer: int) -> None:
+    def __init__(self, spec: LayerSpec, a: DecoderArchitecture) -> None:
         super().__init__()
-        self.self_attn = Attention(a, a.window(layer))
-        self.mlp = MLP(a)
-        self.input_layernorm = RMSNorm(a.hidden_size, a)
-        self.post_attention_layernorm = RMSNorm(a.hidden_size, a)
+        self._mixer_name, self._feed_forward_name = spec.mixer.module_name, spec.feed_forward.module_name
+        self.add_module(self._mixer_name, spec.mixer.build())
+        self.add_module(self._feed_forward_name, spec.feed_forward.build())
+        self.input_layernorm = RMSNorm(a.hidden_size, a.norm)
+        self.post_attention_layernorm = RMSNorm(a.hidden_size, a.norm)
         self.output_norms = a.output_norms
         if a.output_norms:
-            self.pre_feedforward_layernorm = RMSNorm(a.hidden_size, a)
-            self.post_feedforward_layernorm = RMSNorm(a.hidden_size, a)
+            self.pre_feedforward_layernorm = RMSNorm(a.hidden_size, a.norm)
+            self.post_feedforward_layernorm = RMSNorm(a.hidden_size, a.norm)
 
     def forward(self, x: Tensor, inputs: ModelInputs) -> Tensor:
-        mixed = self.self_attn(self.input_layernorm(x), inputs)
+        """From and to [tokens, hidden size]."""
+        # By name, because a recipe may have put modules of its own in their places.
+        mixer, feed_forward = getattr(self, self._mixer_name), getattr(self, self._feed_forward_name)
+        mixed = mixer(self.input_layernorm(x), inputs)
         if self.output_norms:  # Hugging Face gives post_attention_layernorm another place in these models
             x = x + self.post_attention_layernorm(mixed)
-            return x + self.post_feedforward_layernorm(self.mlp(self.pre_feedforward_layernorm(x), inputs))
+            return x + self.post_feedforward_layernorm(feed_forward(self.pre_feedforward_layernorm(x), inputs))
         x = x + mixed
-        return x + self.mlp(self.post_attention_layernorm(x), inputs)
+        return x + feed_forward(self.post_attention_layernorm(x), inputs)
 
 
 class Body(nn.Module):
     """Only holds modules: the Decoder calls them, because a stage may lack any of them."""
 
-    def __init__(self, a: Architecture) -> None:
+    def __init__(self, a: DecoderArchitecture) -> None:
         super().__init__()
         self.embed_tokens = Embedding(a.vocab_size, a.hidden_size)
-        self.layers = nn.ModuleList(Block(a, layer) for layer in range(a.layers))
-        self.norm = RMSNorm(a.hidden_size, a)
+        self.layers = nn.ModuleList(Block(spec, a) for spec in a.layers)
+        self.norm = RMSNorm(a.hidden_size, a.norm)
 
 
 class Decoder(Stage):
-    def __init__(self, architecture: Architecture) -> None:
-        super().__init__()
-        self.hidden_size = architecture.hidden_size
+    architecture: DecoderArchitecture
+
+    def __init__(self, architecture: DecoderArchitecture) -> None:
+        super().__init__(architecture)
         self.embedding_scale = architecture.embedding_scale
         self.model = Body(architecture)
         self.lm_head = OutputLayer(architecture.hidden_size, architecture.vocab_size, cap=architecture.logit_cap)
@@ -115,6 +142,20 @@ class Decoder(Stage):
         if not stage.is_last:
             del stage.model.norm, stage.lm_head
         return stage
+
+    def stored_groups(self, names: Collection[str], stored: Collection[str]) -> dict[str, Group]:
+        return decoder_groups(names, stored, self.architecture.fused_weights)
+
+    def stray_tensors(self, unused: Collection[str], stored: Collection[str]) -> list[str]:
+        text = TextNames.find(stored)
+        return [name for name in unused if text.own(name) is not None]
+
+    def hf_name(self, name: str) -> str:
+        name = super().hf_name(name)
+        return fused_name(name) if self.architecture.fused_weights else name
+
+    def new_cache(self, slots: int, longest: int, device: torch.device) -> DecodeCache:
+        return SlotKVCache(slots, longest, device)
 
 
 def _with_own_children(module: M) -> M:

@@ -1,4 +1,4 @@
-"""The model families, each as its difference from Llama. Reading their configs needs no torch."""
+"""The model families, each as its difference from Llama."""
 
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -6,81 +6,89 @@ from dataclasses import replace
 from typing import Any
 
 from tuner.core.architecture import Architecture
+from tuner.core.layer_spec import LayerSpec
+from tuner.models.attention import AttentionSpec
+from tuner.models.decoder import DecoderArchitecture
+from tuner.models.fallback.architecture import fallback_architecture
 from tuner.models.hf_config import HFConfig, NotNative, text_part
+from tuner.models.mlp import MLPSpec
+from tuner.models.norm import NormSpec
+from tuner.models.rope import RopeSpec
 
-ACTIVATIONS = ("silu", "swish", "gelu", "gelu_pytorch_tanh", "gelu_new", "relu")
 
-
-def llama(hf: HFConfig) -> Architecture:
-    hidden_size, heads = hf.size("hidden_size"), hf.size("num_attention_heads")
-    return Architecture(
-        vocab_size=hf.size("vocab_size"),
+def llama(hf: HFConfig) -> DecoderArchitecture:
+    hidden_size, num_heads = hf.size("hidden_size"), hf.size("num_attention_heads")
+    head_dim, max_positions = hf.size("head_dim", hidden_size // num_heads), hf.size("max_position_embeddings", 2048)
+    attention = AttentionSpec(
+        hidden_size=hidden_size,
+        num_heads=num_heads,
+        num_kv_heads=hf.size("num_key_value_heads", num_heads),
+        head_dim=head_dim,
+        rope=RopeSpec(parameters=hf.rope(), head_dim=head_dim, max_positions=max_positions),
+        qkv_bias=hf.get("attention_bias", False),
+        output_bias=hf.get("attention_bias", False),
+        dropout=hf.get("attention_dropout", 0.0),
+    )
+    mlp = MLPSpec(
         hidden_size=hidden_size,
         intermediate_size=hf.size("intermediate_size"),
-        layers=hf.size("num_hidden_layers"),
-        heads=heads,
-        num_kv_heads=hf.size("num_key_value_heads", heads),
-        head_dim=hf.size("head_dim", hidden_size // heads),
-        max_positions=hf.size("max_position_embeddings", 2048),
-        tied_embeddings=hf.get("tie_word_embeddings", False),
-        norm_eps=hf.get("rms_norm_eps", 1e-6),
         activation=hf.get("hidden_act", "silu"),
-        attention_bias=hf.get("attention_bias", False),
-        mlp_bias=hf.get("mlp_bias", False),
-        attention_dropout=hf.get("attention_dropout", 0.0),
-        rope=hf.rope(),
+        bias=hf.get("mlp_bias", False),
+    )
+    return DecoderArchitecture(
+        vocab_size=hf.size("vocab_size"),
+        hidden_size=hidden_size,
+        layers=(LayerSpec(attention, mlp),) * hf.size("num_hidden_layers"),
+        max_positions=max_positions,
+        tied_embeddings=hf.get("tie_word_embeddings", False),
+        norm=NormSpec(eps=hf.get("rms_norm_eps", 1e-6)),
     )
 
 
-def mistral(hf: HFConfig) -> Architecture:
+def mistral(hf: HFConfig) -> DecoderArchitecture:
     """Llama without biases, and with a sliding window if it has a size."""
     hf = hf.with_defaults(num_key_value_heads=8, max_position_embeddings=131072, sliding_window=4096)
     a = llama(hf)
-    windows = hf.windows([hf.get("sliding_window") is not None] * a.layers)
-    return replace(a, attention_bias=False, mlp_bias=False, windows=windows)
+    windows = hf.windows([hf.get("sliding_window") is not None] * a.num_layers)
+    return a.with_attention(qkv_bias=False, output_bias=False).with_mlp(bias=False).with_windows(windows)
 
 
-def qwen2(hf: HFConfig) -> Architecture:
+def qwen2(hf: HFConfig) -> DecoderArchitecture:
     """Llama with biases on queries, keys and values, and optional windows in the later layers. Also Qwen 2.5."""
     hf = hf.with_defaults(num_key_value_heads=32, max_position_embeddings=32768, sliding_window=4096)
     a = llama(hf)
     sliding = hf.get("use_sliding_window", False) and hf.get("sliding_window") is not None
-    windows = hf.windows([sliding and layer >= hf.get("max_window_layers", 28) for layer in range(a.layers)])
+    windows = hf.windows([sliding and layer >= hf.get("max_window_layers", 28) for layer in range(a.num_layers)])
     if any(windows) and not sliding:
         raise hf.refuse("has sliding_attention in layer_types, but use_sliding_window is off. Make them agree")
-    return replace(a, attention_bias=False, qkv_bias=True, mlp_bias=False, windows=windows)
+    return a.with_attention(qkv_bias=True, output_bias=False).with_mlp(bias=False).with_windows(windows)
 
 
-def qwen3(hf: HFConfig) -> Architecture:
+def qwen3(hf: HFConfig) -> DecoderArchitecture:
     """Qwen 2 with queries and keys normalised per head, in place of the biases."""
-    a = qwen2(hf.with_defaults(head_dim=128))
-    return replace(a, attention_bias=hf.get("attention_bias", False), qkv_bias=False, qk_norm=True)
+    a, bias = qwen2(hf.with_defaults(head_dim=128)), hf.get("attention_bias", False)
+    return a.with_attention(qkv_bias=bias, output_bias=bias, qk_norm=a.norm)
 
 
-def gemma(hf: HFConfig) -> Architecture:
+def gemma(hf: HFConfig) -> DecoderArchitecture:
     """Llama with scaled embeddings, GELU, and norms whose weights start at zero."""
-    a = llama(hf.with_defaults(**_GEMMA))
-    # The first releases say "gelu", and mean its tanh approximation.
-    activation = "gelu_pytorch_tanh" if a.activation == "gelu" else a.activation
-    return replace(a, activation=activation, mlp_bias=False, embedding_scale=a.hidden_size**0.5, norm_offset=1.0)
+    hf = hf.with_defaults(**_GEMMA)
+    a = llama(hf).with_mlp(bias=False)
+    if hf.get("hidden_act") == "gelu":  # the first releases say so, and mean its tanh approximation
+        a = a.with_mlp(activation="gelu_pytorch_tanh")
+    return replace(a, embedding_scale=a.hidden_size**0.5, norm=a.norm._replace(offset=1.0))
 
 
-def gemma2(hf: HFConfig, full_every: int = 2) -> Architecture:
+def gemma2(hf: HFConfig, full_every: int = 2) -> DecoderArchitecture:
     """Gemma with norms after attention and the MLP too, soft caps, and a window in every other layer."""
     hf = hf.with_defaults(**_GEMMA2)
-    a = gemma(hf)
-    return replace(
-        a,
-        activation=hf.get("hidden_activation", "gelu_pytorch_tanh"),
-        output_norms=True,
-        attention_scale=hf.get("query_pre_attn_scalar", 256) ** -0.5,
-        attention_cap=hf.get("attn_logit_softcapping"),
-        logit_cap=hf.get("final_logit_softcapping"),
-        windows=hf.windows([(layer + 1) % full_every != 0 for layer in range(a.layers)]),
-    )
+    a = gemma(hf).with_mlp(activation=hf.get("hidden_activation", "gelu_pytorch_tanh"))
+    a = a.with_attention(scale=hf.get("query_pre_attn_scalar", 256) ** -0.5, softcap=hf.get("attn_logit_softcapping"))
+    a = a.with_windows(hf.windows([(layer + 1) % full_every != 0 for layer in range(a.num_layers)]))
+    return replace(a, output_norms=True, logit_cap=hf.get("final_logit_softcapping"))
 
 
-def gemma3_text(hf: HFConfig) -> Architecture:
+def gemma3_text(hf: HFConfig) -> DecoderArchitecture:
     """Gemma 2 with q/k norms in place of the caps, more windowed layers, and a RoPE of their own for those."""
     hf = hf.with_defaults(**_GEMMA3)
     if hf.get("attn_logit_softcapping"):
@@ -94,10 +102,12 @@ def gemma3_text(hf: HFConfig) -> Architecture:
         hf.with_values({**hf.values, "rope_scaling": full, "rope_parameters": None}),
         full_every=hf.size("sliding_window_pattern", 6),
     )
-    return replace(a, qk_norm=True, window_rope=hf.with_values(local).rope())
+    windowed = [number for number, attention in a.attentions.items() if attention.window]
+    local_rope = replace(a.attentions[0].rope, parameters=hf.with_values(local).rope())
+    return a.with_attention(qk_norm=a.norm).with_attention(windowed, rope=local_rope)
 
 
-def gemma3(hf: HFConfig) -> Architecture:
+def gemma3(hf: HFConfig) -> DecoderArchitecture:
     """The text part of a Gemma 3 that also sees."""
     a = gemma3_text(hf.with_values(hf.get("text_config", {})))
     if a.logit_cap:
@@ -105,7 +115,7 @@ def gemma3(hf: HFConfig) -> Architecture:
     return replace(a, tied_embeddings=hf.get("tie_word_embeddings", True))
 
 
-def phi3(hf: HFConfig) -> Architecture:
+def phi3(hf: HFConfig) -> DecoderArchitecture:
     """Mistral with fused matrices in its files, and RoPE on a part of each head. Also Phi 3.5 and Phi 4."""
     hf = hf.with_defaults(**_PHI3)
     if hf.get("resid_pdrop"):
@@ -115,7 +125,9 @@ def phi3(hf: HFConfig) -> Architecture:
     if rope.get("rope_type", rope.get("type")) in ("su", "yarn"):  # what the first releases called it
         rope = {**rope, "rope_type": "longrope"}
     a = mistral(hf.with_values({**hf.values, key: rope, "layer_types": None}))
-    return replace(a, fused_weights=True, rotary_share=a.rope.get("partial_rotary_factor", 1.0))
+    whole = a.attentions[0].rope
+    a = a.with_attention(rope=replace(whole, share=whole.parameters.get("partial_rotary_factor", 1.0)))
+    return replace(a, fused_weights=True)
 
 
 # What transformers takes for a key that is absent. Gemma 3's published configs leave out even sizes.
@@ -152,7 +164,7 @@ _PHI3 = {
     "sliding_window": None,
 }
 
-FAMILIES: dict[str, Callable[[HFConfig], Architecture]] = {
+FAMILIES: dict[str, Callable[[HFConfig], DecoderArchitecture]] = {
     family.__name__: family for family in (llama, mistral, qwen2, qwen3, gemma, gemma2, gemma3_text, gemma3, phi3)
 }
 
@@ -173,8 +185,6 @@ def architecture_of(config: Mapping[str, Any], where: str) -> Architecture:
     try:
         return _native(hf)
     except NotNative as lack:
-        from tuner.models.hf_model import fallback_architecture  # imports torch
-
         return fallback_architecture(hf, str(lack))
 
 
@@ -186,7 +196,7 @@ def keys_read(config: Mapping[str, Any], where: str) -> set[str]:
     return hf.read
 
 
-def _native(hf: HFConfig) -> Architecture:
+def _native(hf: HFConfig) -> DecoderArchitecture:
     model_type = hf.values.get("model_type")
     if not isinstance(model_type, str):
         raise hf.refuse("has no model_type. Set model.path to a model in Hugging Face format")
@@ -197,14 +207,7 @@ def _native(hf: HFConfig) -> Architecture:
     a = FAMILIES[model_type](hf)
     if hf.values.get("text_config"):
         a = replace(a, module_prefixes=("model.language_model.", "lm_head."))
-    if a.activation not in ACTIVATIONS:
-        raise NotNative(f"the activation {a.activation!r}")
-    if a.heads % a.num_kv_heads:
-        raise hf.refuse(f"has {a.heads} heads, which its {a.num_kv_heads} KV heads do not divide")
-    for rope in (a.rope, a.window_rope or a.rope):
-        if rope.get("partial_rotary_factor", 1) != a.rotary_share:
-            raise hf.refuse("has a partial_rotary_factor, which this family does not use. Remove it")
-        pairs = a.rotary_width // 2
-        if rope["rope_type"] == "longrope" and not len(rope["short_factor"]) == len(rope["long_factor"]) == pairs:
-            raise hf.refuse(f"needs {pairs} numbers in each of short_factor and long_factor. Restore the model's own")
+    for layer in a.layers:
+        layer.feed_forward.check(hf.refuse)  # first: transformers may accept what the mixer's check would refuse
+        layer.mixer.check(hf.refuse)
     return a

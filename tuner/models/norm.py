@@ -1,10 +1,16 @@
 """RMS normalisation."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor, nn
 
-from tuner.core.architecture import Architecture
 from tuner.core.ops.kernels import Kernel
+
+
+class NormSpec(NamedTuple):
+    eps: float
+    offset: float = 0.0  # added to the weight
 
 
 def _rms_norm(x: Tensor, weight: Tensor, eps: float, offset: float) -> Tensor:
@@ -15,14 +21,15 @@ def _rms_norm(x: Tensor, weight: Tensor, eps: float, offset: float) -> Tensor:
 
 
 class RMSNorm(nn.Module):
-    def __init__(self, features: int, a: Architecture) -> None:
+    def __init__(self, features: int, spec: NormSpec) -> None:
         super().__init__()
         self.weight = nn.Parameter(torch.empty(features))
-        self.eps = a.norm_eps
-        self.offset = a.norm_offset
+        self.eps = spec.eps
+        self.offset = spec.offset
         self.normalize = Kernel(_rms_norm, varying=1)
 
     def forward(self, x: Tensor) -> Tensor:
+        """From and to [tokens, features]."""
         return self.normalize(x, self.weight, self.eps, self.offset)
 
 

@@ -2,28 +2,46 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from tuner.core.architecture import Architecture
 from tuner.core.model_inputs import ModelInputs
 from tuner.errors import UserError
 
 
-def rotation(a: Architecture, inputs: ModelInputs, windowed: bool) -> tuple[Tensor, Tensor]:
+@dataclass(frozen=True, kw_only=True)
+class RopeSpec:
+    parameters: Mapping[str, Any] = field(hash=False)  # rope_type, rope_theta and the scaling's own keys
+    head_dim: int
+    max_positions: int
+    share: float = 1.0  # of each head, which is rotated
+
+    @property
+    def width(self) -> int:
+        return int(self.head_dim * self.share)
+
+    @property
+    def original_max_positions(self) -> int:
+        """The length that the model was first trained for, before any scaling."""
+        return self.parameters.get("original_max_position_embeddings", self.max_positions)
+
+    @property
+    def is_longrope(self) -> bool:
+        return self.parameters.get("rope_type") == "longrope"
+
+
+def rotation(spec: RopeSpec, inputs: ModelInputs) -> tuple[Tensor, Tensor]:
     """The cosine and sine for each token, [tokens, 1, rotary width / 2] in fp32, computed once a micro-batch."""
-    rope = a.window_rope if windowed and a.window_rope else a.rope
-    key = "rotation", rope is a.rope
-    if key not in inputs.shared:
-        _check_length(a, rope, inputs)
-        frequencies, scale = _long_rope(a, rope, inputs) if rope["rope_type"] == "longrope" else _frequencies(a, rope)
-        angles = inputs.position_ids[:, None, None].float() * frequencies.to(
-            inputs.position_ids.device, non_blocking=True
-        )
-        inputs.shared[key] = angles.cos() * scale, angles.sin() * scale
-    return inputs.shared[key]
+    if spec not in inputs.shared:
+        _check_length(spec, inputs)
+        frequencies, scale = _long_rope(spec, inputs) if spec.is_longrope else _frequencies(spec)
+        positions = inputs.position_ids[:, None, None].float()
+        angles = positions * frequencies.to(positions.device, non_blocking=True)
+        inputs.shared[spec] = angles.cos() * scale, angles.sin() * scale
+    return inputs.shared[spec]
 
 
 def rotate(queries: Tensor, keys: Tensor, cos: Tensor, sin: Tensor, head_dim: int) -> tuple[Tensor, Tensor]:
@@ -38,17 +56,17 @@ def rotate(queries: Tensor, keys: Tensor, cos: Tensor, sin: Tensor, head_dim: in
     return turned(queries), turned(keys)
 
 
-def _check_length(a: Architecture, rope: Mapping[str, Any], inputs: ModelInputs) -> None:
-    if rope["rope_type"] == "dynamic" and (inputs.batch.position_ids >= a.max_positions).any():
+def _check_length(spec: RopeSpec, inputs: ModelInputs) -> None:
+    if spec.parameters["rope_type"] == "dynamic" and (inputs.batch.position_ids >= spec.max_positions).any():
         raise UserError(
             "This model has dynamic RoPE scaling, whose angles past its own limit depend on the other rows of a batch."
-            f"\nSet tokenizer.max_seq_len to {a.max_positions} or less."
+            f"\nSet tokenizer.max_seq_len to {spec.max_positions} or less."
         )
 
 
-def _long_rope(a: Architecture, rope: Mapping[str, Any], inputs: ModelInputs) -> tuple[Tensor, float]:
-    """Frequencies for each token: a sequence longer than the model's first limit has its own, from its start."""
-    limit, segments = rope.get("original_max_position_embeddings", a.max_positions), inputs.batch.segments
+def _long_rope(spec: RopeSpec, inputs: ModelInputs) -> tuple[Tensor, float]:
+    """Frequencies, [tokens, 1, rotary width / 2]. A sequence past the original length has others, from its start."""
+    rope, limit, segments = spec.parameters, spec.original_max_positions, inputs.batch.segments
     roots: list[int] = []  # sequences that share a prefix can only turn it one way
     for index, segment in enumerate(segments):
         roots.append(index if segment.parent < 0 else roots[segment.parent])
@@ -57,14 +75,15 @@ def _long_rope(a: Architecture, rope: Mapping[str, Any], inputs: ModelInputs) ->
     long_roots = {root for root, position in zip(roots, last_positions, strict=True) if position + 2 > limit}
     long_ids = [s.sequence_id for s, root in zip(segments, roots, strict=True) if root in long_roots]
     is_long = torch.isin(inputs.sequence_ids, inputs.sequence_ids.new_tensor(long_ids))
-    both = _frequencies(a, rope)[0] / torch.tensor([rope["short_factor"], rope["long_factor"]])
-    growth = max(1, rope.get("factor", a.max_positions / limit))
+    both = _frequencies(spec)[0] / torch.tensor([rope["short_factor"], rope["long_factor"]])
+    growth = max(1, rope.get("factor", spec.max_positions / limit))
     scale = rope.get("attention_factor", math.sqrt(1 + math.log(growth) / math.log(limit)))
     return both.to(is_long.device)[is_long.long(), None], scale
 
 
-def _frequencies(a: Architecture, rope: Mapping[str, Any]) -> tuple[Tensor, float]:
-    width = a.rotary_width
+def _frequencies(spec: RopeSpec) -> tuple[Tensor, float]:
+    """The angle a position of each pair of features, [rotary width / 2], and a factor for the cosine and sine."""
+    rope, width = spec.parameters, spec.width
     plain = 1.0 / rope["rope_theta"] ** (torch.arange(0, width, 2, dtype=torch.float32) / width)
     match rope["rope_type"]:
         case "linear":
@@ -74,7 +93,7 @@ def _frequencies(a: Architecture, rope: Mapping[str, Any]) -> tuple[Tensor, floa
             kept = (turns - rope["low_freq_factor"]) / (rope["high_freq_factor"] - rope["low_freq_factor"])
             return torch.lerp(plain / rope["factor"], plain, kept.clamp(0, 1)), 1.0
         case "yarn":
-            stretched = _yarn_ramp(rope, width, rope.get("original_max_position_embeddings", a.max_positions))
+            stretched = _yarn_ramp(rope, width, spec.original_max_positions)
             return torch.lerp(plain, plain / rope["factor"], stretched), _yarn_scale(rope)
     return plain, 1.0
 

@@ -50,6 +50,12 @@ def decoder_groups(names: Iterable[str], stored: Collection[str], fused: bool) -
     return groups
 
 
+def fused_name(name: str) -> str:
+    """The name of the fused projection that holds this one. Any other module keeps its name."""
+    parent, dot, last = name.rpartition(".")
+    return parent + dot + next((whole for whole, parts in _FUSED.items() if last in parts), last)
+
+
 def _renamed(name: str, old: TextNames, new: TextNames) -> str | None:
     for before, after in ((old.head, new.head), (old.body, new.body)):
         if name.startswith(before):

@@ -10,11 +10,10 @@ from torch import Tensor
 from tuner.config.schema import Config
 from tuner.core.batch import Batch
 from tuner.core.head import Head
+from tuner.core.layer_spec import Feature
 from tuner.core.model_inputs import ModelInputs
 from tuner.core.stage import Stages
 from tuner.data.sampler import Sampler
-from tuner.models.fallback import FallbackStage
-from tuner.models.families import architecture_of
 from tuner.parallel.context_parallel import make_inputs
 from tuner.parallel.executors import PipelineExecutor, PlainExecutor
 from tuner.parallel.fsdp import release_weights
@@ -32,9 +31,9 @@ def settle(stages: Stages, sampler: Sampler, teacher: Stages | None = None) -> N
     if stages.has_dropout:
         sampler._keep_rows_apart("dropout gives each of them other values")
     for name, model in [("model", stages), ("teacher", teacher)]:  # the sampler knows only the model's source
-        if model and isinstance(model[0], FallbackStage):
-            sampler._keep_rows_apart(f"transformers runs the {name}")
-        elif model and architecture_of(model.config, name).long_from not in (None, sampler.data.architecture.long_from):
+        if model and (why := model.architecture.why_not(Feature.SHARED_PREFIXES)):
+            sampler._keep_rows_apart(f"the {name} {why}")
+        elif model and model.architecture.long_from not in (None, sampler.data.architecture.long_from):
             sampler._keep_rows_apart(f"the {name}'s LongRoPE depends on each row's length")
 
 

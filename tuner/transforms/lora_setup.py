@@ -20,7 +20,7 @@ from tuner.core.stage import Stage
 from tuner.errors import UserError
 from tuner.transforms import nf4
 from tuner.transforms.lora import Lora
-from tuner.transforms.lora_targets import peft_name, peft_targets, targeted
+from tuner.transforms.lora_targets import peft_targets, targeted
 from tuner.transforms.peft_files import saved_rows, saved_tokens, start_from
 from tuner.transforms.token_rows import TokenRows
 
@@ -49,7 +49,7 @@ def adapt(
             _declare_start(model, name, adapter, partial(_row_lengths, block=blocks.get(name), dtype=dtype))
             leader = leader or adapter
 
-    tables = {peft_name(model, name): name for name in (*token_tables(model), *_further_embeddings(model))}
+    tables = {model.hf_name(name): name for name in (*token_tables(model), *_further_embeddings(model))}
     held = {layer: saved_tokens(saved, layer, not index) if saved else [] for index, layer in enumerate(tables)}
     tokens = _tokens(model, cfg, {*new_tokens, *(token for ids in held.values() for token in ids)})
     token_layers = _add_token_rows(model, tables, tokens, saved, held) if tokens else {}

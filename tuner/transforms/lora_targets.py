@@ -6,21 +6,11 @@ from fnmatch import fnmatchcase
 
 from tuner.config.schema import Config
 from tuner.config.schema.transforms import ALL_LINEARS, LoraConfig
-from tuner.core.adaptation import in_whole_model
 from tuner.core.architecture import Architecture
 from tuner.core.stage import Stage
 from tuner.errors import UserError, did_you_mean
 
 log = logging.getLogger("tuner")
-_FUSED = {"q_proj": "qkv_proj", "k_proj": "qkv_proj", "v_proj": "qkv_proj"}
-_FUSED |= {"gate_proj": "gate_up_proj", "up_proj": "gate_up_proj"}
-
-
-def peft_name(model: Stage, name: str) -> str:
-    """A module's name in the class that config.json names, which includes any vision tower."""
-    name = in_whole_model(name, model.provenance.source.architecture.module_prefixes)
-    parent, dot, last = name.rpartition(".")
-    return parent + dot + _FUSED.get(last, last) if model.provenance.source.architecture.fused_weights else name
 
 
 def targeted(cfg: Config, model: Stage, linears: Collection[str]) -> dict[str, list[str]]:
@@ -28,7 +18,7 @@ def targeted(cfg: Config, model: Stage, linears: Collection[str]) -> dict[str, l
     assert cfg.lora is not None
     layers: dict[str, list[str]] = {}
     for name in linears:
-        layers.setdefault(peft_name(model, name), []).append(name)
+        layers.setdefault(model.hf_name(name), []).append(name)
     found: set[str] = set()
     for target in cfg.lora.targets:
         names = {name for name in (*layers, *linears) if target == ALL_LINEARS or _ends_with(name, target)}
@@ -48,15 +38,15 @@ def targeted(cfg: Config, model: Stage, linears: Collection[str]) -> dict[str, l
 def peft_targets(model: Stage, layers: Mapping[str, list[str]]) -> list[str]:
     """Last names alone where they match nothing else, and whole names otherwise."""
     endings = {layer.rpartition(".")[2] for layer in layers}
-    names = {peft_name(model, name) for name, _ in model.named_modules()}
+    names = {model.hf_name(name) for name, _ in model.named_modules()}
     exact = {name for name in names if name.rpartition(".")[2] in endings} == layers.keys()
     return sorted(endings) if exact and not model.provenance.config.get("text_config") else list(layers)
 
 
 def adapter_parameters(lora: LoraConfig, a: Architecture) -> int:
     """With every linear layer a target: enough to size the disk before there is a model."""
-    attention = 4 * a.hidden_size + 2 * (a.heads + a.num_kv_heads) * a.head_dim
-    return (lora.rank + lora.use_dora) * a.layers * (attention + 3 * (a.hidden_size + a.intermediate_size))
+    targets = [linear for sublayer in a.sublayers for linear in sublayer.lora_targets]
+    return (lora.rank + lora.use_dora) * sum(linear.in_features + linear.out_features for linear in targets)
 
 
 def _ends_with(name: str, target: str) -> bool:

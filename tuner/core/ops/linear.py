@@ -9,14 +9,12 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from tuner.core.layer_spec import LARGEST_BLOCK, default_units
 from tuner.core.mesh import Axis
 from tuner.core.model_inputs import ModelInputs
 from tuner.core.ops import collectives
 from tuner.core.ops.matmul import add_product, multiply
 from tuner.core.params import local
-
-_LARGEST_BLOCK = 128
-_FEWEST_UNITS = 8
 
 
 class WeightFormat:
@@ -112,7 +110,7 @@ class Projection(Splittable):
     ) -> None:
         rowwise = style == "rowwise"
         axes = {"weight": 1} if rowwise else {"weight": 0, "bias": 0}
-        super().__init__(style, units or _units_of(in_features if rowwise else out_features), axes)
+        super().__init__(style, units or default_units(in_features if rowwise else out_features), axes)
         self.in_features = in_features
         self.out_features = out_features
         self.weight = nn.Parameter(torch.empty(out_features, in_features))
@@ -154,7 +152,7 @@ class Projection(Splittable):
     @property
     def column_block(self) -> int:
         """A run of input features that no layout cuts, so that a scale for each run is the same on all of them."""
-        return math.gcd(_LARGEST_BLOCK, self.in_features // (self.units if self.style == "rowwise" else 1))
+        return math.gcd(LARGEST_BLOCK, self.in_features // (self.units if self.style == "rowwise" else 1))
 
     def extra_repr(self) -> str:
         return f"{self.in_features}, {self.out_features}, style={self.style}, bias={self.bias is not None}"
@@ -179,14 +177,6 @@ def project_together(x: Tensor, inputs: ModelInputs, *projections: nn.Module) ->
 def apply_projection(projection: nn.Module, x: Tensor, inputs: ModelInputs) -> Tensor:
     """A recipe may have put a module of its own in a projection's place, and that takes no `ModelInputs`."""
     return projection(x, inputs) if type(projection).forward is Projection.forward else projection(x)
-
-
-def _units_of(width: int) -> int:
-    """Ranks share a width in whole blocks, as large as leave enough of them to share."""
-    block = math.gcd(_LARGEST_BLOCK, width)
-    while block > 1 and width // block < _FEWEST_UNITS:
-        block //= 2
-    return width // block
 
 
 def products(x: Tensor, *weights: Tensor) -> tuple[Tensor, ...]:

@@ -25,9 +25,9 @@ def guess_peak(cfg: Config, a: Architecture, layout: Layout, row: int) -> float:
         per_value = 0.7 if cfg.lora.quantize_base else size + 0.1
     table = a.vocab_size * a.hidden_size / layout.tp
     tables = table * (1 if a.tied_embeddings else 2)
-    block = max(0.0, a.parameter_count / layout.tp - tables) / a.layers
+    block = max(0.0, a.parameter_count / layout.tp - tables) / a.num_layers
     own_tables = table if layout.pp > 1 else tables
-    values, sharers = block * -(-a.layers // layout.pp) + own_tables, layout.dp_shard * layout.cp
+    values, sharers = block * -(-a.num_layers // layout.pp) + own_tables, layout.dp_shard * layout.cp
     state = 0 if cfg.fsdp_cpu_offload and device == "cuda" else values * per_value / sharers
 
     gathered = 0.0
@@ -42,12 +42,12 @@ def guess_peak(cfg: Config, a: Architecture, layout: Layout, row: int) -> float:
     rows_at_once = min(cfg.batch_size or rows, max(1, rows // (4 * layout.pp)) if layout.pp > 1 else rows)
     tokens = min(max(row, budget), row * rows_at_once) / layout.cp
     between = tokens * a.hidden_size * size / (layout.tp if layout.sequence_parallel else 1)
-    inside = 2 * (a.heads + a.num_kv_heads * layout.cp) * a.head_dim + 3.5 * a.intermediate_size
+    inside = sum(sublayer.activation_values(layout.cp) for sublayer in a.sublayers) / a.num_layers
     layer = 2 * between + tokens * size * (2 * a.hidden_size + inside / layout.tp)
     kept = {False: layer, "selective": (layer + between) / 2, True: between}[cfg.enable_activation_checkpointing]
     if cfg.enable_activation_offloading and device == "cuda":
         kept = 0
     in_flight = rows / rows_at_once if layout.pipeline_schedule == "gpipe" else min(rows, layout.pp)
-    layers = a.layers / layout.pp * (in_flight if layout.pp > 1 else 1)
+    layers = a.num_layers / layout.pp * (in_flight if layout.pp > 1 else 1)
     logits = min(tokens * a.vocab_size / layout.tp, _CHUNK_LOGITS[device]) * (6 if cfg.teacher else size + 2)
     return state + gathered + kept * layers + max(1.5 * layer, logits)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any
 
+from tuner.assembly.build import unsupported_axes
 from tuner.config import Config
 from tuner.config.batches import rows_per_step
 from tuner.config.layout import Layout, check_layout
@@ -103,10 +104,12 @@ def alternatives(job: Job, load: LoadConfig, limit: float, per_node: int) -> lis
 
 def _layouts(job: Job, per_node: int) -> Iterator[Layout]:
     a, world = job.source.architecture, job.layout.world_size
-    degrees = [1] if a.fallback else [n for n in range(1, world + 1) if world % n == 0]
+    degrees = [n for n in range(1, world + 1) if world % n == 0]
     for tp, cp, pp in product(degrees, repeat=3):
-        if world % (tp * cp * pp) == 0 and per_node % tp == 0 and tp <= a.num_kv_heads and pp <= a.layers:
-            yield Layout(pp=pp, dp_shard=world // (tp * cp * pp), cp=cp, tp=tp, sequence_parallel=tp > 1)
+        if world % (tp * cp * pp) == 0 and per_node % tp == 0 and tp <= a.max_tp and pp <= a.num_layers:
+            layout = Layout(pp=pp, dp_shard=world // (tp * cp * pp), cp=cp, tp=tp, sequence_parallel=tp > 1)
+            if not unsupported_axes(a, layout):
+                yield layout
     yield Layout(dp_replicate=world)
 
 

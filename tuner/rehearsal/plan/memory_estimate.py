@@ -6,6 +6,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
+from tuner.core.layer_spec import Feature
 from tuner.rehearsal.job import Job
 from tuner.rehearsal.plan.trace import Trace, trace
 
@@ -38,12 +39,12 @@ def estimate(job: Job, *, every_layer: bool = False) -> Estimate:
 def _of_rank(job: Job, rank: int, every_layer: bool) -> Estimate:
     """Memory at any one moment of a step is linear in the layers. The peak is not: with more, it comes at another."""
     architecture = job.source.architecture
-    period = math.lcm(_period(architecture.windows), 2 if job.cfg.enable_activation_checkpointing == "selective" else 1)
+    period = math.lcm(_period(architecture.layers), 2 if job.cfg.enable_activation_checkpointing == "selective" else 1)
 
     def kept(periods: int, blocks: int) -> int:
         fewest = _FEWEST_BLOCKS + (blocks - _FEWEST_BLOCKS) % period
-        # Where the two samples are no less work than the whole, or transformers owns the layers, trace the whole.
-        whole = architecture.fallback or blocks <= 2 * fewest + period
+        # Where the two samples are no less work than the whole, or no blocks can be left out, trace the whole.
+        whole = not architecture.supports(Feature.PIPELINE_PARALLEL) or blocks <= 2 * fewest + period
         return blocks if whole else fewest + periods * period
 
     few = more = trace(job, rank, None if every_layer else partial(kept, 0))

@@ -107,7 +107,7 @@ def files_and_rows(job: Job) -> Iterator[None]:
             apply_compile=fake_cuda.apply_compile,
             compute_reference=_compute_reference,
         ),
-        patch.multiple(build, unchanged_model=model, read_weights=_nothing, check_fallback_logits=_nothing),
+        patch.multiple(build, unchanged_model=model, read_weights=_nothing, check_loaded=_nothing),
         patch.object(model_transforms, "_new_tokens", lambda *_: set()),  # a few rows, which the data would decide
         patch.object(attention_kernels, "causal_lower_right", _causal_lower_right),
         patch.multiple(teacher, teacher_stages=on_meta, apply_compile=fake_cuda.apply_compile),

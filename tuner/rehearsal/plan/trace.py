@@ -23,6 +23,7 @@ from tuner.config import Config
 from tuner.config.layout import Layout
 from tuner.core.batch import Batch
 from tuner.core.devices import resolve_device
+from tuner.core.layer_spec import Feature
 from tuner.core.mesh import Mesh
 from tuner.core.params import BlockState, local
 from tuner.core.stage import Stage, Stages
@@ -122,7 +123,8 @@ class _Tracer:
             kept = {index: self._blocks_kept(size) for index, size in own.items()} if self._blocks_kept else own
             self._describe(model, sum(kept.values()), [sum(sizes[r :: mesh.pp.size]) for r in range(mesh.pp.size)])
         else:  # a teacher keeps no activations, so its other blocks would add only their weights
-            whole = source.architecture.fallback or not (self._blocks_kept and self._job.cfg.fsdp_reshard_after_forward)
+            can_cut = model.architecture.supports(Feature.PIPELINE_PARALLEL)
+            whole = not (can_cut and self._blocks_kept and self._job.cfg.fsdp_reshard_after_forward)
             kept = own if whole else {index: min(size, _TEACHER_BLOCKS) for index, size in own.items()}
             self._teacher_blocks_left_out = sum(own.values()) - sum(kept.values())
         if count == 1 and kept == own:

@@ -16,8 +16,8 @@ from safetensors.torch import save_file
 
 from tuner.assembly.build import build_meta_model
 from tuner.config.layout import Layout
+from tuner.core.layer_spec import default_units
 from tuner.core.model_source import ModelSource
-from tuner.core.ops.linear import Projection
 from tuner.data.chat.bundled_templates import bundled_source
 from tuner.models.hf_config import text_part
 from tuner.rehearsal.job import source_of
@@ -26,37 +26,46 @@ ROW_TOKENS = 128
 _SPECIAL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
 _TEMPLATE_TOKENS = 21  # what ChatML puts around one exchange, at a token a byte
 _FEWEST_TOKENS = 300  # the bytes, and the special tokens
-_WINDOW = 16  # shorter than the rows, so that a sliding window shows
+
+
+class _Shrinker:
+    """Small sizes that divide among a layout's ranks as the real ones do."""
+
+    window = 16  # shorter than the rows, so that a sliding window shows
+
+    def __init__(self, layout: Layout) -> None:
+        self._tp, self._ranks = layout.tp, layout.tp * layout.dp_shard * layout.cp
+
+    def size(self, real: int, at_least: int, step: int = 1) -> int:
+        return smallest_like(real, at_least, math.lcm(self._ranks, step))
+
+    def width(self, real: int, at_least: int) -> int:
+        """TP deals a width out in blocks, whose number must leave the same remainder too."""
+        candidates = range(self.size(real, at_least), real + 1, self._ranks)
+        return next(each for each in candidates if (default_units(each) - default_units(real)) % self._tp == 0)
 
 
 def layers_needed(source: ModelSource, text: str) -> int:
     """How many first layers hold one of each kind, and one for each pattern such as `layers.12` in the text."""
-    numbers = range(source.architecture.layers)
+    numbers = range(source.architecture.num_layers)
     named = [
         next((number for number in numbers if fnmatchcase(str(number), pattern)), 0)
         for pattern in re.findall(r"layers\.([\d*?\[\]!-]+)", text)
     ]
-    kinds = [each.index(kind) for each in [source.architecture.windows, *_per_layer(source).values()] for kind in each]
+    kinds = [each.index(kind) for each in [source.architecture.layers, *_per_layer(source).values()] for kind in each]
     return 1 + max([0, *named, *kinds])
 
 
 def shrunk(source: ModelSource, layout: Layout, fewest_layers: int, vocab_size: int = 0) -> dict[str, Any]:
     """A config.json with the same heads and tying. Each size leaves the real one's remainder among the ranks."""
-    real, ranks = source.architecture, layout.tp * layout.dp_shard * layout.cp
-    layers = smallest_like(real.layers, max(2, fewest_layers, layout.stage_count), layout.stage_count)
-    vocab_size = vocab_size or _width_like(max(real.vocab_size, _FEWEST_TOKENS), _FEWEST_TOKENS, layout)
-    rope_fixes_head_dim = {"short_factor", "partial_rotary_factor"} & real.rope.keys()
+    real, shrinker = source.architecture, _Shrinker(layout)
+    layers = smallest_like(real.num_layers, max(2, fewest_layers, layout.stage_count), layout.stage_count)
+    vocab_size = vocab_size or shrinker.width(max(real.vocab_size, _FEWEST_TOKENS), _FEWEST_TOKENS)
     text = _text_part(source) | {key: each[:layers] for key, each in _per_layer(source).items()}
-    text = {key: value for key, value in text.items() if not key.endswith("_token_id")} | {
-        "num_hidden_layers": layers,
-        "hidden_size": smallest_like(real.hidden_size, 32, math.lcm(ranks, real.heads)),
-        "head_dim": real.head_dim if rope_fixes_head_dim else smallest_like(real.head_dim, 8, math.lcm(ranks, 2)),
-        "intermediate_size": _width_like(real.intermediate_size, 80, layout),
-        "vocab_size": vocab_size,
-        "eos_token_id": vocab_size - 1,
-    }
-    if text.get("sliding_window") or any(real.windows):
-        text["sliding_window"] = _WINDOW
+    text = {key: value for key, value in text.items() if not key.endswith("_token_id")}
+    for sublayer in real.sublayers:
+        text.update(sublayer.shrunk_config(text, shrinker))
+    text |= {"num_hidden_layers": layers, "vocab_size": vocab_size, "eos_token_id": vocab_size - 1}
     return {**source.config, "text_config": text} if source.config.get("text_config") else text
 
 
@@ -106,20 +115,8 @@ def _per_layer(source: ModelSource) -> dict[str, list[Any]]:
     return {
         key: value
         for key, value in _text_part(source).items()
-        if "layer" in key and isinstance(value, list) and len(value) == source.architecture.layers
+        if "layer" in key and isinstance(value, list) and len(value) == source.architecture.num_layers
     }
-
-
-def _width_like(width: int, at_least: int, layout: Layout) -> int:
-    """TP deals a width out in blocks, whose number must leave the same remainder too."""
-    ranks = layout.tp * layout.dp_shard * layout.cp
-    candidates = range(smallest_like(width, at_least, ranks), width + 1, ranks)
-    return next(each for each in candidates if (_units(each) - _units(width)) % layout.tp == 0)
-
-
-def _units(width: int) -> int:
-    with torch.device("meta"):
-        return Projection(1, width, style="colwise").units
 
 
 def _write_tokenizer(vocab_size: int, folder: Path) -> None:

@@ -20,7 +20,6 @@ from tuner.models.hub import fetch_weights
 from tuner.models.model_folder import weight_names
 from tuner.run.output.run_folder import SERVING
 from tuner.transforms import check_groups, linears_of
-from tuner.transforms.lora_targets import peft_name
 
 log = logging.getLogger("tuner")
 _QUANTIZED = "quantized"  # within output_dir
@@ -85,7 +84,7 @@ def _linear_weights(source: ModelSource, stored: SourceFiles, cfg: Config) -> se
     """transformers finds a quantised tensor only under the name of an nn.Linear, and converts none."""
     model = build_meta_model(source)
     linears = linears_of(model)
-    names = {f"{peft_name(model, name)}.weight" for name in linears}
+    names = {f"{model.hf_name(name)}.weight" for name in linears}
     transposed = any(getattr(linear, "transposed", False) for linear in linears.values())
     if transposed or source.config.get("text_config") or not names <= stored.headers.keys():
         raise UserError(

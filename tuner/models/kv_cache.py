@@ -1,28 +1,21 @@
 """The keys and values of the sequences that are being generated, each in a slot of its own."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from tuner.core.decode_cache import TokenRange
 from tuner.core.model_inputs import Spans
 from tuner.models.attention_kernels import attend, eager_attention
 
 _ROOM_STEP = 64  # tokens
 
 
-class TokenRange(NamedTuple):
-    """The positions of one slot's sequence that a pass computes. The cache has all before them."""
-
-    slot: int
-    start: int
-    stop: int
-
-
 class SlotKVCache:
-    """A `KVCache`. A pass has one token for each of the first slots, and then runs of any length, for prompts."""
+    """A `DecodeCache`. A pass has one token for each of the first slots, and then runs of any length, for prompts."""
 
     def __init__(self, slots: int, longest: int, device: torch.device) -> None:
         self._slots, self._longest, self._device = slots, longest, device
@@ -30,7 +23,6 @@ class SlotKVCache:
         self._room = 0
 
     def begin(self, runs: Sequence[TokenRange]) -> None:
-        """Say what the next pass's tokens are."""
         if (needed := max(run.stop for run in runs)) > self._room:
             self._room = max(needed, min(self._longest, needed + max(_ROOM_STEP, needed // 2)))
         self._places = self._index(runs)
@@ -52,7 +44,7 @@ class SlotKVCache:
         keys, values = self._held(layer, k)
         slots, positions = self._places
         keys[slots, :, positions], values[slots, :, positions] = k, v
-        singles, cap = self._singles, layer.architecture.attention_cap
+        singles, cap = self._singles, layer.spec.softcap
         parts = [self._attend_singles(layer, q[:singles], keys, values)] if singles else []
         if singles < len(q):
             slots, positions = self._history
@@ -62,6 +54,7 @@ class SlotKVCache:
         return parts[0] if len(parts) == 1 else torch.cat(parts)
 
     def _attend_singles(self, layer: Any, q: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        """One query a slot, [slots, heads, head_dim], against [slots, KV heads, positions, head_dim]."""
         seen = slice(max(0, min(self._stops) - layer.window) if layer.window else 0, max(self._stops))
         if layer.window not in self._masks:
             stops = self._on_device(np.array(self._stops))[:, None, None, None]
@@ -71,7 +64,7 @@ class SlotKVCache:
         mask, keys, values = self._masks[layer.window], keys[: len(q), :, seen], values[: len(q), :, seen]
         # The query heads of one KV head stand where tokens would, so that its keys are read once and never copied.
         grouped = q.unflatten(1, (keys.shape[1], -1))
-        if cap := layer.architecture.attention_cap:
+        if cap := layer.spec.softcap:
             scores = ((grouped @ keys.mT).float() * (layer.scale / cap)).tanh() * cap
             mixed = (scores + mask).softmax(-1).to(values.dtype) @ values
         else:

@@ -3,11 +3,11 @@
 transformers is an optional dependency, so it is imported where it is used.
 """
 
-import importlib.util
 import json
 import re
 import tempfile
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -15,52 +15,30 @@ import torch
 from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
-from tuner.core.architecture import Architecture
 from tuner.models.hf_config import HFConfig
 from tuner.models.weight_names import TextNames
 
-_NO_POSITION_LIMIT = 2**20
 _STACKINGS = ([("MergeModulelist", 0)], [("MergeModulelist", 0), ("Concatenate", 1)])
 
 
-def fallback_architecture(hf: HFConfig, lack: str) -> Architecture:
-    """The sizes of a model that transformers will run, because it has `lack`."""
-    if importlib.util.find_spec("transformers") is None:
-        raise hf.refuse(
-            f"has {lack}, which tune trains only through transformers.\n"
-            "Install that with `pip install 'tune-finetuning[transformers]'`"
-        )
-    model = build_model(hf)
-    config, head, sizes = model.config, model.get_output_embeddings(), model.config.to_dict()
-    heads = sizes.get(config.attribute_map.get("num_attention_heads", "num_attention_heads")) or 1
-    width = sizes.get("intermediate_size")
-    return Architecture(
-        fallback=lack,
-        counted_parameters=sum(parameter.numel() for parameter in model.parameters()),
-        vocab_size=head.out_features,
-        hidden_size=head.in_features,
-        layers=len(blocks_of(model, hf)),
-        max_positions=getattr(config, "max_position_embeddings", None) or _NO_POSITION_LIMIT,
-        tied_embeddings=head.weight is model.get_input_embeddings().weight,
-        intermediate_size=width if isinstance(width, int) else 4 * head.in_features,
-        heads=heads,
-        num_kv_heads=heads,
-        head_dim=head.in_features // heads,
-        norm_eps=0.0,
-        activation="",
-        attention_bias=False,
-        mlp_bias=False,
-        attention_dropout=0.0,
-        rope={},
-        module_prefixes=_module_prefixes(hf.values),
-    )
+@contextmanager
+def quiet_transformers() -> Iterator[None]:
+    """Otherwise every rank would repeat transformers' advice."""
+    import transformers
+
+    before = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        transformers.logging.set_verbosity(before)
 
 
+@quiet_transformers()
 def build_model(hf: HFConfig) -> Any:
     """The language model alone, with parameters on the meta device. Buffers, such as RoPE's, get their real values."""
     import transformers
 
-    transformers.logging.set_verbosity_error()  # every rank would repeat its advice
     version, model_type = f"transformers {transformers.__version__}", hf.get("model_type")
     if model_type not in transformers.CONFIG_MAPPING:
         raise hf.refuse(
@@ -123,7 +101,8 @@ def stored_names(model: Any, names: Collection[str], stored: Collection[str]) ->
     return {n: None if n in unreadable else [s for *_, s in sorted(found[n])] for n in names if n in found}
 
 
-def _module_prefixes(values: Mapping[str, Any]) -> tuple[str, str]:
+@quiet_transformers()
+def module_prefixes(values: Mapping[str, Any]) -> tuple[str, str]:
     """Where the class that config.json names keeps the language model and its head."""
     import transformers
 

@@ -15,16 +15,22 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from tuner.core.batch import Batch
 from tuner.core.head import Head
+from tuner.core.mesh import Mesh
 from tuner.core.model_inputs import ModelInputs
+from tuner.core.module_mode import eval_mode
 from tuner.core.ops.linear import Projection
 from tuner.core.ops.output_layer import OutputLayer
 from tuner.core.randomness import key_of
-from tuner.core.stage import Stage
+from tuner.core.stage import ChooseTokens, Stage
 from tuner.core.state_dict_adapter import Group
 from tuner.errors import UserError
+from tuner.models.fallback import hf_decode
+from tuner.models.fallback.architecture import FallbackArchitecture
+from tuner.models.fallback.hf_model import blocks_of, build_model, quiet_transformers, stored_names
+from tuner.models.fallback.logit_check import check_logits
 from tuner.models.hf_config import HFConfig
-from tuner.models.hf_model import blocks_of, build_model, stored_names
 
 
 class _Row:
@@ -42,6 +48,7 @@ class _Context:
     """What a model's blocks and projections need to know, and transformers does not pass them."""
 
     row: _Row
+    generating = False  # transformers' loop then runs the blocks itself, on a padded batch
     on_call: Callable[["_Block", Tensor], Any]
     extras: tuple | None = None  # what the last block to run returned after its hidden states, if it was a tuple
 
@@ -60,6 +67,8 @@ class _Block(nn.Module):
 
     def __call__(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
         """transformers' loop arrives here."""
+        if self._context.generating:
+            return super().__call__(hidden_states, *args, **kwargs)
         self._context.row.arguments[self._number] = args, kwargs
         return self._context.on_call(self, hidden_states)
 
@@ -67,7 +76,11 @@ class _Block(nn.Module):
         """The real call, with FSDP's hooks."""
         return nn.Module.__call__(self, rows, *hidden)
 
-    def forward(self, rows: Sequence[_Row], *hidden: Tensor) -> tuple[Tensor, ...]:
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return super().forward(*args, **kwargs) if self._context.generating else self._each_row(*args)
+
+    def _each_row(self, rows: Sequence[_Row], *hidden: Tensor) -> tuple[Tensor, ...]:
+        """From and to one [1, tokens, hidden size] for each row."""
         outputs = []
         for row, x in zip(rows, hidden, strict=True):
             self._context.enter(row, self._number)
@@ -94,8 +107,10 @@ class FallbackProjection(Projection):
         self._context = context
 
     def forward(self, x: Tensor, inputs: ModelInputs | None = None) -> Tensor:
-        flat, inputs = x.reshape(-1, self.in_features), self._context.row.inputs
-        if len(flat) != len(inputs.tokens):  # not one input for each token, so an adapter's dropout counts the inputs
+        """From [..., in_features] to [..., out_features]."""
+        flat = x.reshape(-1, self.in_features)
+        inputs = None if self._context.generating else self._context.row.inputs  # only an adapter's dropout reads them
+        if inputs and len(flat) != len(inputs.tokens):  # not one input for each token, so dropout counts the inputs
             inputs = copy.copy(inputs)
             inputs.position_ids, inputs.sequence_ids = (
                 torch.arange(len(flat), device=x.device),
@@ -113,23 +128,26 @@ class FallbackOutputLayer(OutputLayer):
 class FallbackStage(Stage):
     """A whole model, with transformers' modules under their own names."""
 
-    def __init__(self, config: Mapping[str, Any], where: str) -> None:
-        super().__init__()
-        hf = HFConfig(config, where)
+    seeds_torch_dropout = True
+    architecture: FallbackArchitecture
+
+    def __init__(self, architecture: FallbackArchitecture) -> None:
+        super().__init__(architecture)
+        hf = HFConfig(architecture.config, architecture.where)
         model = build_model(hf)
         self._hidden_model = (model,)  # in a tuple, so that it is no child module; its children are ours
         self._modules, self._parameters, self._buffers = model._modules, model._parameters, model._buffers
-        self._context, self._where, self._knows_extras = _Context(), where, False
+        self._context, self._where, self._knows_extras = _Context(), architecture.where, False
         self._stored_buffers = sorted(model.state_dict().keys() & dict(model.named_buffers()).keys())
         self._blocks: list[Any] = list(blocks_of(model, hf))
         for number, block in enumerate(self._blocks):
             block.__class__, block._context, block._number = _block_class(type(block)), self._context, number  # type: ignore[arg-type]
         self._replace_linears(model)
-        self.hidden_size = self._head.in_features
         # Cohere multiplies its logits, and Granite divides them.
         multiplier, divisor = (getattr(model.config, key, None) or 1 for key in ("logit_scale", "logits_scaling"))
         self.logit_scale = multiplier / divisor
 
+    @quiet_transformers()
     def forward(self, hidden: Tensor | None, inputs: ModelInputs) -> Tensor:
         rows = _rows_of(inputs)
         if not self._knows_extras:  # whether blocks return tuples shows only once one has run
@@ -143,10 +161,6 @@ class FallbackStage(Stage):
         x = torch.cat([self._after_blocks(row, state)[-length:] for row, state, length in parts])
         return inputs.score(Head(self._head, x if self.logit_scale == 1 else x * self.logit_scale, inputs))
 
-    def own_logits(self, inputs: ModelInputs) -> Tensor:
-        """transformers' own forward pass on the first row. Call it from `inputs.score`, while the weights are whole."""
-        return self._own_pass(_rows_of(inputs)[0], self._model).logits[0]
-
     def blocks(self) -> Sequence[nn.Module]:
         return self._blocks
 
@@ -154,7 +168,6 @@ class FallbackStage(Stage):
         return self._head.weight.numel()
 
     def stored_groups(self, names: Collection[str], stored: Collection[str]) -> dict[str, Group]:
-        """Where a checkpoint holds those of `names` that it has, and the buffers that belong in one."""
         groups = {}
         for name, sources in stored_names(self._model, [*names, *self._stored_buffers], stored).items():
             if sources is None:
@@ -166,6 +179,39 @@ class FallbackStage(Stage):
             transposed = key == "weight" and getattr(self.get_submodule(module), "transposed", False)
             groups[name] = Group([name], sources, transposed)
         return groups
+
+    def stray_tensors(self, unused: Collection[str], stored: Collection[str]) -> list[str]:
+        return []  # its checkpoint may also have buffers, and layers that only generation uses
+
+    def settings_of(self, module: nn.Module) -> Mapping[str, Any]:
+        """transformers' tensors and functions never compare equal, so only plain values count."""
+        settings = super().settings_of(module)
+        return {key: value for key, value in settings.items() if isinstance(value, int | float | str)}
+
+    def check_loaded(self, mesh: Mesh, inputs_of: Callable[[Batch], ModelInputs]) -> None:
+        def ours_and_theirs(batch: Batch) -> Tensor:
+            inputs = inputs_of(batch)
+
+            def score(head: Head) -> Tensor:  # inside the pass, while FSDP has gathered the head's weights
+                ours = head.map_logits(lambda logits, _: logits)
+                return torch.cat([ours, self._own_pass(_rows_of(inputs)[0], self._model).logits[0].float()])
+
+            inputs.score = score
+            return self(None, inputs)
+
+        source = self.provenance.source
+        with eval_mode(self):
+            check_logits(ours_and_theirs, source.name, source.architecture.vocab_size, self.architecture.lack, mesh)
+
+    @quiet_transformers()
+    def generate_batch(self, prompts: Sequence[list[int]], max_new_tokens: int, choose: ChooseTokens) -> None:
+        """The weights must be whole."""
+        self._context.generating = True
+        try:
+            with eval_mode(self._model):
+                hf_decode.generate(self._model, prompts, max_new_tokens, choose)
+        finally:
+            self._context.generating = False
 
     @property
     def _model(self) -> Any:

@@ -1,0 +1,27 @@
+"""What generation asks of a model's cache, whatever its layers keep there."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+from torch import Tensor, nn
+
+
+class TokenRange(NamedTuple):
+    """The positions of one slot's sequence that a pass computes. The cache has all before them."""
+
+    slot: int
+    start: int
+    stop: int
+
+
+class DecodeCache(Protocol):
+    """What earlier passes computed for the sequences that are being generated, each in a slot of its own."""
+
+    def begin(self, runs: Sequence[TokenRange]) -> None:
+        """Say what the next pass's tokens are."""
+
+    def copy(self, source: int, destination: int | slice, length: int) -> None:
+        """Give other slots the first `length` tokens of the slot `source`."""
+
+    def attend(self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        """Keep this pass's keys and values, and attend to all of the layer's. Each is [tokens, heads, head_dim]."""

@@ -1,0 +1,42 @@
+"""Generating one fixed batch of prompts after another, for a model without continuous batching."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+
+from torch import Tensor
+
+from tuner.core.stage import Stages
+from tuner.generation.request import Request
+from tuner.generation.sampling import Sampling
+
+
+class StaticBatchLoop:
+    def __init__(self, stages: Stages, sampling: Sampling, slots: int, tokens_a_pass: int) -> None:
+        self._stages, self._sampling, self._slots, self._tokens_a_pass = stages, sampling, slots, tokens_a_pass
+
+    def run(self, requests: Sequence[Request], finished: Callable[[], object]) -> None:
+        for batch in self._batches(requests):
+            longest = max(request.max_new_tokens for request in batch)
+            self._stages[0].generate_batch([request.prompt for request in batch], longest, partial(self._choose, batch))
+            for _ in batch:
+                finished()
+
+    def _batches(self, requests: Sequence[Request]) -> Iterator[list[Request]]:
+        """A finished row goes on being computed, so no row may keep another going past the model's positions."""
+        limit = self._stages.source.architecture.max_positions
+        batch: list[Request] = []
+        for request in sorted(requests, key=lambda request: -len(request.prompt)):
+            width = len(batch[0].prompt) if batch else 0
+            full = len(batch) == self._slots or (len(batch) + 1) * width > self._tokens_a_pass
+            if batch and (full or width + request.max_new_tokens > limit):
+                yield batch
+                batch = []
+            batch.append(request)
+        yield batch
+
+    def _choose(self, batch: Sequence[Request], logits: Tensor) -> tuple[Tensor, list[bool]]:
+        chosen = self._sampling.choose(logits, [request.key for request in batch])
+        for request, token in zip(batch, chosen.tolist(), strict=True):
+            if not request.done:
+                request.add(token)
+        return chosen, [request.done for request in batch]

@@ -1,0 +1,18 @@
+"""From an architecture to its model: tune's own decoder, or transformers' modules."""
+
+import torch
+
+from tuner.core.architecture import Architecture
+from tuner.core.stage import Stage
+from tuner.models.decoder import Decoder, DecoderArchitecture
+from tuner.models.fallback.architecture import FallbackArchitecture
+from tuner.models.fallback.stage import FallbackStage
+
+
+def build_stage(architecture: Architecture) -> Stage:
+    """The whole model as one stage, with its parameters on the meta device."""
+    if isinstance(architecture, FallbackArchitecture):
+        return FallbackStage(architecture)
+    assert isinstance(architecture, DecoderArchitecture)
+    with torch.device("meta"):
+        return Decoder(architecture)

@@ -1,0 +1,1 @@
+"""Models that the decoder lacks, run in the modules of transformers."""
