@@ -66,6 +66,10 @@ SAVED = {
     "all_quoted.csv": table(quoting=csv.QUOTE_ALL).replace('","', '", "'),
     "empty_columns.csv": table(header=("", "question", "answer", ""), rows=[("", *pair, "") for pair in PAIRS]),
     "joined.csv": table(rows=PAIRS[:1]) + table(rows=PAIRS[1:]),
+    "joined_boms.csv": "\ufeff" + table(rows=PAIRS[:1]) + "\ufeff" + table(rows=PAIRS[1:], quoting=csv.QUOTE_ALL),
+    "joined_in_another_order.csv": table(rows=PAIRS[:1])
+    + table(header=("Answer", "Question"), rows=[pair[::-1] for pair in PAIRS[1:]]),
+    "utf16_without_bom.csv": table().encode("utf-16-le"),
     "zipped.csv.gz": gzip.compress(table().encode()),
 }
 
@@ -93,17 +97,15 @@ def test_the_encoding_key_wins(model, tmp_path):
     path = saved(tmp_path, "rows.csv", "question,answer\nКак?,Так\n".encode("cp1251"))  # noqa: RUF001
     assert answers(prepare(model, path, "dataset.encoding=cp1251")) == ["Так<|im_end|>"]
     path = saved(tmp_path, "bare.csv", table(rows=PAIRS[1:]).encode("utf-16-le"))
-    assert "dataset.encoding=utf-16-le" in refusal(model, path)
+    assert "full of zero bytes" in refusal(model, path, "dataset.encoding=utf-8")
     assert decoded(prepare(model, path, "dataset.encoding=utf-16-le")) == EXPECTED[1:]
 
 
 def test_a_foreign_byte_past_the_sample_names_its_line(model, tmp_path, monkeypatch):
-    monkeypatch.setattr(text, "_SAMPLE_BYTES", 32)
-    message = refusal(
-        model, saved(tmp_path, "rows.csv", ("question,answer\n" + "q,a\n" * 9 + "q,é\n").encode("cp1252"))
-    )
+    monkeypatch.setattr(text, "_SAMPLE_BYTES", 33)
+    content = ("question,answer\n" + "q,été\n" * 9).encode() + "q,é\n".encode("cp1252")
+    message = refusal(model, saved(tmp_path, "rows.csv", content))
     assert "line 11" in message and "0xe9" in message and "dataset.encoding" in message
-    assert text.detect_encoding(saved(tmp_path, "cut.txt", "abc" + "é" * 40)) == "utf_8"
 
 
 def test_a_tsv_without_quoting_keeps_its_quotes(model, tmp_path):
@@ -111,6 +113,21 @@ def test_a_tsv_without_quoting_keeps_its_quotes(model, tmp_path):
     assert decoded(prepare(model, path)) == [
         chatml(pair) for pair in [('"Hi," she said', "ok"), ('"open', '5" nail'), ("q", "a")]
     ]
+
+
+def test_one_stray_quote_decides_for_every_row_of_a_tsv(model, tmp_path):
+    pairs = [("Say it", '"Good night"'), ("Nail?", '"thin'), ("Length?", '3"'), ('"Hi" is?', "a word")]
+    path = saved(tmp_path, "rows.tsv", "question\tanswer\n" + "".join(f"{q}\t{a}\n" for q, a in pairs))
+    assert decoded(prepare(model, path)) == [chatml(pair) for pair in pairs]
+
+
+def test_a_tsv_whose_quotes_could_be_either_is_refused_until_the_config_says(model, tmp_path):
+    path = saved(tmp_path, "rows.tsv", 'question\tanswer\nNail?\t"thin\nLength?\t3"\n')
+    assert "line 2: A quote opens here" in refusal(model, path)
+    assert answers(prepare(model, path, "dataset.quoting=false")) == ['"thin<|im_end|>', '3"<|im_end|>']
+    assert answers(prepare(model, path, "dataset.quoting=true")) == ["thin\nLength?\t3<|im_end|>"]
+    path = saved(tmp_path, "both.tsv", table("\t") + 'Length?\t3" or so\n')
+    assert "line 6: A quote here is part of the text, but line 3" in refusal(model, path)
 
 
 def test_the_delimiter_key_wins(model, tmp_path):
@@ -123,7 +140,9 @@ CELL = st.text(st.sampled_from('ab ,;|\t"\n\\é\u2028'), max_size=8).map(lambda 
 @given(st.lists(st.tuples(CELL, CELL), min_size=1, max_size=5), st.sampled_from(",;\t|"))
 def test_any_table_is_read_back(model, tmp_path_factory, pairs, delimiter):
     path = saved(tmp_path_factory.mktemp("any"), "rows.csv", table(delimiter, rows=pairs))
-    assert decoded(prepare(model, path)) == [chatml(pair) for pair in pairs]
+    could_be_two_rows = delimiter == "\t" and any("\n" in cell for pair in pairs for cell in pair)
+    overrides = ["dataset.quoting=true"] if could_be_two_rows else []
+    assert decoded(prepare(model, path, *overrides)) == [chatml(pair) for pair in pairs]
 
 
 VALUE = st.recursive(
@@ -168,7 +187,6 @@ def test_any_json_array_is_read_back_across_chunks(rows, indent, chunk):
         ("a.csv", "question,history,answer\nWhy?,smoker,So\n", ["history", "rename it"]),
         ("a.jsonl.zst", b"\x28\xb5\x2f\xfd....", ["zstd"]),
         ("a.csv", "question,answer\nWhy\nnot?,So\n", ["line 2", "1 cell,", "line break"]),
-        ("a.csv", "question,answer\nq,é\n".encode("utf-8-sig") + b"q,\xe9\n", ["read as Windows-1252", ".encoding"]),
         ("a.json", json.dumps({"train": ROWS, "test": ROWS}), ["inside 'train'", "dataset.transform"]),
         ("a.csv", table() + "one, two,three\n", ["line 6", "3 cells", "quotes"]),
         ("a.csv", table() + '"open,a\nq,a\n', ["line 6", "opens with a quote"]),
@@ -296,7 +314,7 @@ def test_a_missing_file_names_the_nearest(model, tmp_path):
     assert message.startswith("dataset.path is") and "Did you mean" in message and "chats.jsonl" in message
 
 
-@pytest.mark.parametrize("key", ["name=main", "revision=v1", "delimiter=';'", "text_unit=line"])
+@pytest.mark.parametrize("key", ["name=main", "revision=v1", "delimiter=';'", "quoting=false", "text_unit=line"])
 def test_a_key_that_these_files_have_no_use_for_is_refused(model, tmp_path, key):
     assert f"dataset.{key.partition('=')[0]} is" in refusal(
         model, write_rows(tmp_path / "a.jsonl", ROWS), f"dataset.{key}"

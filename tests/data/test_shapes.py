@@ -47,7 +47,8 @@ def rows(tmp_path):
             {"query": "Q", "response": {"city": "Tromsø", "role": "user"}},
             chatml(("Q", '{"city": "Tromsø", "role": "user"}')),
         ),
-        ({"messages": [user("Q"), assistant([{"type": "cafe"}])]}, chatml(("Q", '[{"type": "cafe"}]'))),
+        ({"query": "Q", "response": [{"type": "text", "at": 1}]}, chatml(("Q", '[{"type": "text", "at": 1}]'))),
+        ({"query": [{"type": "text", "text": "Q"}], "response": [{"type": "text", "text": "A"}]}, ONE),
         ({"text": "Words", "url": "u"}, ("Words<|im_end|>", ["ords<|im_end|>"])),
     ],
 )
@@ -78,13 +79,14 @@ def test_a_calls_weight_is_not_lost_when_it_joins_the_words_before_it(model, row
 
 
 def test_an_answer_trained_as_json_and_a_mix_of_shapes_are_announced(model, rows, said):
-    prepare(model, rows({"question": "Q", "answers": {"text": ["A"]}}, {"text": "Words"}))
+    prepare(model, rows({"question": "Q", "answer": {"text": ["A"]}}, {"text": "Words"}))
     assert "1 row: the answer is a list or an object" in said.text and "and text (text)" in said.text
 
 
 def test_held_out_rows_without_the_trained_system_prompt_are_announced(model, rows, said):
     path = rows({"q": "Q", "a": "A"})
-    prepare(model, path, "dataset.system_prompt=S", f"dataset_val.path={path}")
+    held_out = write_rows(path.with_name("held_out.jsonl"), [{"q": "Other", "a": "A"}])
+    prepare(model, path, "dataset.system_prompt=S", f"dataset_val.path={held_out}")
     assert "Set dataset_val.system_prompt too" in said.text
 
 
@@ -171,6 +173,11 @@ def test_a_wrong_map_or_format_is_refused(model, rows, override, named):
         ("A", "not an object"),
         (assistant("A", weight=0.5), "weight is 0.5"),
         (assistant([{"type": "image_url", "image_url": {}}]), "'image_url'"),
+        (assistant([{"image": {"format": "png"}}]), "'image'"),
+        ({"role": "user", "parts": [{"text": "Q"}, {"fileData": {"fileUri": "a.png"}}]}, "'fileData'"),
+        (user("Q", images=["a.png"]), "'images'"),
+        (assistant([{"type": "cafe"}]), "is not known"),
+        (assistant([{"text": "A"}, {"citationsContent": {}}]), "is not known"),
         (assistant("", tool_calls=[call("{city")]), "arguments is not valid JSON"),
         (assistant("", tool_calls=[{"arguments": {}}]), "has no name"),
     ],
@@ -178,6 +185,42 @@ def test_a_wrong_map_or_format_is_refused(model, rows, override, named):
 def test_a_broken_message_is_named(model, rows, turn, named):
     message = refusal(model, rows({"messages": [user("Q"), turn]}))
     assert "line 1: Message 2" in message and named in message
+
+
+def pasted_from(message, key):
+    [override] = shlex.split(re.search(rf"dataset\.{key}='.*'", message)[0])
+    return override
+
+
+@pytest.mark.parametrize(
+    ("row", "column"),
+    [
+        ({"prompt": "Q", "completion": "A", "label": False}, "label"),
+        ({"prompt": "Q", "completion": "A", "Label": "FALSE"}, "Label"),
+        ({"prompt": "Q", "completion": "A", "label": 0}, "label"),
+        ({"messages": [user("Q"), assistant("A")], "kto_tag": False}, "kto_tag"),
+        ({"messages": [user("Q"), assistant("A")], "images": ["a.png"]}, "images"),
+        ({"the prompt": "Q", "prompt": "Q", "answer": "A", "Audio": {"path": "a.wav"}}, "Audio"),
+    ],
+)
+def test_a_bad_answer_or_an_unseen_image_is_refused_until_its_column_is_left_out(model, rows, row, column):
+    message = refusal(model, rows(row))
+    assert "line 1" in message and repr(column) in message
+    assert decoded(prepare(model, rows(row), pasted_from(message, "columns"))) == [ONE]
+
+
+def test_good_answers_and_rows_without_images_are_trained(model, rows):
+    path = rows({"q": "Q", "a": "A", "label": True, "images": []}, {"q": "<image>", "a": "A", "image": None})
+    assert decoded(prepare(model, path)) == [ONE, chatml(("<image>", "A"))]
+    path = rows({"text": "Q", "label": 0, "label_text": "A"})
+    assert decoded(prepare(model, path, "dataset.column_map={prompt: text, completion: label_text}")) == [ONE]
+
+
+def test_several_answers_are_trained_as_one_only_when_asked(model, rows):
+    path = rows({"question": "Q", "answers": ["A", "B"]})
+    message = refusal(model, path)
+    assert "several answers" in message
+    assert answers(prepare(model, path, pasted_from(message, "column_map"))) == ['["A", "B"]<|im_end|>']
 
 
 def test_an_endless_conversation_is_refused(model, rows):

@@ -7,6 +7,7 @@ from math import gcd
 
 from tuner.config.layers import apply_override
 from tuner.config.schema import Config
+from tuner.config.schema.generation import PROMPT_FILE_KEYS, PromptConfig
 from tuner.config.tree import OVERRIDE, Node
 from tuner.errors import UserError
 
@@ -96,6 +97,7 @@ def _check_prompt(cfg: Config) -> None:
         return
     if prompt and prompt.user and os.path.isfile(prompt.user):  # noqa: PTH113  (Path raises on a long text)
         log.warning(f"The prompt is the text {prompt.user}. For the prompts in that file: prompt.path={prompt.user}")
-    of_a_file = [f"prompt.{key}" for key in ("column_map", "encoding", "delimiter") if getattr(prompt, key, None)]
+    unset = PromptConfig()
+    of_a_file = [f"prompt.{key}" for key in PROMPT_FILE_KEYS if getattr(prompt or unset, key) != getattr(unset, key)]
     if keys := of_a_file + ["limit"] * bool(cfg.limit):
         raise UserError(f"{cfg.describe(keys[0])}, but there is no file of prompts. Set prompt.path, or remove it.")

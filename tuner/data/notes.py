@@ -29,6 +29,7 @@ _WORDING = {
     "special_token": "the text spells a special token, and the model will read it as one",
     "unused_columns": "columns not used (KEY.column_map can name them)",
     "object_answer": "the answer is a list or an object, and is trained as JSON",
+    "garbled": "the first of a few in its file that look garbled (mojibake), and are read as they are",
     "tools_not_shown": "the chat template shows tool calls, but not the list of tools",
     "filtered": "left out by KEY.transform",
     "title": "above the table's header, so left out",

@@ -13,13 +13,15 @@ from tuner.config.data_checks import _check_column_map, _check_reading
 from tuner.config.generation_keys import check_generation_keys
 from tuner.config.schema import Config
 from tuner.config.schema.data import COLUMN_ALIASES, DatasetConfig
-from tuner.config.schema.generation import PromptConfig
+from tuner.config.schema.generation import PROMPT_FILE_KEYS, PromptConfig
 from tuner.core import ranks
 from tuner.data.notes import Notes, Place, RowError, counted, describe_places, in_section, printable
+from tuner.data.readers.api_rows import from_api_row
 from tuner.data.readers.columns import NAMES, listed, plain_name
 from tuner.data.readers.examples import ExampleReader
 from tuner.data.readers.messages import Message
 from tuner.data.readers.sources import Section, open_rows
+from tuner.data.readers.values import MEDIA_KEYS
 from tuner.errors import UserError
 from tuner.generation.prompt import Prompt, with_system
 from tuner.inference.generator import Answer, Generator, as_asked, configured_system_prompt, encode_prompt
@@ -110,7 +112,7 @@ def _read_line() -> str | None:
 
 
 def _read_file(cfg: Config, keys: PromptConfig) -> list[Prompt]:
-    rows = DatasetConfig(path=keys.path, column_map=keys.column_map, encoding=keys.encoding, delimiter=keys.delimiter)
+    rows = DatasetConfig(path=keys.path, **{name: getattr(keys, name) for name in PROMPT_FILE_KEYS})
     _check_reading(cfg, "prompt", rows)
     _check_column_map(cfg, "prompt", rows)
     if cfg.dataset[0].column_map and not keys.column_map:
@@ -147,12 +149,16 @@ class _PromptReader:
     def __init__(self, keys: DatasetConfig) -> None:
         self._mapped = {COLUMN_ALIASES.get(part, part) for part in keys.column_map}
         self.headers: dict[str, None] = {}  # of lone columns, any of which may be a first prompt
-        self._examples = ExampleReader(keys, None, Notes())
+        if keys.columns:  # `read` may give a row these two
+            keys = replace(keys, columns=[*keys.columns, "prompt", "completion"])
+        self._examples = ExampleReader(keys, None, Notes(), reads_answers=False)
+        self._keys = keys
 
     def read(self, place: Place, row: Any) -> Prompt:
         if isinstance(row, str):
             row = {"prompt": row}
         if isinstance(row, dict):
+            row = from_api_row(row, self._keys)
             parts = self._mapped | {part for name in row for part in NAMES if plain_name(name) in NAMES[part]}
             if not parts & {"messages", "prompt"}:
                 texts = [name for name in row if len(row) == 1 or plain_name(name) in NAMES["text"]]
@@ -163,8 +169,9 @@ class _PromptReader:
                     )
                 if plain_name(texts[0]) not in NAMES["text"]:
                     self.headers[texts[0]] = None
-                row = {"prompt": row[texts[0]]}
-            if not parts & {"messages", "completion"} or len(row) == 1:
+                media = {name: row[name] for name in row if name != texts[0] and plain_name(name) in MEDIA_KEYS}
+                row = {"prompt": row[texts[0]], **media}
+            if not parts & {"messages", "completion"} or not parts & {"messages", "prompt"}:
                 row = row if "messages" in parts else {**row, "completion": ""}
         example = self._examples.read(place, row)
         messages = [{key: value for key, value in turn.items() if key != "weight"} for turn in example.messages]

@@ -53,7 +53,9 @@ class RowsConfig:
         doc="A split or a slice of one, such as `train[:95%]`. Unset: `train`, `validation` or `test`, by section.",
         trains=False,
     )
-    name: str | None = setting(None, doc="Which subset of a hub data set.", trains=False)
+    name: str | None = setting(
+        None, doc="Which subset of a hub data set, or of a folder that has several.", trains=False
+    )
     revision: str | None = setting(None, doc="Branch, tag or commit of a hub data set.", trains=False)
     format: Literal["messages", "sharegpt", "alpaca", "prompt_completion", "text", "preference"] | None = setting(
         None, doc="The shape of a row. Unset: detected from its columns.", trains=False
@@ -64,11 +66,17 @@ class RowsConfig:
     columns: list[str] | None = setting(
         None, doc="The only columns to read, besides those in `column_map`. Unset: any with a known name.", trains=False
     )
-    encoding: str | None = setting(
-        None, doc="The files' text encoding. Unset: UTF-8, UTF-16 or Windows-1252, detected.", trains=False
+    encoding: str | None = setting(None, doc="The files' text encoding. Unset: detected.", trains=False)
+    allow_garbled_text: bool = setting(
+        False, doc="Accept a file whose text looks wrongly decoded (mojibake), because that is meant.", trains=False
     )
     delimiter: str | None = setting(
         None, doc="What separates a table's cells: one character, or `tab`. Unset: detected.", trains=False
+    )
+    quoting: bool | None = setting(
+        None,
+        doc="Whether quotes surround a table's cells, or are part of the text. Unset: true, and detected with tabs.",
+        trains=False,
     )
     text_unit: Literal["file", "paragraph", "line"] = setting(
         "file", doc="What one document is, in a plain text file.", trains=False

@@ -5,6 +5,9 @@ from typing import Literal
 
 from tuner.config.schema.fields import setting
 
+# The keys of `prompt` that say how its file is read.
+PROMPT_FILE_KEYS = ("column_map", "columns", "encoding", "allow_garbled_text", "delimiter", "quoting")
+
 
 @dataclass(kw_only=True)
 class PromptConfig:
@@ -14,8 +17,11 @@ class PromptConfig:
     )
     path: str | None = setting(None, doc="A file, glob or folder of prompts; a `.txt` file has one a line.")
     column_map: dict[str, str] = setting(factory=dict, doc="As `dataset.column_map`, for `prompt.path`.")
+    columns: list[str] | None = setting(None, doc="As `dataset.columns`, for `prompt.path`.")
     encoding: str | None = setting(None, doc="As `dataset.encoding`, for `prompt.path`.")
+    allow_garbled_text: bool = setting(False, doc="As `dataset.allow_garbled_text`, for `prompt.path`.")
     delimiter: str | None = setting(None, doc="As `dataset.delimiter`, for `prompt.path`.")
+    quoting: bool | None = setting(None, doc="As `dataset.quoting`, for `prompt.path`.")
 
 
 @dataclass(kw_only=True)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from tuner.config.schema.data import COLUMN_ALIASES, SIDES, RowsConfig
 from tuner.data.notes import RowError
+from tuner.data.readers import limits
 from tuner.data.readers.roles import is_message, role_of
 from tuner.errors import did_you_mean
 
@@ -18,9 +19,9 @@ _SYNONYMS = {
     "completion": "output outputs completion completions response responses answer answers target targets solution "
     "reply assistant a assistantmessage assistantresponse outputtext targettext expectedoutput",
     "reasoning": "reasoning reasoningcontent thinking",
-    "system": "system systemprompt systemmessage",
+    "system": "system systemprompt systemmessage systeminstruction",
     "history": "history",
-    "tools": "tools functions",
+    "tools": "tools functions toolconfig",
     "text": "text content document",
     "chosen": "chosen chosenresponse responsechosen preferred preferredoutput responsej",
     "rejected": "rejected rejectedresponse responserejected dispreferred nonpreferredoutput responsek",
@@ -61,6 +62,11 @@ def among(only: list[str] | None, names: Iterable[str]) -> list[str]:
     return [name for name in names if only is None or find_column(name, only)]
 
 
+def without_tool_settings(names: list[str]) -> list[str]:
+    """Bedrock's `toolConfig` holds the tools. Vertex's, beside `tools`, only says when to call them."""
+    return [name for name in names if plain_name(name) != "toolconfig"] or names
+
+
 class Columns:
     """The shape of each row of a section. Rows may differ, as when only some have a system prompt."""
 
@@ -92,6 +98,8 @@ class Columns:
 
     def _detect(self, row: Mapping[str, Any]) -> RowFormat:
         names = tuple(row)
+        if len(names) > limits.MAX_COLUMNS:
+            raise limits.too_wide()
         mapped = self._find_mapped(names)
         free = [name for name in among(self._only, names) if name not in mapped.values()]
         plain = {name: plain_name(name) for name in free}
@@ -101,6 +109,7 @@ class Columns:
         found |= {part: [name] for part, name in mapped.items()}
         if len(found["prompt"]) > 1:  # `input` is the prompt only where nothing else is
             found["prompt"] = [name for name in found["prompt"] if name not in found["input"]] or found["prompt"]
+        found["tools"] = without_tool_settings(found["tools"])
         found["input"] = [name for name in found["input"] if name not in found["prompt"]]
 
         family = self._family(found, row)
@@ -220,10 +229,11 @@ def listed(names: tuple[str, ...]) -> str:
 
 def pasted(columns: Mapping[str, str]) -> str:
     """An override that the shell and YAML both take as it stands."""
-
-    def quoted(name: str) -> str:
-        bare = re.fullmatch(r"[^\W\d]\w*", name) and name.lower() not in ("true", "false", "null", "none", "yes", "no")
-        return name if bare else '"' + re.sub(r"""['"\\]""", " ", name) + '"'
-
-    pairs = ", ".join(f"{part}: {quoted(str(name))}" for part, name in columns.items())
+    pairs = ", ".join(f"{part}: {as_yaml(str(name))}" for part, name in columns.items())
     return f"KEY.column_map='{{{pairs}}}'"
+
+
+def as_yaml(name: str) -> str:
+    """A column's name, to stand within single quotes on a command line."""
+    bare = re.fullmatch(r"[^\W\d]\w*", name) and name.lower() not in ("true", "false", "null", "none", "yes", "no")
+    return name if bare else '"' + re.sub(r"""['"\\]""", " ", name) + '"'

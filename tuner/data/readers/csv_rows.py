@@ -9,10 +9,12 @@ from typing import IO, NamedTuple
 
 from tuner.data.notes import RowError, counted
 from tuner.data.readers import limits
+from tuner.data.readers.file_errors import UnreadableFile
 from tuner.data.readers.text import Rows, lines
 
 _DELIMITERS = ",;\t|"
 _SAMPLE_ROWS = 40
+_UNCLOSED = 'A cell opens with a quote and does not end with one. Inside a quoted cell, write " as "".'
 
 
 class Header(NamedTuple):
@@ -22,15 +24,22 @@ class Header(NamedTuple):
     certain: bool  # it names columns that we know, and most rows after it have as many cells
 
 
+class Record(NamedTuple):
+    line: int  # on which it starts
+    cells: list[str] | RowError
+    written: list[str]  # its lines, as the file has them
+
+
 def find_header(head: str, delimiters: str | None, recognises: Callable[[Iterable[str]], bool]) -> Header | None:
     """The first row that names columns we know; failing that, the first that is as wide as most rows."""
     candidates = []
     for delimiter in delimiters or _DELIMITERS:
-        rows = [
-            (line, cells)
-            for line, cells in islice(_records(io.StringIO(head), delimiter), _SAMPLE_ROWS)
-            if isinstance(cells, list)
-        ]
+        rows = []
+        for line, cells, written in islice(_records(io.StringIO(head), delimiter), _SAMPLE_ROWS):
+            if isinstance(cells, list):
+                rows.append((line, cells))
+            elif delimiter == "\t":  # it may have no quoting
+                rows.append((line, _trimmed(written[0].split("\t"))))
         if not rows:
             continue
         widths = Counter(_filled(cells) for _, cells in rows)
@@ -51,33 +60,79 @@ def find_header(head: str, delimiters: str | None, recognises: Callable[[Iterabl
 
 
 def read_table(
-    text: IO[str], header: Header, recognises: Callable[[Iterable[str]], bool], note: Callable[[str, int], None]
+    text: IO[str],
+    header: Header,
+    quoting: bool | None,
+    recognises: Callable[[Iterable[str]], bool],
+    note: Callable[[str, int], None],
 ) -> Rows:
     names = header.names
-    repeated = [name for name in names if name and names.count(name) > 1]
-    for line, cells in _records(text, header.delimiter):
+    if len(names) > limits.MAX_COLUMNS:
+        raise UnreadableFile(str(limits.too_wide()), header.line)
+    if quoting is None:
+        quoting = header.delimiter != "\t" or _quotes_cells(text, len(names))
+    repeated = [name for name, count in Counter(names).items() if name and count > 1]
+    spellings = sorted(name.casefold() for name in names)
+    opening = set(spellings)
+    for line, cells, _ in _records(text, header.delimiter, quoting):
         if line <= header.line:
             if line < header.line:
                 note("title", line)
         elif isinstance(cells, RowError):
             yield line, cells
-        elif cells == names:
+        elif cells[0].casefold() in opening and sorted(cell.casefold() for cell in cells) == spellings:
+            # Another export was joined on, and may have its columns in another order.
+            spelt = {name.casefold(): name for name in names}
+            names = [cell if cell in names else spelt[cell.casefold()] for cell in cells]
             note("repeated_header", line)
         elif repeated:
             yield line, RowError(f"The header (line {header.line}) has two columns named {repeated[0]!r}. Rename one.")
         elif any(cells[len(names) :]):
-            yield line, _ragged(cells, header, repr(header.delimiter))
+            yield line, _ragged(cells, header, repr(header.delimiter), quoting)
         elif len(cells) < len(names) and not recognises(names[: len(cells)]) and recognises(names):
-            yield line, _ragged(cells, header, "a line break")
+            yield line, _ragged(cells, header, "a line break", quoting)
         else:
             columns = enumerate(zip(names, cells, strict=False), 1)
             yield line, {name or f"column {number}": cell for number, (name, cell) in columns if name or cell}
 
 
-def _ragged(cells: list[str], header: Header, held: str) -> RowError:
+def _quotes_cells(text: IO[str], width: int) -> bool:
+    """Whether a TSV file puts quotes around cells, as spreadsheets do. In many, a quote is only a character.
+
+    One program wrote the whole file, so a quote that no quoting would leave decides for every row.
+    """
+    start = text.tell()
+    stray = quoted = ambiguous = None  # the first line that shows each
+    for line, cells, written in _records(text, "\t"):
+        if '"' not in written[0]:
+            continue
+        if isinstance(cells, RowError):
+            stray = stray or line
+        elif len(written) > 1:
+            if all(each.count("\t") == width - 1 for each in written):
+                ambiguous = ambiguous or line
+            else:
+                quoted = quoted or line
+        elif any('"' in cell for cell in cells):
+            if '""' not in written[0]:
+                stray = stray or line
+            elif any('"' + cell.replace('"', '""') + '"' in written[0] for cell in cells if '"' in cell):
+                quoted = quoted or line
+    text.seek(start)
+    choice = "If quotes surround cells, set KEY.quoting=true. If they are part of the text, set KEY.quoting=false."
+    if stray and quoted:
+        raise UnreadableFile(f"A quote here is part of the text, but line {quoted} has a quoted cell. {choice}", stray)
+    if ambiguous and not (stray or quoted):
+        raise UnreadableFile(f"A quote opens here and closes on a later line: one row, or several? {choice}", ambiguous)
+    return not stray
+
+
+def _ragged(cells: list[str], header: Header, held: str, quoting: bool) -> RowError:
+    also = "" if quoting else ", and set KEY.quoting=true"
     return RowError(
         f"The row has {counted(len(cells), 'cell')}, but the header (line {header.line}) has {len(header.names)}. "
-        f"Put quotes around a cell that holds {held}. If {header.delimiter!r} is not the separator, set KEY.delimiter."
+        f"Put quotes around a cell that holds {held}{also}. "
+        f"If {header.delimiter!r} is not the separator, set KEY.delimiter."
     )
 
 
@@ -90,40 +145,56 @@ def _filled(cells: list[str]) -> int:
     return sum(map(bool, cells))
 
 
-def _records(text: IO[str], delimiter: str) -> Iterator[tuple[int, list[str] | RowError]]:
-    """Each record that is not blank, with the line on which it starts."""
+def _records(text: IO[str], delimiter: str, quoting: bool = True) -> Iterator[Record]:
+    """Each record that is not blank. After a broken one, reading goes on from its second line."""
     csv.field_size_limit(max(csv.field_size_limit(), limits.MAX_CHARACTERS))
+    quotes = csv.QUOTE_MINIMAL if quoting else csv.QUOTE_NONE
     source = lines(text)
     again: list[tuple[int, str | RowError]] = []  # lines that a broken record swallowed, last first
     taken: list[tuple[int, str | RowError]] = []
+    characters = 0  # of the lines taken
+    reread_lines = reread_characters = 0
 
     def take() -> str | None:
+        nonlocal characters
         numbered = again.pop() if again else next(source, None)
         if numbered is None:
             return None
         taken.append(numbered)
-        if isinstance(numbered[1], RowError):
-            raise numbered[1]
-        return numbered[1]
+        line = numbered[1]
+        if isinstance(line, RowError):
+            raise line
+        characters += len(line)
+        if characters > limits.MAX_CHARACTERS:
+            raise limits.too_long()
+        if len(taken) > limits.MAX_TABLE_ROW_LINES:
+            raise RowError(
+                f"The row has more than {limits.MAX_TABLE_ROW_LINES:,} lines, the most that is read. "
+                "Does a cell open with a quote and not end with one?"
+            )
+        return line
 
     while True:
+        reader = csv.reader(iter(take, None), delimiter=delimiter, quoting=quotes, strict=True, skipinitialspace=True)
         try:
-            for cells in csv.reader(iter(take, None), delimiter=delimiter, strict=True, skipinitialspace=True):
+            for cells in reader:
                 if any(cells := _trimmed(cells)):
-                    yield taken[0][0], cells
+                    yield Record(taken[0][0], cells, [str(line) for _, line in taken])
                 taken.clear()
+                characters = 0
             return
         except (csv.Error, RowError) as error:
-            number, line = taken[0]
+            fault = error if isinstance(error, RowError) else RowError(_UNCLOSED)
+            number, first = taken[0]
             again += reversed(taken[1:])
+            if len(taken) > 1:
+                reread_lines, reread_characters = reread_lines + len(taken), reread_characters + characters
             taken.clear()
-            if isinstance(line, RowError) or "field limit" in str(error):
-                yield number, limits.too_long()
-            elif delimiter == "\t":  # many TSV files have no quoting, and then a quote is only a character
-                yield number, _trimmed(line.rstrip("\n").split("\t"))
-            else:
-                cause = 'A cell opens with a quote and does not end with one. Inside a quoted cell, write " as "".'
-                yield number, RowError(cause)
+            characters = 0
+            # If every line opened a quote that never closes, the time would grow with the square.
+            if reread_lines > number + 4 * limits.MAX_TABLE_ROW_LINES or reread_characters > 8 * limits.MAX_CHARACTERS:
+                raise UnreadableFile(f"{fault} Too many rows are like this one to find the others.", number) from None
+            yield Record(number, fault, [first if isinstance(first, str) else ""])
 
 
 def _trimmed(cells: list[str]) -> list[str]:

@@ -5,14 +5,16 @@ import zlib
 from collections.abc import Callable, Iterable
 from itertools import islice
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 from tuner.config.schema.data import RowsConfig
 from tuner.data.notes import RowError, excerpt
 from tuner.data.readers import limits
+from tuner.data.readers.arrow_rows import read_parquet
 from tuner.data.readers.csv_rows import find_header, read_table
 from tuner.data.readers.file_discovery import KINDS, suffix_of
-from tuner.data.readers.json_rows import BrokenFile, parse_json, read_json
+from tuner.data.readers.file_errors import UnreadableFile
+from tuner.data.readers.json_rows import parse_json, read_json
 from tuner.data.readers.text import Rows, detect_encoding, lines, open_text, read_documents, unzipped
 
 _HEAD_CHARACTERS = 1 << 18
@@ -27,18 +29,15 @@ _OTHER_PROGRAMS = {
 }
 
 
-class UnreadableFile(Exception):
-    """No row of a file can be trusted."""
-
-    def __init__(self, cause: str, line: int | None = None) -> None:
-        super().__init__(cause)
-        self.line = line
-
-
 class DataFile:
-    def __init__(self, path: Path, section: RowsConfig, recognises: Callable[[Iterable[str]], bool]) -> None:
+    def __init__(
+        self, path: Path, kind: str | None, section: RowsConfig, recognises: Callable[[Iterable[str]], bool]
+    ) -> None:
+        """`kind` is what the file's name says that it holds: a value of `KINDS`, or None."""
         self.path = path
-        self.encoding_notice: str | None = None  # set by reading a file that is not UTF-8
+        self.kind = kind
+        self.encoding: str | None = None  # set by reading a text file that is not UTF-8
+        self.encoding_notice: str | None = None  # likewise
         self.unit = "line"  # what its rows' numbers count; known once the first is read
         self.bytes_read: Callable[[], int] = lambda: 0
         self._section = section
@@ -53,13 +52,12 @@ class DataFile:
                 for magic, cause in _OTHER_PROGRAMS.items():
                     if start.startswith(magic):
                         raise UnreadableFile(cause)
-                if KINDS.get(suffix_of(self.path)) == "parquet" or start.startswith(b"PAR1\x15"):
+                _check_gzip(raw)
+                if self.kind == "parquet" or start.startswith(b"PAR1\x15"):
                     self.unit = "row"
-                    yield from _read_parquet(unzipped(raw))
+                    yield from read_parquet(unzipped(raw))
                 else:
                     yield from self._read_text(raw, note)
-        except BrokenFile as error:
-            raise UnreadableFile(str(error), error.line) from None
         except UnicodeError as error:
             raise UnreadableFile(f"It does not decode ({error}). Set KEY.encoding to its encoding.") from None
         except (OSError, EOFError, zlib.error) as error:
@@ -68,18 +66,17 @@ class DataFile:
     def _read_text(self, raw: IO[bytes], note: Callable[[str, int], None]) -> Rows:
         encoding = self._section.encoding or detect_encoding(self.path)
         if encoding is None:
-            raise UnreadableFile("It is not UTF-8, UTF-16 or Windows-1252 text. Set KEY.encoding to its encoding.")
+            raise UnreadableFile("It does not look like text. If it is, set KEY.encoding to its encoding.")
         with self.path.open("rb") as other:
             head = open_text(other, encoding).read(_HEAD_CHARACTERS)
         if "\0" in head[:8] or head.count("\0") > len(head) // 10:
-            raise UnreadableFile(
-                "It is full of zero bytes. If it is UTF-16 without a byte-order mark, set KEY.encoding=utf-16-le."
-            )
+            raise UnreadableFile(f"As {encoding}, it is full of zero bytes. If it is text, set KEY.encoding.")
         if not codecs.lookup(encoding).name.startswith("utf-8"):
+            self.encoding = encoding
             self.encoding_notice = _encoding_notice(self.path, encoding)
         text = open_text(raw, encoding)
 
-        kind = KINDS.get(suffix_of(self.path))
+        kind = self.kind
         delimiter = "\t" if self._section.delimiter == "tab" else self._section.delimiter
         prose = self._section.format == "text" or self._section.text_unit != "file" or suffix_of(self.path) == ".md"
         loose = kind is None or (kind == "text" and (delimiter or not prose))  # the suffix says little
@@ -90,7 +87,7 @@ class DataFile:
         header = find_header(head, delimiter, self._recognises) if kind == "table" or loose else None
         # A spreadsheet saves "Unicode text" as a table in a .txt file.
         if header and (kind == "table" or delimiter or (header.certain and len(header.names) > 1)):
-            yield from read_table(text, header, self._recognises, note)
+            yield from read_table(text, header, self._section.quoting, self._recognises, note)
         elif kind == "text" or self._section.format == "text":
             yield from read_documents(text, self._section.text_unit)
         elif head.strip(" \n\t,;"):
@@ -98,6 +95,20 @@ class DataFile:
                 f"It is neither JSON nor a table with a header. Files are read as {', '.join(KINDS)}; "
                 "for plain text, set KEY.format=text."
             )
+
+
+def _check_gzip(raw: IO[bytes]) -> None:
+    """Unpacking is far quicker than reading rows, so a file that unpacks without end is found before its first row."""
+    stream = unzipped(raw)
+    if stream is raw:
+        return
+    start = unpacked = 0
+    while block := stream.read(1 << 20):
+        unpacked += len(block)
+        if unpacked >= limits.COMPRESSION_WINDOW:
+            limits.check_compression(raw.tell() - start, unpacked, "If that is right, unpack it first.")
+            start, unpacked = raw.tell(), 0
+    raw.seek(0)
 
 
 def _looks_like_json(head: str, kind: str | None) -> bool:
@@ -110,7 +121,7 @@ def _looks_like_json(head: str, kind: str | None) -> bool:
 
 
 def _encoding_notice(path: Path, encoding: str) -> str:
-    name = {"cp1252": "Windows-1252 (cp1252)", "utf_16": "UTF-16"}.get(encoding, encoding)
+    name = {"cp1252": "Windows-1252 (cp1252)", "utf-16": "UTF-16"}.get(encoding, encoding)
     with path.open("rb") as raw:
         for number, line in islice(lines(open_text(raw, encoding)), 100_000):
             if isinstance(line, str) and not line.isascii():
@@ -118,31 +129,3 @@ def _encoding_notice(path: Path, encoding: str) -> str:
                 shown = excerpt(line[max(0, first - 40) : first + 60].strip(), 120)
                 return f"is read as {name}, not UTF-8. If line {number} looks wrong, set KEY.encoding: {shown}"
     return f"is read as {name}, not UTF-8."
-
-
-def _read_parquet(raw: IO[bytes]) -> Rows:
-    import pyarrow
-    import pyarrow.parquet
-
-    try:
-        batches = pyarrow.parquet.ParquetFile(raw).iter_batches(batch_size=256)
-        yield from from_arrow(row for batch in batches for row in batch.to_pylist())
-    except pyarrow.ArrowException as error:
-        raise UnreadableFile(f"It cannot be read as Parquet: {error}") from None
-
-
-def from_arrow(rows: Iterable[dict[str, Any]]) -> Rows:
-    """Arrow gives each nested object the fields of all the others, as nulls; those are taken out again."""
-    for number, row in enumerate(rows, 1):
-        try:
-            limits.check_size(row)
-        except RowError as error:
-            yield number, error
-        else:
-            yield number, {name: _without_nulls(value) for name, value in row.items()}
-
-
-def _without_nulls(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {name: _without_nulls(inner) for name, inner in value.items() if inner is not None}
-    return [_without_nulls(inner) for inner in value] if isinstance(value, list) else value

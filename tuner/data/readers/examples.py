@@ -5,7 +5,9 @@ from typing import Any, NamedTuple
 
 from tuner.config.schema.data import RowsConfig
 from tuner.data.notes import Notes, Place, RowError, excerpt
-from tuner.data.readers.columns import Columns, RowFormat
+from tuner.data.readers.api_rows import from_api_row
+from tuner.data.readers.columns import Columns, RowFormat, pasted, plain_name
+from tuner.data.readers.content_blocks import is_typed_blocks
 from tuner.data.readers.identity import (
     Identity,
     Turn,
@@ -16,8 +18,10 @@ from tuner.data.readers.identity import (
     is_trained,
     turns_of,
 )
-from tuner.data.readers.messages import Message, as_list, as_text, is_missing, read_messages, read_tools
+from tuner.data.readers.messages import Message, read_messages, read_system, read_tools
 from tuner.data.readers.roles import is_message
+from tuner.data.readers.unread_columns import maps_the_answer, refuse_bad_answer, refuse_media
+from tuner.data.readers.values import as_list, as_text, is_missing
 
 _EXCHANGE = ("prompt", "completion")
 _MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|from|content|value)["']\s*:""")
@@ -39,7 +43,8 @@ class Example(NamedTuple):
 
 
 class ExampleReader:
-    def __init__(self, keys: RowsConfig, group_by: str | None, notes: Notes) -> None:
+    def __init__(self, keys: RowsConfig, group_by: str | None, notes: Notes, reads_answers: bool = True) -> None:
+        self._reads_answers = reads_answers
         self._keys = keys
         self._group_by = group_by
         self._notes = notes
@@ -52,8 +57,12 @@ class ExampleReader:
             row = {"messages": row}
         if not isinstance(row, dict):
             raise RowError(f'The row is {excerpt(row)}, not an object such as {{"prompt": ..., "completion": ...}}.')
+        row = from_api_row(row, self._keys)
         shape = self._columns.shape(row)
         if shape.unused:
+            refuse_media(row, shape, self._keys)
+            if self._reads_answers:
+                refuse_bad_answer(row, shape, self._keys)
             self._notes.add("unused_columns", place, *(excerpt(name, 40) for name in shape.unused))
         values = {part: row[column] for part, column in shape.columns.items()}
         if self._keys.prompt_style:
@@ -65,9 +74,10 @@ class ExampleReader:
             messages = read_messages(as_list(values["messages"], f"The column {shape.columns['messages']!r}"))
         else:
             messages = _exchange(values, shape)
-            if isinstance(answer := values["completion"], dict | list) and not as_messages(answer):
+            if isinstance(answer := values["completion"], dict | list) and not _as_turns(answer, "assistant"):
+                self._check_one_answer(shape)
                 self._notes.add("object_answer", place)
-        if (system := as_text(values.get("system"))).strip():
+        if (system := read_system(values["system"]) if "system" in values else "").strip():
             if not messages or messages[0]["role"] != "system":
                 messages.insert(0, {"role": "system", "content": system})
             elif messages[0]["content"] != system:
@@ -94,6 +104,15 @@ class ExampleReader:
             trained = [index for index, turn in turns.items() if turn.trained]
             prompt = turns.pop(trained[-1]).context if trained else original
         return Example(Identity(prompt, answer, group, original), shape, None, messages, tools, list(turns.values()))
+
+    def _check_one_answer(self, shape: RowFormat) -> None:
+        """A list under a plural name, as SQuAD has, holds answers to choose from. It is not itself the answer."""
+        column = shape.columns["completion"]
+        if self._reads_answers and plain_name(column).endswith("s") and not maps_the_answer(self._keys):
+            raise RowError(
+                f"The column {column!r} seems to hold several answers. Choose one with KEY.transform.\n"
+                f"To train it whole, as JSON: {pasted({**self._keys.column_map, 'completion': column})}"
+            )
 
     def _document(self, value: Any, row: dict[str, Any], shape: RowFormat) -> Example:
         if self._keys.system_prompt is not None:
@@ -145,7 +164,7 @@ def _exchange(values: dict[str, Any], shape: RowFormat) -> list[Message]:
         values = values | {part: as_list(values[part], f"The column {shape.columns[part]!r}") for part in _EXCHANGE}
     messages = _history(values["history"]) if "history" in values else []
     context = as_text(values.get("input"))
-    if prompt := as_messages(values["prompt"]):
+    if prompt := _as_turns(values["prompt"], "user"):
         if context.strip():
             raise RowError(f"The prompt is a list of messages, so {shape.columns['input']!r} has no place in it.")
         messages += [{**turn, "weight": 0} if turn["role"] == "assistant" else turn for turn in prompt]
@@ -154,7 +173,8 @@ def _exchange(values: dict[str, Any], shape: RowFormat) -> list[Message]:
     else:
         raise RowError(f"The column {shape.columns['prompt']!r} is empty, so the answer has no prompt.")
 
-    answer = as_messages(values["completion"]) or [{"role": "assistant", "content": as_text(values["completion"])}]
+    completion = values["completion"]
+    answer = _as_turns(completion, "assistant") or [{"role": "assistant", "content": as_text(completion)}]
     if (reasoning := as_text(values.get("reasoning"))).strip():
         answer[-1]["reasoning_content"] = reasoning
     if len(answer) > len(messages) and content_of(answer[: len(messages)]) == content_of(messages):
@@ -166,6 +186,13 @@ def as_messages(value: Any) -> list[Message]:
     if isinstance(value, list) and value and is_message(value[0]):
         return read_messages(value)
     return read_messages([value]) if is_message(value) else []
+
+
+def _as_turns(value: Any, role: str) -> list[Message]:
+    """The messages that a column holds, or the one that its blocks make. None for text and for other JSON."""
+    if isinstance(value, str):
+        return []
+    return read_messages([{"role": role, "content": value}]) if is_typed_blocks(value) else as_messages(value)
 
 
 def _history(value: Any) -> list[Message]:

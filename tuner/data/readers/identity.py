@@ -14,7 +14,8 @@ import xxhash
 
 from tuner.data.notes import RowError, excerpt
 from tuner.data.readers.columns import find_column
-from tuner.data.readers.messages import Message, as_text
+from tuner.data.readers.messages import Message
+from tuner.data.readers.values import as_text
 
 
 class Identity(NamedTuple):

@@ -8,6 +8,7 @@ from typing import IO, Any
 
 from tuner.data.notes import RowError, excerpt
 from tuner.data.readers import limits
+from tuner.data.readers.file_errors import UnreadableFile
 from tuner.data.readers.roles import is_message
 from tuner.data.readers.text import Rows, lines
 
@@ -18,6 +19,8 @@ _BETWEEN_ROWS = re.compile(r"[\s,\ufeff]*")
 
 class WrittenNumber(float):
     """A number that remembers its spelling, so that the answer 1.50 is not trained as 1.5."""
+
+    __slots__ = ("text",)
 
     def __init__(self, text: str) -> None:
         self.text = text
@@ -89,7 +92,7 @@ def _read_lines(text: IO[str]) -> Rows:
     for number, line in lines(text):
         if isinstance(line, RowError):
             yield number, line
-        elif line := line.lstrip("\ufeff").strip():  # joined files keep their byte-order marks
+        elif line := line.strip():
             try:
                 yield number, parse_json(line.removesuffix(","))
             except RowError as error:
@@ -115,36 +118,31 @@ def _read_values(text: IO[str], in_array: bool) -> Rows:
             if read_more():
                 continue
             if opened:
-                raise BrokenFile(line, "The file ends before the ] that closes its rows. Is it complete?")
+                raise UnreadableFile("The file ends before the ] that closes its rows. Is it complete?", line)
             return
         if in_array and buffer[at] == ("]" if opened else "["):
             opened, at = not opened, at + 1
             continue
         try:
             row, end = _DECODER.raw_decode(buffer, at)
+            if end - at > limits.MAX_CHARACTERS:
+                raise limits.too_long()
             if end - at > limits.MAX_DEPTH:
                 limits.check_size(row)
         except json.JSONDecodeError as error:
             unfinished = error.pos > len(buffer) - 16 or error.msg.startswith("Unterminated")
             if unfinished and len(buffer) - at > limits.MAX_CHARACTERS:
-                raise BrokenFile(line, str(limits.too_long())) from None
+                raise UnreadableFile(str(limits.too_long()), line) from None
             if unfinished and read_more():
                 continue
-            raise BrokenFile(line + buffer.count("\n", at, error.pos), f"Not valid JSON: {_fault(error)}") from None
+            line += buffer.count("\n", at, error.pos)
+            raise UnreadableFile(f"Not valid JSON: {_fault(error)}", line) from None
         except RecursionError:
-            raise BrokenFile(line, str(limits.too_deep())) from None
+            raise UnreadableFile(str(limits.too_deep()), line) from None
         except (RowError, ValueError) as error:
-            raise BrokenFile(line, str(error)) from None
+            raise UnreadableFile(str(error), line) from None
         yield line, row
         line, at = line + buffer.count("\n", at, end), end
-
-
-class BrokenFile(Exception):
-    """A fault after which the next row cannot be found, so that skipping is no cure."""
-
-    def __init__(self, line: int, cause: str) -> None:
-        super().__init__(cause)
-        self.line = line
 
 
 def _fault(error: json.JSONDecodeError) -> str:

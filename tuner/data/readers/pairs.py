@@ -7,15 +7,28 @@ from typing import Any, NamedTuple
 
 from tuner.config.schema.data import COLUMN_ALIASES, PAIR_COLUMNS, SIDES, RowsConfig
 from tuner.data.notes import Notes, Place, RowError, excerpt
-from tuner.data.readers.columns import NAMES, RowFormat, among, find_column, listed, pasted, plain_name
+from tuner.data.readers import limits
+from tuner.data.readers.columns import (
+    NAMES,
+    RowFormat,
+    among,
+    find_column,
+    listed,
+    pasted,
+    plain_name,
+    without_tool_settings,
+)
 from tuner.data.readers.examples import Example, ExampleReader, as_messages
 from tuner.data.readers.identity import Identity, Turn, content_of, group_of, hash_prompt, hash_text, turns_of
-from tuner.data.readers.json_rows import parse_json
-from tuner.data.readers.messages import Message, as_text, is_missing
+from tuner.data.readers.messages import Message
+from tuner.data.readers.unread_columns import refuse_media
+from tuner.data.readers.values import as_text, is_missing, parse_cell
 from tuner.errors import did_you_mean
 
 _TRANSCRIPT = re.compile(r"(?:^|\n\n)(Human|Assistant): ?")  # as in Anthropic's HH-RLHF
-_MESSAGES_AS_TEXT = re.compile(r'\s*\[?\s*\{\s*"(role|from|content|value)"\s*:')  # as a table's cell holds them
+_MESSAGES_AS_TEXT = re.compile(
+    r"""\s*\[?\s*\{\s*["'](role|from|content|value)["']\s*:"""
+)  # as a table's cell holds them
 
 
 class Pair(NamedTuple):
@@ -33,6 +46,7 @@ class PairReader:
         self._sides = ExampleReader(replace(keys, format=None, column_map={}, columns=None), None, self._side_notes)
         self._mapped = {COLUMN_ALIASES.get(part, part): column for part, column in keys.column_map.items()}
         self._notes, self._group_by, self._only = notes, group_by, keys.columns
+        self._keys = keys
         self._shape = lru_cache(1000)(self._detect)
 
     def read(self, place: Place, row: Any) -> Pair:
@@ -42,6 +56,7 @@ class PairReader:
             raise RowError(f"The row is {excerpt(row)}, not an object with a prompt, chosen and rejected.")
         shape = self._shape(tuple(row))
         if shape.unused:
+            refuse_media(row, shape, self._keys)
             self._notes.add("unused_columns", place, *(excerpt(name, 40) for name in shape.unused))
         values = {part: _unwrapped(row[column], column) for part, column in shape.columns.items()}
         if "messages" in values:
@@ -86,6 +101,8 @@ class PairReader:
         return self._sides.read(place, {"completion": turns or answer, **common})
 
     def _detect(self, names: tuple[str, ...]) -> RowFormat:
+        if len(names) > limits.MAX_COLUMNS:
+            raise limits.too_wide()
         columns = {}
         for part, wanted in self._mapped.items():
             if part not in PAIR_COLUMNS:
@@ -103,6 +120,8 @@ class PairReader:
             found = [name for name in free if plain_name(name) in NAMES[part]]
             if part == "prompt":  # `input` is the prompt only where nothing else is
                 found = [name for name in found if plain_name(name) not in NAMES["input"]] or found
+            if part == "tools":
+                found = without_tool_settings(found)
             if len(found) > 1:
                 choice = pasted({**self._mapped, part: found[0]})
                 raise RowError(f"Both {found[0]!r} and {found[1]!r} could be the {part}. Choose with {choice}")
@@ -124,7 +143,7 @@ class PairReader:
 def _unwrapped(value: Any, column: str) -> Any:
     if isinstance(value, str) and _MESSAGES_AS_TEXT.match(value):
         try:
-            parsed = parse_json(value, column)
+            parsed = parse_cell(value, column)
         except RowError:  # an answer that only starts like JSON
             return value
         return parsed if as_messages(parsed) else value

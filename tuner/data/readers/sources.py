@@ -6,7 +6,9 @@ import pickle
 import tempfile
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from itertools import groupby
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,10 +18,14 @@ from tuner.config.components import resolve
 from tuner.config.data_checks import shown_key
 from tuner.config.schema import Config
 from tuner.config.schema.data import RowsConfig
-from tuner.data.notes import FileName, Notes, Place, RowError, excerpt, in_section, printable
+from tuner.data.notes import FileName, Notes, Place, RowError, describe_places, excerpt, in_section, printable
 from tuner.data.readers import file_discovery, limits
+from tuner.data.readers.arrow_rows import ClassNames, class_names, read_dataset, with_class_names
 from tuner.data.readers.columns import Columns
-from tuner.data.readers.data_file import DataFile, UnreadableFile, from_arrow
+from tuner.data.readers.data_file import DataFile
+from tuner.data.readers.file_errors import UnreadableFile
+from tuner.data.readers.garbled_text import GarbledTextCheck
+from tuner.data.readers.hub_files import HubFiles, download_files
 from tuner.data.readers.roles import is_message
 from tuner.errors import UserError
 
@@ -55,17 +61,34 @@ class RowSource:
     content: list[Any]  # all that decides the rows, for the cache's key
     read: Callable[[Notes], Records]
     share_read: Callable[[], float]
-    encoding_notices: dict[int, str] = field(default_factory=dict)  # by file, filled while reading
+    # By file, for those that are not UTF-8. Reading fills both.
+    encodings: dict[int, str] = field(default_factory=dict)
+    encoding_notices: dict[int, str] = field(default_factory=dict)
+
+
+class _SplitFiles(NamedTuple):
+    """The files of one split, of which `split` may take a slice."""
+
+    files: list[tuple[str, Path, str | None]]  # the name to show, the path, and the kind
+    split: str
 
 
 def open_rows(section: Section) -> RowSource:
     keys = section.keys
-    if keys._component_ is not None:
-        return _spooled(_from_component(section), section)
     path = keys.path or ""
-    saved = any(all(os.path.isfile(Path(path, name).expanduser()) for name in names) for names in _SAVED)  # noqa: PTH113
-    source = _from_datasets(section, saved) if saved or file_discovery.is_hub_id(path) else _from_files(section)
-    return _spooled(source, section) if keys.transform else source
+    if keys._component_ is not None:
+        source = _from_component(section)
+    elif any(all(os.path.isfile(Path(path, name).expanduser()) for name in names) for names in _SAVED):  # noqa: PTH113
+        source = _from_saved(section)
+    elif file_discovery.is_hub_id(path):
+        source = _from_hub(section)
+    else:
+        source = _from_path(section)
+    if keys.transform or not source.hashes:
+        source = _spooled(source, section)
+    if keys.allow_garbled_text:  # such rows must not reach, through the cache, a config that does not allow them
+        return replace(source, content=[*source.content, "allow_garbled_text"])
+    return replace(source, read=lambda notes: _checked_for_garbled_text(source, notes, section.key))
 
 
 def hash_file(path: Path) -> str:
@@ -76,100 +99,159 @@ def hash_file(path: Path) -> str:
     return digest.hexdigest()
 
 
-def _from_files(section: Section) -> RowSource:
+def _from_path(section: Section) -> RowSource:
     keys, described = section.keys, section.describe("path")
-    section.refuse_set(("name", "revision"), f"{section.key}.path is not a hub data set")
+    section.refuse_set(("revision",), f"{section.key}.path is not a hub data set")
+    if not os.path.isdir(Path(keys.path or "").expanduser()):  # noqa: PTH112
+        section.refuse_set(("name",), f"{section.key}.path is neither a folder nor a hub data set")
     if "+" in (keys.split or ""):
         raise UserError(f"{section.describe('split')}, but only hub splits can be added. List a section for each.")
-    default_split = _DEFAULT_SPLITS.get(section.dotted, "train")
+    split = file_discovery.split_name(keys.split)
+    wanted = file_discovery.Wanted(keys.name, split, _default_split(section), described, section.key)
+    with _reading_files(section):
+        paths = file_discovery.find_files(keys.path or "", wanted)
+    files = [(str(path), path, file_discovery.kind_of(path)) for path in paths]
+    return _from_files(section, [_SplitFiles(files, keys.split or "")], {})
+
+
+@contextmanager
+def _reading_files(section: Section) -> Iterator[None]:
     try:
-        paths = file_discovery.find_files(
-            keys.path or "", file_discovery.split_name(keys.split), default_split, described, section.key
-        )
-        hashes = [hash_file(path) for path in paths]
+        yield
     except OSError as error:
-        raise UserError(printable(f"{described}, but {error.filename} cannot be read: {error.strerror}.")) from None
-    kinds = [file_discovery.KINDS.get(file_discovery.suffix_of(path)) for path in paths]
+        cause = f"{error.filename} cannot be read: {error.strerror}"
+        raise UserError(printable(f"{section.describe('path')}, but {cause}.")) from None
+
+
+def _from_files(section: Section, splits: list[_SplitFiles], classes: ClassNames) -> RowSource:
+    keys = section.keys
+    recognises = Columns(keys).recognises
+    files = [DataFile(path, kind, keys, recognises) for each in splits for _, path, kind in each.files]
+    names = [FileName(name) for each in splits for name, _, _ in each.files]
+    with _reading_files(section):
+        hashes = [hash_file(file.path) for file in files]
+        size = max(1, sum(file.path.stat().st_size for file in files))
+    kinds = [file.kind for file in files]
     if {"json", "parquet"}.issuperset(kinds):
-        section.refuse_set(("delimiter",), "no file is a CSV or TSV table")
+        section.refuse_set(("delimiter", "quoting"), "no file is a CSV or TSV table")
     if not {"text", None}.intersection(kinds):
         section.refuse_set(("text_unit",), "no file is plain text")
     if set(kinds) == {"parquet"}:
         section.refuse_set(("encoding",), "Parquet files are always UTF-8")
-    recognises = Columns(keys).recognises
-    files = [DataFile(path, keys, recognises) for path in paths]
-    names = [FileName(str(path)) for path in paths]
-    size = max(1, sum(path.stat().st_size for path in paths))
 
-    def read_all(notes: Notes) -> Records:
-        for index, file in enumerate(files):
+    def read_files(indices: range, notes: Notes) -> Records:
+        for index in indices:
+            file, name = files[index], names[index].name
             try:
                 for line, row in file.rows(lambda kind, line: notes.add(kind, Place(index, line))):  # noqa: B023
                     if file.unit != names[index].unit:
-                        names[index] = FileName(str(file.path), file.unit)
-                    if file.encoding_notice:
+                        names[index] = FileName(name, file.unit)
+                    if file.encoding and file.encoding_notice:
+                        source.encodings[index] = file.encoding
                         source.encoding_notices[index] = file.encoding_notice
-                    yield Place(index, line), row
+                    yield Place(index, line), with_class_names(row, classes)
             except UnreadableFile as error:
-                where = f"{file.path}, line {error.line}" if error.line else file.path
+                where = f"{name}, line {error.line}" if error.line else name
                 raise UserError(in_section(f"{where}: {error}", section.key)) from None
 
     def read(notes: Notes) -> Records:
-        if "[" not in (keys.split or ""):
-            return read_all(notes)
-        wanted = file_discovery.split_rows(keys.split or "", sum(1 for _ in read_all(Notes())))
-        return (record for number, record in enumerate(read_all(notes)) if number in wanted)
+        indices = range(0)
+        for each in splits:
+            indices = range(indices.stop, indices.stop + len(each.files))
+            if "[" in each.split:
+                wanted = file_discovery.split_rows(each.split, sum(1 for _ in read_files(indices, Notes())))
+                yield from (record for number, record in enumerate(read_files(indices, notes)) if number in wanted)
+            else:
+                yield from read_files(indices, notes)
 
-    content = [hashes, kinds, (keys.split or "").partition("[")[2]]
+    content = [hashes, kinds, "+".join(each.split.partition("[")[2] for each in splits)]
+    if classes or keys.quoting is not None:
+        content += [classes, keys.quoting]
     source = RowSource(names, hashes, content, read, lambda: sum(file.bytes_read() for file in files) / size)
     return source
 
 
-def _from_datasets(section: Section, saved: bool) -> RowSource:
-    """A hub data set, or a folder that `save_to_disk` wrote."""
-    import datasets
+def _default_split(section: Section) -> str:
+    return _DEFAULT_SPLITS.get(section.dotted, "train")
 
-    keys = section.keys
-    section.refuse_set(("encoding", "delimiter", "text_unit"), "the datasets library reads these rows")
-    split = keys.split or _DEFAULT_SPLITS.get(section.dotted, "train")
-    split = f"train{split}" if split.startswith("[") else split
-    if saved:
-        section.refuse_set(("name", "revision"), f"{section.key}.path is not a hub data set")
+
+def _named_split(section: Section) -> str:
+    split = section.keys.split or _default_split(section)
+    return f"train{split}" if split.startswith("[") else split
+
+
+@contextmanager
+def _loading(section: Section, what: str) -> Iterator[None]:
     try:
-        if saved:
-            table = datasets.load_from_disk(str(Path(keys.path or "").expanduser()))
-            if isinstance(table, Mapping):
-                if file_discovery.split_name(split) not in table:
-                    raise ValueError(f"Its splits are {', '.join(table)}, not {split}")
-                table = table[file_discovery.split_name(split)]
-            table = table.select(file_discovery.split_rows(split, len(table)))
-        else:
-            table = datasets.load_dataset(keys.path, keys.name, split=split, revision=keys.revision)
+        yield
     except Exception as error:  # the library passes on those of the network, the hub client and Arrow
-        what = "a saved data set" if saved else "no local file or folder, and a hub data set"
         raise UserError(
             printable(
                 f"{section.describe('path')}, which is {what} that did not load: {str(error).strip()[:400]}\n"
                 f"Check the name, {section.key}.name and {section.key}.split. A gated set needs `hf auth login`."
             )
         ) from None
+
+
+def _from_saved(section: Section) -> RowSource:
+    """A folder that `save_to_disk` wrote."""
+    import datasets
+
+    section.refuse_set(("name", "revision"), f"{section.key}.path is not a hub data set")
+    split = _named_split(section)
+    with _loading(section, "a saved data set"):
+        table = datasets.load_from_disk(str(Path(section.keys.path or "").expanduser()))
+        if isinstance(table, Mapping):
+            if file_discovery.split_name(split) not in table:
+                raise ValueError(f"Its splits are {', '.join(table)}, not {split}")
+            table = table[file_discovery.split_name(split)]
+        table = table.select(file_discovery.split_rows(split, len(table)))
+    return _from_table(section, table, split)
+
+
+def _from_hub(section: Section) -> RowSource:
+    import datasets
+
+    keys, split = section.keys, _named_split(section)
+    repository = keys.path or ""
+    with _loading(section, "no local file or folder, and a hub data set"):
+        if downloaded := download_files(repository, keys.name, keys.revision):
+            splits = [_hub_split(repository, downloaded, each) for each in split.split("+")]
+        else:
+            table = datasets.load_dataset(repository, keys.name, split=split, revision=keys.revision)
+    return _from_files(section, splits, downloaded.classes) if downloaded else _from_table(section, table, split)
+
+
+def _hub_split(repository: str, downloaded: HubFiles, split: str) -> _SplitFiles:
+    name = file_discovery.split_name(split) or "train"
+    if name != "all" and name not in downloaded.splits:
+        raise ValueError(f"Unknown split {name}. Its splits are {', '.join(downloaded.splits)}.")
+    files = [file for each, listed in downloaded.splits.items() if name in (each, "all") for file in listed]
+    return _SplitFiles([(f"{repository}/{shown}", Path(path), downloaded.kind) for shown, path in files], split)
+
+
+def _from_table(section: Section, table: Any, split: str) -> RowSource:
+    section.refuse_set(("encoding", "delimiter", "quoting", "text_unit"), "the datasets library reads these rows")
     done = 0
 
     def read(_: Notes) -> Records:
         nonlocal done
-        for done, row in from_arrow(table):
+        for done, row in read_dataset(table):
             yield Place(0, done), row
 
     stored = [hash_file(Path(file["filename"])) for file in table.cache_files]
     digest = xxhash.xxh3_128_hexdigest(json.dumps([stored, split]).encode())
-    name = FileName(f"{keys.path} ({split})", "row")
-    source = RowSource([name], [digest], [digest], read, lambda: done / max(1, len(table)))
-    return source if stored or keys.transform else _spooled(source, section)
+    name = FileName(f"{section.keys.path} ({split})", "row")
+    content: list[Any] = [digest]
+    if classes := class_names(table.features.to_dict()):  # a saved folder keeps them beside the files that were hashed
+        content.append(classes)
+    # A table that is only in memory has no hash until its rows are read.
+    return RowSource([name], [digest] if stored else [], content, read, lambda: done / max(1, len(table)))
 
 
 def _from_component(section: Section) -> RowSource:
     keys, described = section.keys, section.describe("_component_")
-    section.refuse_set(("delimiter", "text_unit"), f"{section.key}._component_ reads the rows")
+    section.refuse_set(("delimiter", "quoting", "text_unit"), f"{section.key}._component_ reads the rows")
     function = resolve(keys._component_ or "", described)
     given = {name: getattr(keys, name) for name in ("path", "split", "name", "revision", "encoding")}
     arguments = {name: value for name, value in given.items() if value is not None} | keys.arguments
@@ -180,7 +262,7 @@ def _from_component(section: Section) -> RowSource:
             if isinstance(rows, str | Mapping) or not (isinstance(rows, Iterable) or hasattr(rows, "__getitem__")):
                 raise UserError(f"{described}, which returned {excerpt(rows)}. Return a list of rows, or yield them.")
             arrow = type(rows).__module__.startswith("datasets.")
-            for number, row in from_arrow(rows) if arrow else enumerate(rows, 1):
+            for number, row in read_dataset(rows) if arrow else enumerate(rows, 1):
                 yield Place(0, number), row
         except UserError:
             raise
@@ -222,7 +304,34 @@ def _spooled(source: RowSource, section: Section) -> RowSource:
 
     content = [*source.content, digest.hexdigest()]
     hashes = source.hashes or [digest.hexdigest()]
-    return RowSource(source.files, hashes, content, read, share_read, source.encoding_notices)
+    return replace(source, hashes=hashes, content=content, read=read, share_read=share_read)
+
+
+def _checked_for_garbled_text(source: RowSource, notes: Notes, key: str) -> Records:
+    """The source's rows. They come after the transform, which may be there to repair the text."""
+    for file, records in groupby(source.read(notes), key=lambda record: record[0].file):
+        check = GarbledTextCheck(source.encodings.get(file))
+        for place, row in records:
+            check.add(place.line, row)
+            yield place, row
+        if check.first is None:
+            continue
+        line, text = check.first
+        if not check.most_are_garbled:
+            notes.add("garbled", Place(file, line), text)
+            continue
+        if file in source.encodings:
+            fix = (
+                f"The file was read as {source.encodings[file]}. If it is UTF-8 but for a few rows, "
+                "KEY.encoding=utf-8 names those."
+            )
+        else:
+            fix = "Export the rows again from their source, or repair them with ftfy.fix_text."
+        message = (
+            f"{describe_places([Place(file, line)], source.files)}: The text {text} is garbled, as it is in most of "
+            f"the rows that are not plain ASCII.\n{fix} If the text is meant, set KEY.allow_garbled_text=true."
+        )
+        raise UserError(in_section(message, key))
 
 
 def _transformed(row: Any, transform: Callable[[Any], Any]) -> list[Any]:

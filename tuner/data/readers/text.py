@@ -6,15 +6,20 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any, cast
 
-import charset_normalizer
-
 from tuner.data.notes import RowError
 from tuner.data.readers import limits
 
 Rows = Iterator[tuple[int, Any]]  # a line number, with a row or the RowError in its place
 
-_ENCODINGS = ["utf_8", "utf_16", "cp1252"]
-_SAMPLE_BYTES = 4 << 20
+# What spreadsheets and editors save. With every encoding that chardet knows, a short file often fits a rare one best.
+_ENCODINGS = (
+    *("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"),
+    *("cp1250", "cp1251", "cp1252", "cp1253", "cp1254", "cp1255", "cp1256", "cp1257", "cp1258", "cp874"),
+    *("cp932", "euc-jp", "gb18030", "big5", "cp949", "koi8-r", "iso8859-2", "mac-roman"),
+)
+_SAMPLE_BYTES = 200_000
+_HEADER_BYTES = 200
+_BLOCK_BYTES = 1 << 20
 _DOCUMENT_CHARACTERS = 1_000_000  # a longer text is read as several documents, so that memory stays small
 
 
@@ -25,17 +30,30 @@ def unzipped(raw: IO[bytes]) -> IO[bytes]:
 
 
 def detect_encoding(path: Path) -> str | None:
-    """UTF-8, UTF-16 or Windows-1252, judged by the file's first megabytes; None if it is none of them."""
+    """The encoding that chardet finds; None for a file that is not text."""
+    import chardet
+
+    sample = _telling_lines(path)
+    found = chardet.detect(sample, max_bytes=_SAMPLE_BYTES, include_encodings=_ENCODINGS, compat_names=False)
+    return found["encoding"]
+
+
+def _telling_lines(path: Path) -> bytes:
+    """The first lines that are not plain ASCII. The others read alike in each encoding, and would drown these out."""
+
+    def is_plain(data: bytes) -> bool:
+        return data.isascii() and b"\0" not in data
+
+    sample = b""
     with path.open("rb") as raw:
-        sample = unzipped(raw).read(_SAMPLE_BYTES)
-    end = len(sample)
-    while len(sample) == _SAMPLE_BYTES and end > 2 and not sample[end - 2 : end].isascii():
-        end -= 2  # a sample must not stop inside a character
-    # Training data is often code or formulae, so no text is too messy, and bytes that fit UTF-8 are UTF-8.
-    matches = charset_normalizer.from_bytes(
-        sample[:end], cp_isolation=_ENCODINGS, threshold=float("inf"), preemptive_behaviour=False
-    )
-    return min((match.encoding for match in matches), key=_ENCODINGS.index, default=None)
+        stream = unzipped(raw)
+        header = stream.readline(_HEADER_BYTES)
+        stream.seek(0)
+        while len(sample) <= _SAMPLE_BYTES and (block := stream.read(_BLOCK_BYTES) + stream.readline(_BLOCK_BYTES)):
+            if not is_plain(block):
+                sample += b"".join(line for line in block.splitlines(keepends=True) if not is_plain(line))
+    # The first line hints at the language, where the others are few and short.
+    return header + sample if sample and is_plain(header) and header.endswith(b"\n") else sample
 
 
 def open_text(raw: IO[bytes], encoding: str) -> IO[str]:
@@ -47,12 +65,12 @@ def open_text(raw: IO[bytes], encoding: str) -> IO[str]:
 
 
 def lines(text: IO[str]) -> Iterator[tuple[int, str | RowError]]:
-    """Numbered lines. One past the limit is never held whole."""
+    """Numbered lines, without the byte-order marks that joined files keep. One past the limit is never held whole."""
     number = 0
     while line := text.readline(limits.MAX_CHARACTERS + 1):
         number += 1
         if len(line) <= limits.MAX_CHARACTERS:
-            yield number, line
+            yield number, line.lstrip("\ufeff")
             continue
         yield number, limits.too_long()
         while line and not line.endswith("\n"):

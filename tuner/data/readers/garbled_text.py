@@ -1,0 +1,70 @@
+"""A check for mojibake: text that some program decoded wrongly, so that `é` became two other letters."""
+
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+from tuner.data.notes import excerpt
+
+_CHECKED_FIRST = 200  # of a file's rows that are not ASCII; after these, one in every _CHECKED_EVERY
+_CHECKED_EVERY = 97
+_WINDOW = 300  # characters of a text, from its first that is not ASCII
+_NOT_ASCII = re.compile(r"[^\x00-\x7f]")
+_LOST_LETTER = re.compile(r"\w\ufffd+\w")
+
+
+class GarbledTextCheck:
+    """Estimates from a sample how many of one file's rows are garbled. An ASCII row cannot be, and does not count."""
+
+    def __init__(self, encoding: str | None) -> None:
+        """`encoding` is the file's, unless that is UTF-8."""
+        self._encoding = encoding
+        self._rows = self._checked = self._garbled = 0
+        self.first: tuple[int, str] | None = None  # the first garbled row's line, and an excerpt
+
+    @property
+    def most_are_garbled(self) -> bool:
+        return 2 * self._garbled > self._checked
+
+    def add(self, line: int, row: Any) -> None:
+        if next(_texts_beyond_ascii(row), None) is None:
+            return
+        self._rows += 1
+        if self._rows > _CHECKED_FIRST and self._rows % _CHECKED_EVERY:
+            return
+        stands_for = 1 if self._rows <= _CHECKED_FIRST else _CHECKED_EVERY
+        self._checked += stands_for
+        for text in _texts_beyond_ascii(row):
+            start = _NOT_ASCII.search(text).start()  # type: ignore[union-attr]
+            window = text[max(0, start - 20) : start + _WINDOW]
+            if _is_mojibake(window) or self._was_utf8(text):
+                self._garbled += stands_for
+                self.first = self.first or (line, excerpt(window))
+                return
+
+    def _was_utf8(self, text: str) -> bool:
+        """One foreign row makes a UTF-8 file pass for another encoding, which may be one that ftfy does not know."""
+        if self._encoding and not self._encoding.lower().startswith("utf"):
+            with suppress(UnicodeError):
+                return not text.encode(self._encoding).decode().isascii()
+        return False
+
+
+def _is_mojibake(text: str) -> bool:
+    import ftfy
+
+    # `is_bad` alone also flags rare but real spellings, which have no repair.
+    return bool(_LOST_LETTER.search(text)) or (ftfy.badness.is_bad(text) and ftfy.fix_encoding(text) != text)
+
+
+def _texts_beyond_ascii(row: Any) -> Iterator[str]:
+    pending = [row]
+    for value in pending:
+        if isinstance(value, str):
+            if not value.isascii():
+                yield value
+        elif isinstance(value, dict):
+            pending += value.values()
+        elif isinstance(value, list):
+            pending += value
