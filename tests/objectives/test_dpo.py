@@ -76,6 +76,21 @@ def test_the_cache_never_answers_for_another_starting_model_or_other_tokens(job,
     starts_at_ln_2("same_path", f"lora.adapter={own_adapter}")
 
 
+def test_the_cache_notices_a_recipes_own_modules_and_its_settings_from_the_environment(job, tmp_path, monkeypatch):
+    (tmp_path / "mine.py").write_text(bundled.recipes()["dpo"].read_text() + "\nimport my_model_edit\n")
+    job = job.plus("max_steps=1", "save_at_end=false", "custom.scale=${oc.env:SCALE}")
+
+    def is_scored_again(name, module, scale):
+        (tmp_path / "my_model_edit.py").write_text(module)
+        monkeypatch.setenv("SCALE", scale)
+        return "scoring 4 pairs" in job.at(tmp_path / name).train(recipe=tmp_path / "mine.py").log
+
+    assert is_scored_again("first", "A = 1", "1")
+    assert not is_scored_again("same", "A = 1", "1")
+    assert is_scored_again("edited", "A = 2", "1")
+    assert is_scored_again("variable", "A = 2", "2")
+
+
 def test_a_record_that_a_kill_tore_is_scored_again(job, tmp_path):
     job.train("max_steps=1")
     [file] = (path for path in (tmp_path / "cache" / "reference").iterdir() if not path.suffix)

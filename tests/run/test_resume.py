@@ -11,6 +11,16 @@ from tuner.cli.main import main
 from tuner.errors import Finished, UserError
 
 
+class SlowingDown(torch.optim.SGD):
+    """Counts its steps in `param_groups`, as Prodigy and the schedule-free optimizers do."""
+
+    def step(self):
+        for group in self.param_groups:
+            group["steps"] = group.get("steps", 0) + 1
+            group["lr"] /= group["steps"]
+        super().step()
+
+
 def test_a_stopped_run_continues_as_if_never_stopped(stopped, unbroken):
     assert stopped.summary()["status"] == "stopped"
     assert "step_3, after step 3 of 6" in stopped.train().log
@@ -47,6 +57,7 @@ def test_resumes_on_another_layout(saved_under_tp2_dp2, job, unbroken, ranks, la
         ["optimizer._component_=torch.optim.SGD", "optimizer.momentum=0.9"],
         ["optimizer._component_=torch.optim.NAdam"],
         ["optimizer._component_=torch.optim.Adafactor"],
+        [f"optimizer._component_={__name__}.SlowingDown"],
     ],
     ids=lambda settings: settings[0].rpartition("=")[2],
 )

@@ -1,5 +1,6 @@
 """Weights and optimizer state as boxes under parameter names, in true shapes, so that any layout can read them."""
 
+import inspect
 import logging
 from dataclasses import dataclass, field
 from typing import Any
@@ -17,6 +18,7 @@ from tuner.errors import UserError
 
 log = logging.getLogger("tuner")
 WEIGHTS = "model/"
+_OF_GROUP = "param_group/"  # before the key of a running value that the optimizer keeps in the parameter's group
 
 Entry = dict[str, Any]  # describes one item of one parameter's state; "kind" says how it is stored
 
@@ -31,10 +33,12 @@ class Snapshot:
 
 def take_snapshot(stages: Stages, optimizer: Optimizer | None = None) -> Snapshot:
     snapshot = Snapshot()
+    running = _running_values(optimizer) if optimizer else {}
     for shard in stages.shards:
         if shard.owner and shard.spec.saved:
             snapshot.boxes.append(_part(WEIGHTS + shard.spec.name, shard, shard.parameter))
-        for key, value in (optimizer.state.get(shard.parameter, {}) if optimizer else {}).items():
+        state = optimizer.state.get(shard.parameter, {}) if optimizer else {}
+        for key, value in (state | running.get(shard.parameter, {})).items():
             entry = _describe(shard, key, value)
             snapshot.entries.setdefault(shard.spec.name, {})[key] = entry
             if entry["kind"] == "like_parameter" and shard.owner:
@@ -80,13 +84,33 @@ def restore_optimizer(checkpoint: Checkpoint, stages: Stages, optimizer: Optimiz
                         f"{checkpoint.folder} was saved under {saved['layout']}, and the optimizer's `{key}` cannot be "
                         "divided among ranks.\nResume on a layout without FSDP, CP or TP."
                     )
-                optimizer.state[shard.parameter][key] = _rebuild(reader, shard, key, entry, groups[shard.parameter])
+                group = groups[shard.parameter]
+                holder = group if key.startswith(_OF_GROUP) else optimizer.state[shard.parameter]
+                holder[key.removeprefix(_OF_GROUP)] = _rebuild(reader, shard, key, entry, group)
 
 
 def optimizer_class(optimizer: Optimizer) -> str:
     """Optimizers of one such name keep the same state."""
     name = getattr(optimizer, "state_name", type(optimizer).__name__)
     return f"{name} with amsgrad" if optimizer.defaults.get("amsgrad") else name
+
+
+def _running_values(optimizer: Optimizer) -> dict[Tensor, dict[str, Any]]:
+    """By parameter, the numbers in its group that are no argument of the optimizer, such as Prodigy's step size."""
+    kind = type(optimizer)
+    if kind.__module__.startswith(("torch.", "tuner.")):  # these keep all their state by parameter
+        return {}
+    arguments = {name for base in kind.__mro__[:-1] for name in inspect.signature(base).parameters}
+    found = {}
+    for group in optimizer.param_groups:
+        values = {
+            _OF_GROUP + key: value
+            for key, value in group.items()
+            if key not in {*arguments, "lr", "weight_decay"}
+            and (isinstance(value, int | float) or (isinstance(value, Tensor) and value.ndim == 0))
+        }
+        found |= dict.fromkeys(group["params"], values)
+    return found
 
 
 def _part(name: str, shard: Shard, tensor: Tensor) -> Chunk:

@@ -14,6 +14,7 @@ import tokenizers
 import xxhash
 from filelock import FileLock, Timeout
 
+from tuner.config.local_paths import local_path
 from tuner.core import atomic_files
 from tuner.errors import UserError
 
@@ -23,7 +24,8 @@ Manifest = dict[str, Any]  # "record", and under "files" the size and the hash o
 
 
 def cache_folder() -> Path:
-    return Path(os.environ.get("TUNE_CACHE_DIR") or "~/.cache/tune").expanduser().absolute() / "tokens"
+    folder = os.environ.get("TUNE_CACHE_DIR") or "~/.cache/tune"
+    return local_path(folder, f"TUNE_CACHE_DIR is {folder}").absolute() / "tokens"
 
 
 def digest_of(*parts: Any) -> str:

@@ -1,9 +1,12 @@
 """Reference log-probabilities on disk: a file for each starting model, and a record for each pair's tokens."""
 
+import sys
+import sysconfig
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
+from types import ModuleType
 
 import numpy as np
 import torch
@@ -11,7 +14,7 @@ import xxhash
 from filelock import FileLock
 
 from tuner.checkpoint.gather import gather_tensors
-from tuner.config.custom import Custom
+from tuner.config import Config, bundled
 from tuner.core import ranks
 from tuner.core.stage import Stages
 from tuner.data.splits import Split
@@ -24,6 +27,7 @@ _ODD = np.uint64(0x9E3779B97F4A7C15)
 # Any other setting may change what the starting model computes, so one that is added later is safe by default.
 _NOT_THE_MODEL = ("dpo", "dataset", "optimizer", "lr_scheduler", "clip_grad_norm", "shuffle", "tokenizer")
 _NOT_THE_MODEL_EITHER = ("data", "rows_per_step", "settings", "from_environment", "at_default")
+_INSTALLED = ("stdlib", "platstdlib", "purelib", "platlib")
 
 
 def pair_keys(split: Split) -> np.ndarray:
@@ -32,7 +36,7 @@ def pair_keys(split: Split) -> np.ndarray:
     return digests[0::2] * _ODD + digests[1::2]
 
 
-def starting_model_digest(stages: Stages, identity: Identity, custom: Custom) -> str:
+def starting_model_digest(stages: Stages, identity: Identity, cfg: Config) -> str:
     """Of all that decides the model's predictions, and of nothing in the layout. Collective."""
     # The checkpoint's hash does not cover an adapter, or a recipe's own parameters.
     added = {s.parameter for s in stages.shards if s.spec.initializer or (s.spec.derived and s.spec.saved)}
@@ -42,8 +46,19 @@ def starting_model_digest(stages: Stages, identity: Identity, custom: Custom) ->
     run = {key: value for key, value in identity.items() if key not in _NOT_THE_MODEL_EITHER}
     settings = {key: value for key, value in setting_digests(identity).items() if not key.startswith(_NOT_THE_MODEL)}
     # The identity leaves out what `custom` takes from the environment, which may change the model too.
-    parts = run, settings, custom.to_dict(), stages.config, stages.mesh.device.type, weights.hexdigest()
-    return ranks.on_rank_zero(lambda: digest_of(*parts, _code_version()))
+    parts = run, settings, cfg.custom.to_dict(), stages.config, stages.mesh.device.type, weights.hexdigest()
+    return ranks.on_rank_zero(lambda: digest_of(*parts, _code_version(), _users_code(cfg)))
+
+
+def _users_code(cfg: Config) -> list[str]:
+    """A hash of each module that is imported and not installed: a user's recipe may change the model from any."""
+    if cfg.recipe is None or cfg.recipe.path in bundled.recipes().values():
+        return []
+    installed = [Path(__file__).parents[1], *(Path(sysconfig.get_path(name)) for name in _INSTALLED)]
+    named = (vars(module).get("__file__") for module in list(sys.modules.values()) if isinstance(module, ModuleType))
+    files = {Path(name) for name in named if name} - {cfg.recipe.path}  # the identity has the recipe itself
+    own = (file for file in files if not any(map(file.is_relative_to, installed)) and file.is_file())
+    return sorted(xxhash.xxh3_64_hexdigest(file.read_bytes()) for file in own)
 
 
 @cache

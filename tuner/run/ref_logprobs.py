@@ -51,7 +51,7 @@ def compute_reference(engine: Engine, sampler: Sampler, output: Output) -> None:
         raise UserError("The recipe calls tuner.compute_reference on single rows. Read them with tuner.prepare_pairs.")
     settle(engine.stages, sampler)
     table = _Table(sampler)
-    cache = ReferenceCache(starting_model_digest(engine.stages, output.start.record["identity"], output.cfg.custom))
+    cache = ReferenceCache(starting_model_digest(engine.stages, output.start.record["identity"], output.cfg))
     table.values = ranks.on_rank_zero(lambda: cache.read(table.keys))
     rounds = _rounds(sampler, output)
     wanted = np.zeros(len(table.keys), bool)
