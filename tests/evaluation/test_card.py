@@ -54,7 +54,9 @@ def test_every_export_records_the_system_prompt_and_the_request(trained, tmp_pat
     assert main(["export", str(trained.checkpoint(2)), str(tmp_path / "again")]) == 0
     for export in (trained.out / "final", tmp_path / "again"):
         for folder in (export, export / "adapter"):
-            assert json.loads((folder / "tune.json").read_text()) == {"format": 1, "system_prompt": PROMPT}
+            assert (
+                json.loads((folder / "tune.json").read_text()).items() >= {"format": 1, "system_prompt": PROMPT}.items()
+            )
             [request] = requests_in(card(folder))
             assert request["messages"][0] == {"role": "system", "content": PROMPT}
 

@@ -110,6 +110,8 @@ def load_corpus(section: Section, tokenizer: Tokenizer, max_length: int, group_b
     source = open_rows(section)
     settings = [getattr(section.keys, name) for name in _KEYED]
     inputs_digest = digest_of(source.content, tokenizer.digest, settings, max_length, group_by)
+    if tokenizer.default_system_prompt is not None:
+        inputs_digest = digest_of(inputs_digest, tokenizer.default_system_prompt)
     tokenizing: type[RowTokenizer] = PairTokenizer if section.cfg.dpo else RowTokenizer
     if section.cfg.tokenizer.format:
         inputs_digest = digest_of(inputs_digest, section.cfg.tokenizer.format, section.cfg.tokenizer.role_tags)

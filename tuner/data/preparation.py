@@ -42,6 +42,7 @@ class Data:
     inputs: dict[str, Any]  # files, hashes and counts, as JSON can hold them
     split_notes: list[str] = field(default_factory=list)  # on rows that were moved or left out
     trained_rows: np.ndarray | None = None  # on rank 0 alone: hashes of all that the model will have been trained on
+    inherited_system_prompt: str | None = None  # of the export that the run starts from
 
     @property
     def vocab_size(self) -> int:
@@ -127,6 +128,7 @@ def read_data(cfg: Config, source: ModelSource) -> Data:
         inputs={name: [_inputs(selection) for selection in split.selections] for name, split in splits.items()},
         split_notes=split_notes,
         trained_rows=trained_rows,
+        inherited_system_prompt=tokenizer.default_system_prompt,
     )
 
 
@@ -181,6 +183,11 @@ def describe_counts(selection: Selection) -> str:
 
 
 def _announce(data: Data) -> None:
+    if data.inherited_system_prompt is not None:
+        log.info(
+            "Conversations without a system message get the one that the model was trained with. "
+            "dataset.system_prompt sets another."
+        )
     for name, split in data.splits.items():
         for selection in split.selections:
             shape = " and ".join(list(selection.corpus.record["formats"])[:3])

@@ -1,5 +1,6 @@
 """The splits of a run, from its tokenised sections. held_out.py has the rule that they follow."""
 
+import copy
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
@@ -72,14 +73,13 @@ def select_rows(cfg: Config, tokenizer: Tokenizer, max_length: int) -> tuple[dic
 
 def _load_held_out_files(cfg: Config, tokenizer: Tokenizer, max_length: int) -> dict[str, Corpus]:
     files = {}
+    prompts = {section.system_prompt for section in cfg.dataset}
+    if len(prompts) == 1 and None not in prompts:  # held-out rows are scored as the model is trained to be asked
+        tokenizer = copy.copy(tokenizer)
+        tokenizer.default_system_prompt = prompts.pop()
     for name, keys in held_out.held_out_sections(cfg).items():
         if keys.fraction:
             continue
-        if keys.system_prompt is None and all(section.system_prompt for section in cfg.dataset):
-            log.warning(
-                "dataset_%s is scored without the system prompt that is trained. Set dataset_%s.system_prompt too.",
-                *(name, name),
-            )
         files[name] = load_corpus(Section(cfg, f"dataset_{name}", keys), tokenizer, max_length, None)
     return files
 

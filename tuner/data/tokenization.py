@@ -30,6 +30,7 @@ from tuner.data.notes import (
 from tuner.data.readers.examples import Example, ExampleReader
 from tuner.data.readers.identity import IDENTITY_FIELDS, TURN, Identity, Turn, is_trained
 from tuner.data.readers.sources import RowSource, Section
+from tuner.data.system_prompt import with_default_system
 from tuner.data.tokenizer import Tokenizer
 from tuner.errors import UserError
 
@@ -125,6 +126,8 @@ class RowTokenizer:
             self._rows_read += 1
             try:
                 example = self._examples.read(place, row)
+                if (system := self._tokenizer.default_system_prompt) is not None:
+                    example = with_default_system(example, system)
                 sequences = self._render(example, place)
             except RowError as error:
                 self._skip(place, error)

@@ -18,6 +18,7 @@ from tuner.data.chat.loss_mask import Chat
 from tuner.data.chat.renderer import Renderer
 from tuner.data.chat.template_capabilities import marker_pattern, probe_template
 from tuner.data.notes import RowError, printable
+from tuner.data.system_prompt import inherited_system_prompt
 from tuner.errors import UserError, did_you_mean
 
 log = logging.getLogger("tuner")
@@ -55,6 +56,7 @@ class Tokenizer:
         self.templates = self._find_templates(folder)
         self._chats: dict[str, Chat] = {}
         self.added = self._add_tokens()
+        self.default_system_prompt = inherited_system_prompt(cfg, source)  # for conversations that have none
 
     @cached_property
     def vocab_size(self) -> int:

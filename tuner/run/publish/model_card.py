@@ -41,13 +41,20 @@ class Card:
         self._cfg, self._source, self._data = output.cfg, output.source, data
         self._identity = output.start.record["identity"]
         self._adaptation = adaptation
+        self._quantized_base = bool(self._cfg.lora and self._cfg.lora.quantize_base)
         self._has_adapter = bool(adaptation and adaptation.stands_alone)
         self._has_weights = adaptation is None or adaptation.merges
         parts = [set(selection.corpus.record["parts"]) for selection in data.splits["train"].selections]
         self._parts = set.union(*parts)
         # Plain text has no place for a system prompt, so it has no say in it.
         chats = [(keys, own) for keys, own in zip(self._cfg.dataset, parts, strict=True) if own != {"text"}]
-        self._ways = list(dict.fromkeys((keys.system_prompt, user_message(keys, own)) for keys, own in chats))
+        inherited = data.inherited_system_prompt
+        self._ways = list(
+            dict.fromkeys(
+                (inherited if keys.system_prompt is None else keys.system_prompt, user_message(keys, own))
+                for keys, own in chats
+            )
+        )
         self._prompts = list(dict.fromkeys(prompt for prompt, _ in self._ways))
         self._template = self._load_template()
         if len(self._prompts) > 1 and ranks.rank() == 0:
@@ -61,6 +68,8 @@ class Card:
         serving: dict[str, Any] = {"format": 1, "system_prompt": self._prompts[0] if len(self._prompts) == 1 else None}
         if len(self._prompts) > 1:
             serving["system_prompts"] = self._prompts
+        if self._adaptation:  # peft's files name the base model, but do not say what it held
+            serving["base"] = {"weights": self._identity["weights"], "quantized": self._quantized_base}
         made = {SERVING: atomic_files.json_bytes(serving)}
         facts = self._facts() | {"losses": _losses(losses), "settings": self._settings(step, epoch)}
         made[CARD] = self._card(facts, adapter_folder=None if self._has_weights else ADAPTER)

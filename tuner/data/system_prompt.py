@@ -1,0 +1,34 @@
+"""The system prompt that a run takes over from the export that it starts from."""
+
+from pathlib import Path
+
+from tuner.config.schema import Config
+from tuner.core import atomic_files
+from tuner.core.model_source import ModelSource
+from tuner.data.readers.examples import Example
+from tuner.data.readers.pairs import Pair
+
+SERVING = "tune.json"  # in an export: how it must be asked
+
+
+def inherited_system_prompt(cfg: Config, source: ModelSource) -> str | None:
+    """What the starting adapter or model was trained with, unless every section sets its own. Rank 0 only."""
+    if all(section.system_prompt is not None for section in cfg.dataset):
+        return None
+    adapter = [Path(cfg.lora.adapter).expanduser()] if cfg.lora and cfg.lora.adapter else []
+    records = (atomic_files.read_json(folder / SERVING) for folder in [*adapter, source.folder])
+    prompt = next((record.get("system_prompt") for record in records if record), None)
+    return prompt if isinstance(prompt, str) else None
+
+
+def with_default_system(example: Example | Pair, prompt: str) -> Example | Pair:
+    """As when the export answers, a conversation keeps a system message of its own. Plain text has none."""
+    if isinstance(example, Pair):
+        return example._replace(sides=[_with_system(side, prompt) for side in example.sides])
+    return _with_system(example, prompt)
+
+
+def _with_system(example: Example, prompt: str) -> Example:
+    if not example.messages or example.messages[0]["role"] in ("system", "developer"):
+        return example
+    return example._replace(messages=[{"role": "system", "content": prompt}, *example.messages])
