@@ -165,10 +165,8 @@ def test_settings_that_are_not_the_runs_are_named(evaluate, trained):
     messages = evaluate("model.path=other", "dataset.path=other.csv", "limit=1").err
     assert f"started from {trained}/model" in messages and f"was trained on {trained}/rows.csv" in messages
     whole = ["dataset_test.fraction=null", f"dataset_test.path={trained}/rows.csv", "limit=1"]
-    assert "trained on that file" in evaluate(*whole).err
+    assert "scored apart" in evaluate(*whole).err
     assert "warning" not in evaluate("limit=1").err
-    respelt = f"dataset.path={trained}/run/../rows.csv"
-    assert "trained on some of these rows" in evaluate(respelt, "dataset_test.fraction=0.5", status=2).err
 
 
 def test_a_file_of_held_out_rows_and_the_models_own_prompt(command, trained):
@@ -227,8 +225,6 @@ def test_an_adapter_whose_base_lacks_the_runs_tokens(command, trained, template)
     ("words", "message"),
     [
         (["dataset_test=null", "dataset_val=null"], "holds no rows out"),
-        (["dataset_test.fraction=0.5"], "trained on some of these rows"),
-        (["dataset_test.group_by=Kind"], "trained on some of these rows"),
         (["eval.metric=" + "x" * 300], "these rows do not have"),
         (["eval.metric=exact_mach"], "Did you mean exact_match?"),
         (["--fail-below", "80"], "Write 0.8, or 80%"),

@@ -4,15 +4,17 @@ import gc
 import logging
 from collections.abc import Sequence
 from contextlib import ExitStack
+from itertools import compress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from tuner.config.schema import Config
 from tuner.core import atomic_files, ranks
 from tuner.data.notes import RowError, counted, printable
+from tuner.data.trained_rows import TrainedRows, trained_by
 from tuner.errors import RunError, UserError
 from tuner.evaluation.questions import Question, hash_of, held_out_split, read_questions
-from tuner.evaluation.results import Scored, check_place, write_results
+from tuner.evaluation.results import Scored, check_place, write_results, write_trained
 from tuner.evaluation.scorers import Scorer
 from tuner.evaluation.settings_check import check_against_run
 from tuner.generation.prompt import Prompt, with_system
@@ -37,20 +39,24 @@ class _Posed(NamedTuple):
 
 
 def evaluate(cfg: Config, names: Sequence[str], gated: bool) -> tuple[dict[str, Any], list[Scored]] | None:
-    """Call it on all ranks. Rank 0 gets what eval/scores.json now holds, and each model's predictions."""
+    """Call it on all ranks. Rank 0 gets the scores, and each model's predictions for the rows that were held out."""
     split, folder = held_out_split(cfg), RunFolder(Path(cfg.output_dir).expanduser())
     labelled = ranks.on_rank_zero(lambda: _choose_models(cfg, folder, names, gated))
-    ranks.on_rank_zero(lambda: check_against_run(cfg, folder, split, list(labelled.values())))
+    ranks.on_rank_zero(lambda: check_against_run(cfg, folder, list(labelled.values())))
     stamp = atomic_files.read_json(folder.final / STAMP)
     flags = {label: "model.path" if label == "base" else "--model" for label in labelled}
     models = {label: find_named(cfg, name, flags[label], fair=True) for label, name in labelled.items()}
     if "base" in models and len(models) > 1:
         ranks.on_rank_zero(lambda: check_base(models["base"], folder))
+    doubts: list[str] = []
     scorers: list[Scorer] = []  # the user's function stays on rank 0
     results: list[Scored] = []
 
     def prepare() -> tuple[list[Question], dict[str, list[_Posed]], bool]:
-        questions = read_questions(cfg)
+        trained = _trained_rows(cfg, folder, models)
+        doubts.extend(trained.unknown)
+        questions = read_questions(cfg, trained.hashes)
+        _check_held_out(questions, split, doubts, gated)
         posed = {label: _pose_all(cfg, questions, model) for label, model in models.items()}
         scorers.append(Scorer(cfg, questions, [each.expected for each in next(iter(posed.values()))]))
         cleanup.callback(scorers[0].close)
@@ -75,9 +81,49 @@ def evaluate(cfg: Config, names: Sequence[str], gated: bool) -> tuple[dict[str, 
         return None
     if "final" in labelled and atomic_files.read_json(folder.final / STAMP) != stamp:
         raise RunError(f"a run replaced {folder.final} while it was being scored. Run this command again.")
-    partial = cfg.limit is not None
-    metric = scorers[0].metric
-    return write_results(folder, split, hash_of(questions), metric, results, cfg.environment, partial=partial), results
+
+    def only(trained: bool) -> list[Scored]:
+        wanted = [each.trained == trained for each in questions]
+        return [each._replace(predictions=list(compress(each.predictions, wanted))) for each in results]
+
+    rows_hash, metric = hash_of([each for each in questions if not each.trained]), scorers[0].metric
+    partial = cfg.limit is not None or bool(doubts)
+    evaluation = write_results(folder, split, rows_hash, metric, only(trained=False), cfg.environment, partial=partial)
+    if any(each.trained for each in questions):
+        apart = write_trained(folder, evaluation, only(trained=True), cfg.environment)
+        for model, scores in zip(evaluation["models"], apart, strict=True):
+            model["trained"] = scores
+    return evaluation, only(trained=False)
+
+
+def _trained_rows(cfg: Config, folder: RunFolder, models: dict[str, GeneratorSource]) -> TrainedRows:
+    """Of all the models together, so that their scores compare."""
+    places: list[str | Path] = []
+    for label, model in models.items():
+        places += [model.name, model.source.folder]
+        if model.cfg.lora and model.cfg.lora.adapter:
+            places.append(model.cfg.lora.adapter)
+        if label != "base":  # it may be a copy of this run's export
+            places.append(folder.root)
+    return trained_by(places, cfg)
+
+
+def _check_held_out(questions: Sequence[Question], split: str, doubts: Sequence[str], gated: bool) -> None:
+    trained = [each.prompt.row for each in questions if each.trained]
+    if gated and doubts:
+        raise UserError(
+            f"{doubts[0]}\nSo --fail-below cannot judge it. Set dataset.path to the files as they were trained."
+        )
+    if gated and len(trained) == len(questions):
+        raise UserError(
+            f"A model was trained on every row of dataset_{split}, so --fail-below has nothing to judge.\n"
+            f"Set dataset_{split}.path to new rows, or train again in a new output_dir with these rows held out."
+        )
+    for doubt in doubts:
+        log.warning("%s", f"{doubt} Some of these rows may have been trained, so the scores are not published.")
+    if trained:
+        rows = f"{counted(len(trained), 'row')} of dataset_{split}, such as {trained[0]}"
+        log.warning("%s", printable(f"A model was trained on {rows}. They are scored apart, and never published."))
 
 
 def check_threshold(evaluation: dict[str, Any], least: float) -> None:

@@ -1,6 +1,7 @@
 """What `tune eval` writes into OUTPUT_DIR/eval, and what it prints."""
 
 import logging
+import math
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -23,7 +24,7 @@ from tuner.run.publish.eval_scores import record_scores
 log = logging.getLogger("tuner")
 
 FORMAT = 1
-_PARTIAL = "partial"  # within eval/
+_PARTIAL, _TRAINED = "partial", "trained"  # within eval/
 _SCORES_SHOWN = 30
 _MISTAKES_SHOWN = 3
 _SHOWN_CHARACTERS = 160
@@ -68,44 +69,18 @@ def write_results(
     A partial evaluation is kept apart and is not published. It has only some of the rows, or it leaves out the final
     model that the whole one scored.
     """
+    heading = {"format": FORMAT, "split": split, "rows_hash": rows_hash, "metric": metric}
+    if not results[0].predictions:  # every row was trained
+        return heading | {"models": [_summary(each) for each in results]}
     had_final = any(model["label"] == "final" for model in _earlier(folder.scores).get("models", []))
     partial = partial or (had_final and all(each.label != "final" for each in results))
     place = folder.evaluation / _PARTIAL if partial else folder.evaluation
-    scores_file = place / folder.scores.name
-    replaced = {model.get("predictions") for model in _earlier(scores_file).get("models", [])}
-    models: list[dict[str, Any]] = []
-    with atomic_files.writing(place):
-        place.mkdir(exist_ok=True)
-        for model, label, predictions in results:
-            stem = re.sub(r"[^\w.-]+", "_", label)[:100]
-            taken = {path.name for path in place.iterdir()} - replaced | {m["predictions"] for m in models}
-            names = [f"{stem}.jsonl", *(f"{stem}-{number}.jsonl" for number in range(2, len(taken) + 2))]
-            name = next(name for name in names if name not in taken)
-            wrong_first = sorted(predictions, key=lambda each: each["correct"])
-            lines = (json_line(_concealed(each, ("row", "unanswered"), environment)) + "\n" for each in wrong_first)
-            atomic_files.replace_file(place / name, "".join(lines).encode())
-            models.append(
-                {
-                    "model": model,
-                    "label": label,
-                    "rows": len(predictions),
-                    "cut_off": sum(each["cut_off"] for each in predictions),
-                    "unanswered": sum("unanswered" in each for each in predictions),
-                    "predictions": name,
-                    "scores": summarise([each["scores"] for each in predictions]),
-                }
-            )
-        evaluation = {"format": FORMAT, "split": split, "rows_hash": rows_hash, "metric": metric, "models": models}
-        stored = [each if each["label"] == "base" else _concealed(each, ("model",), environment) for each in models]
-        atomic_files.replace_file(scores_file, atomic_files.json_bytes(evaluation | {"models": stored}))
-        for path in place.glob("*.jsonl"):
-            if path.name in replaced - {model["predictions"] for model in models}:
-                path.unlink()
+    evaluation = _write(place / folder.scores.name, heading, results, environment)
     if partial:
         log.info("This evaluation is partial, so the run's summary and model cards keep the scores that they had.")
     else:
         record_scores(folder.root)
-    for each in models:
+    for each in evaluation["models"]:
         if each["cut_off"]:
             cut = f"{each['label']}: {each['cut_off']:,} of {counted(each['rows'], 'answer')} reached max_new_tokens"
             log.info("%s", printable(f"{cut} or the model's length, and were cut off."))
@@ -118,6 +93,57 @@ def _concealed(entry: dict[str, Any], keys: Sequence[str], environment: Environm
     return entry | {key: environment.conceal(entry[key]) for key in keys if isinstance(entry.get(key), str)}
 
 
+def write_trained(
+    folder: RunFolder, evaluation: dict[str, Any], results: Sequence[Scored], environment: Environment
+) -> list[dict[str, Any]]:
+    """The answers to rows that were trained lie apart, where nothing publishes them. Returns each model's scores."""
+    place = folder.evaluation / _TRAINED
+    heading = {key: evaluation[key] for key in ("format", "split", "metric")} | {"rows_hash": None}
+    models = _write(place / folder.scores.name, heading, results, environment)["models"]
+    log.info(f"The answers to the trained rows are in {place}.")
+    return [
+        {"rows": model["rows"]} | {name: each["value"] for name, each in model["scores"].items()} for model in models
+    ]
+
+
+def _write(
+    scores_file: Path, heading: dict[str, Any], results: Sequence[Scored], environment: Environment
+) -> dict[str, Any]:
+    place = scores_file.parent
+    replaced = {model.get("predictions") for model in _earlier(scores_file).get("models", [])}
+    models: list[dict[str, Any]] = []
+    with atomic_files.writing(place):
+        place.mkdir(exist_ok=True)
+        for result in results:
+            stem = re.sub(r"[^\w.-]+", "_", result.label)[:100]
+            taken = {path.name for path in place.iterdir()} - replaced | {m["predictions"] for m in models}
+            names = [f"{stem}.jsonl", *(f"{stem}-{number}.jsonl" for number in range(2, len(taken) + 2))]
+            name = next(name for name in names if name not in taken)
+            wrong_first = sorted(result.predictions, key=lambda each: each["correct"])
+            lines = (json_line(_concealed(each, ("row", "unanswered"), environment)) + "\n" for each in wrong_first)
+            atomic_files.replace_file(place / name, "".join(lines).encode())
+            models.append(_summary(result) | {"predictions": name})
+        evaluation = heading | {"models": models}
+        stored = [each if each["label"] == "base" else _concealed(each, ("model",), environment) for each in models]
+        atomic_files.replace_file(scores_file, atomic_files.json_bytes(evaluation | {"models": stored}))
+        for path in place.glob("*.jsonl"):
+            if path.name in replaced - {model["predictions"] for model in models}:
+                path.unlink()
+    return evaluation
+
+
+def _summary(result: Scored) -> dict[str, Any]:
+    model, label, predictions = result
+    return {
+        "model": model,
+        "label": label,
+        "rows": len(predictions),
+        "cut_off": sum(each["cut_off"] for each in predictions),
+        "unanswered": sum("unanswered" in each for each in predictions),
+        "scores": summarise([each["scores"] for each in predictions]),
+    }
+
+
 def as_json(*evaluations: dict[str, Any]) -> str:
     return json_line(
         [
@@ -125,6 +151,7 @@ def as_json(*evaluations: dict[str, Any]) -> str:
             | {name: score["value"] for name, score in model["scores"].items()}
             | {"metric": evaluation["metric"]}
             | {"intervals": {name: [score["low"], score["high"]] for name, score in model["scores"].items()}}
+            | ({"trained": model["trained"]} if "trained" in model else {})
             for evaluation in evaluations
             for model in evaluation["models"]
         ]
@@ -133,6 +160,13 @@ def as_json(*evaluations: dict[str, Any]) -> str:
 
 def print_results(evaluation: dict[str, Any], results: Sequence[Scored]) -> None:
     models, metric = evaluation["models"], evaluation["metric"]
+    if "trained" in models[0]:
+        values = ", ".join(f"{each['label']} {each['trained'].get(metric, math.nan):.4g}" for each in models)
+        rows_trained = counted(models[0]["trained"]["rows"], "trained row")
+        print(printable(f"{metric} on {rows_trained}, which says nothing of new ones: {values}\n"))
+    if not models[0]["rows"]:
+        print("No row was held out from training, so there are no other scores.")
+        return
     names = list(dict.fromkeys([metric, *(name for model in models for name in model["scores"])]))
     headings = ["rows", *(model["label"] for model in models)]
     columns = [Column(printable(heading), justify="right") for heading in headings]
