@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from types import SimpleNamespace
@@ -15,10 +16,11 @@ from huggingface_hub import constants, hf_api
 
 from tests.support.command import free_port
 from tests.support.tiny import make_model
+from tuner import hub_client
 from tuner.cli.main import main
+from tuner.config import load_config, saved_adapter
 from tuner.config.schema.training import ModelConfig
 from tuner.errors import UserError
-from tuner.models import hub_client
 from tuner.models.hub import describe_model, fetch_weights, find_model, weights_digest
 
 COMMIT = "a" * 40
@@ -32,10 +34,16 @@ class Hub(BaseHTTPRequestHandler):
         parts = urlsplit(self.path).path.removeprefix("/api/models").strip("/").split("/", 4)
         name, revision, file = "/".join(parts[:2]), (parts[3:4] or ["main"])[0], "".join(parts[4:])
         files = self.server.files
+        if self.server.hiccup and (self.command, self.path) not in self.server.seen:
+            self.server.seen.add((self.command, self.path))
+            return self.answer(self.server.hiccup, {"Retry-After": "0"})
         if name not in ("acme/open", "acme/gated"):
             return self.answer(401, {"X-Error-Code": "RepoNotFound"})
         if revision not in ("main", COMMIT):
             return self.answer(404, {"X-Error-Code": "RevisionNotFound"})
+        if parts[2:3] == ["tree"]:
+            tree = [{"type": "file", "path": file, "size": len(files[file]), "oid": "0" * 40} for file in files]
+            return self.answer(200, {}, json.dumps(tree).encode())
         if self.path.startswith("/api"):
             listing = {"id": name, "sha": COMMIT, "siblings": [{"rfilename": file} for file in files]}
             return self.answer(200, {}, json.dumps(listing).encode())
@@ -74,7 +82,7 @@ def hub(sharded, tmp_path, monkeypatch):
     server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
     server.files = {file.name: file.read_bytes() for file in sharded.iterdir()}
     server.files |= {"original/consolidated.pth": b"x", "consolidated.safetensors": b"x", "LICENSE": b"free"}
-    server.fetched = []
+    server.fetched, server.hiccup, server.seen = [], None, set()
     threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
     point_at(monkeypatch, server.server_port)
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
@@ -82,6 +90,7 @@ def hub(sharded, tmp_path, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
     monkeypatch.chdir(tmp_path)
     hub_client.remote_file.cache_clear()
+    saved_adapter._fetch_adapter.cache_clear()
     yield server
     server.shutdown()
     server.server_close()
@@ -113,6 +122,38 @@ def test_only_what_is_needed_is_fetched_and_only_once(hub, sharded):
     fetch_weights(find("acme/open"))
     assert sorted(hub.fetched) == sorted(file.name for file in sharded.iterdir())
     assert digest == weights_digest(source) == weights_digest(find(sharded))
+
+
+@pytest.mark.parametrize("status", [429, 503])
+def test_every_request_may_fail_once(hub, sharded, monkeypatch, status):
+    hub.hiccup, sleep = status, time.sleep
+    monkeypatch.setattr(time, "sleep", lambda seconds: sleep(seconds / 1000))
+    monkeypatch.setattr(hub_client, "_PAUSES_S", (0,) * 10)  # here each file meets an error, and not just one
+    files = fetch_weights(find("acme/open"))
+    assert [file.read_bytes() for file in files] == [(sharded / name).read_bytes() for name in shards(sharded)]
+
+
+def test_an_adapter_is_named_by_its_hub_id(hub, sharded, tmp_path, monkeypatch, capsys):
+    from tests.transforms.oracles import make_adapter
+
+    adapter = make_adapter(sharded, tmp_path / "made", r=3)
+    hub.files = {file.name: file.read_bytes() for file in adapter.iterdir()}
+
+    def generate(name):
+        settings = [f"model.path={sharded}", f"lora.adapter={name}", "prompt.user=Hi", "max_new_tokens=8", "device=cpu"]
+        assert main(["run", "generate", *settings, "temperature=0"]) == 0
+        return capsys.readouterr().out
+
+    assert generate("acme/open") == generate(adapter)
+    assert main(["download", "acme/open", "--output-dir", "fetched"]) == 0
+    assert Path("fetched/adapter_model.safetensors").read_bytes() == hub.files["adapter_model.safetensors"]
+    with pytest.raises(UserError, match=r"It is an adapter: set lora\.adapter=acme/open"):
+        find("acme/open")
+
+    saved_adapter._fetch_adapter.cache_clear()
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    settings = [f"model.path={sharded}", "dataset.path=rows.jsonl", "output_dir=out", "lora.adapter=acme/open"]
+    assert load_config(None, settings).lora.rank == 3
 
 
 def test_the_digest_follows_content(sharded, tmp_path):

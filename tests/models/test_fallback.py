@@ -59,7 +59,7 @@ def on_two_ranks(folder, tmp_path_factory):
     return dict(zip(jobs, run_ranks(2, zoo.run_jobs, list(jobs.values()))[0], strict=True)) | {"exports": exports}
 
 
-@pytest.mark.parametrize("name", ["phi2", "granite", "bloom"])
+@pytest.mark.parametrize("name", ["phi2", "granite", "bloom", "idefics3"])
 def test_one_process(name, folder, oracle):
     assert_same_training(our_training(folder(name), "", STEPS), oracle(name))
 

@@ -4,13 +4,16 @@ import argparse
 import hashlib
 import logging
 import os
+import shlex
 from fnmatch import fnmatch
 from pathlib import Path
 
+from tuner import hub_client
 from tuner.compat import stock_configs
+from tuner.config.saved_adapter import adapter_files
 from tuner.errors import UserError
-from tuner.models import hub_client
-from tuner.models.model_folder import BIN, BIN_INDEX, INDEX, WEIGHTS, read_json, sha256, weights_entry
+from tuner.models import model_folder
+from tuner.models.model_folder import BIN, BIN_INDEX, INDEX, read_json, sha256, weights_entry
 
 log = logging.getLogger("tuner")
 
@@ -47,36 +50,52 @@ def run(args: argparse.Namespace) -> None:
     name, revision, token = args.repo, args.revision, args.hf_token
     destination = args.output_dir and args.output_dir.expanduser()
     ignored = [pattern.strip() for patterns in args.ignore_patterns for pattern in patterns.split(",")]
-    listed = hub_client.list_files(name, revision, token)
-    wanted = [file for file in listed if hub_client.is_small_file(file) or any(fnmatch(file, p) for p in _NOTICES)]
-    # With one format left out, the other is wanted, and not the first one's index.
-    left_out = {file.rpartition(".")[2] for file in listed if any(fnmatch(file, pattern) for pattern in ignored)}
-    others = [file for file in listed if file.removesuffix(".index.json").rpartition(".")[2] not in left_out]
-    entry = weights_entry(others if weights_entry(others) in others else listed)
-    if entry in (BIN, BIN_INDEX):
-        wanted = [file for file in wanted if file != INDEX]
-    wanted += [entry] * (entry not in wanted)
-    if entry not in (WEIGHTS, BIN):
-        [index] = hub_client.download(name, revision, [entry], token)
-        wanted += sorted(set(read_json(index)["weight_map"].values()))
-    wanted = [file for file in wanted if not any(fnmatch(file, pattern) for pattern in ignored)]
+    listing = hub_client.list_files(name, revision, token)
+    wanted = _wanted_files(name, listing, ignored, token)
     if not wanted:
         raise UserError(f"--ignore-patterns leaves no file of {name} to download.")
 
     folder = destination or hub_client.cached_folder(name, revision)
-    remote = {file: hub_client.remote_file(name, revision, file, token) for file in wanted}
+    remote = {file: hub_client.remote_file(name, listing.commit, file, token) for file in wanted}
     missing = [file for file in wanted if folder is None or not (folder / file).exists()]
     for file in sorted(wanted):
         if destination and os.path.lexists(destination / file):
             _refuse_to_replace(destination / file, remote[file], name)
     hub_client.check_room(name, folder or hub_client.cache_folder(), sum(remote[file].size for file in missing))
-    fetched = hub_client.download(name, revision, missing if destination else wanted, token, destination)
-    folder = destination or fetched[0].parents[wanted[0].count("/")]
+    if destination is None:
+        folder = hub_client.download(name, listing.commit, wanted, token)
+        hub_client.remember_revision(name, revision, wanted[0], token)
+    elif missing:
+        hub_client.download(name, listing.commit, missing, token, destination)
     if not any(file.endswith((".safetensors", ".bin")) for file in wanted):
         log.warning("--ignore-patterns leaves out the weights that tune reads; those in Meta's original/ are not read.")
     if not destination:
         _link(folder, wanted, stock_configs.DOWNLOADS / name.rpartition("/")[2])
     print(folder)
+
+
+def _wanted_files(name: str, listing: hub_client.Listing, ignored: list[str], token: str | None) -> list[str]:
+    def is_ignored(file: str) -> bool:
+        return any(fnmatch(file, pattern) for pattern in ignored)
+
+    listed = listing.files
+    wanted = [file for file in listed if model_folder.is_small_file(file) or any(fnmatch(file, p) for p in _NOTICES)]
+    # With one format left out, the other is wanted, and not the first one's index.
+    left_out = {file.rpartition(".")[2] for file in listed if is_ignored(file)}
+    others = [file for file in listed if file.removesuffix(".index.json").rpartition(".")[2] not in left_out]
+    entry = weights_entry(others if weights_entry(others) in others else listed)
+    if entry in (BIN, BIN_INDEX):
+        wanted = [file for file in wanted if file != INDEX]
+    if entry in (INDEX, BIN_INDEX):
+        index = hub_client.download(name, listing.commit, [entry], token) / entry
+        wanted += [entry, *sorted(set(read_json(index)["weight_map"].values()))]
+    elif entry in listed:
+        wanted.append(entry)
+    elif adapter := adapter_files(listed):
+        wanted += adapter
+    else:
+        raise UserError(model_folder.no_weights(name))
+    return [file for file in dict.fromkeys(wanted) if not is_ignored(file)]
 
 
 def _link(cached: Path, files: list[str], folder: Path) -> None:
@@ -94,7 +113,7 @@ def _link(cached: Path, files: list[str], folder: Path) -> None:
     if obstacle:
         log.warning(
             f"{folder} {obstacle}, so the model was not linked there.\n"
-            f"If a config of torchtune's names that folder, add checkpointer.checkpoint_dir={cached}."
+            f"If a config of torchtune's names that folder, add {shlex.quote(f'checkpointer.checkpoint_dir={cached}')}."
         )
     else:
         log.info(f"Its files are also linked into {folder}.")

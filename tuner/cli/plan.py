@@ -24,8 +24,11 @@ _GIB = 2**30
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "recipe", nargs="?", metavar="RECIPE", help="a bundled name, a file or a dotted module (the one implied)"
+    )
     add_config_arguments(parser)
-    parser.add_argument("--recipe", help="the recipe that will run it (the one that the config implies)")
+    parser.add_argument("--recipe", dest="recipe_flag", metavar="RECIPE", help="the same, as a flag")
     parser.add_argument("--nproc_per_node", "--nproc-per-node", metavar="N", default="1", help="processes a machine")
     parser.add_argument("--nnodes", metavar="M", default="1", help="machines")
     parser.add_argument(
@@ -40,13 +43,16 @@ def run(args: argparse.Namespace) -> None:
     world_size = torchrun.world_size_of({"nproc_per_node": args.nproc_per_node, "nnodes": args.nnodes})
     if world_size is None:
         raise UserError("tune plan needs the job's size as numbers, as in --nproc_per_node 8 --nnodes 2.")
+    if args.recipe_flag:  # any first word is then an override
+        args.overrides = [*filter(None, [args.recipe]), *args.overrides]
+        args.recipe = args.recipe_flag
     memory = None if args.gpu_memory is None else _bytes(args.gpu_memory)
 
     def load(overrides: Sequence[str]) -> Config:
         own = deepcopy(args)
         own.overrides += overrides
         cfg = config_from(own, world_size)
-        recipe_for(args.recipe, cfg)
+        recipe_for(own.recipe, cfg)
         return cfg
 
     cfg = load([])

@@ -60,8 +60,8 @@ def run(args: argparse.Namespace) -> None:
 
 def _description(model: ModelConfig) -> dict[str, Any] | None:
     """A folder that is not there yet is no fault of the config's: the model may be fetched later, or elsewhere."""
+    from tuner.hub_client import is_hub_id
     from tuner.models.hub import description_at_hand
-    from tuner.models.hub_client import is_hub_id
 
     return description_at_hand(model) if Path(model.path).exists() or is_hub_id(model.path) else None
 

@@ -4,6 +4,7 @@ import hashlib
 import json
 import math
 from collections.abc import Callable
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +28,41 @@ _PLAIN_VALUES: dict[str, list[object]] = {
     "bias": ["none"],
     "init_lora_weights": [True, "gaussian", "eva", "orthogonal"],
 }
+_HUB_PLACES = ("", "adapter/")  # peft's own layout, and an export's
+_BESIDE = ("tokenizer", "chat_template", "special_tokens_map", "added_tokens", "generation_config", "tune.json")
+
+
+def adapter_folder(name: str) -> Path:
+    """The folder that `lora.adapter` names. A hub id is downloaded; a path that does not exist is returned as it is."""
+    path = Path(name).expanduser()
+    if path.exists() or len(path.parts) != 2 or path.parent.is_dir():  # runs/frist was never meant as a hub id
+        return path
+    from tuner import hub_client  # slow to import
+
+    return _fetch_adapter(name) if hub_client.is_hub_id(name) else path
+
+
+def adapter_files(listed: list[str]) -> list[str]:
+    """An adapter's settings, weights and tokenizer, among the files of a hub repository. Empty if it holds none."""
+    for place in _HUB_PLACES:
+        if place + SETTINGS_FILE in listed and place + WEIGHTS_FILE in listed:
+            beside = [file for file in listed if file.startswith(tuple(place + name for name in _BESIDE))]
+            return [place + SETTINGS_FILE, place + WEIGHTS_FILE, *beside]
+    return []
+
+
+@cache  # so that one launch reads one commit
+def _fetch_adapter(name: str) -> Path:
+    from tuner import hub_client
+
+    def choose(listed: list[str]) -> list[str]:
+        if files := adapter_files(listed):
+            return files
+        raise UserError(f"{name} has no {SETTINGS_FILE} with an {WEIGHTS_FILE}.\nName a LoRA adapter in peft's format.")
+
+    cached = (hub_client.cached_folder(name, None, place + WEIGHTS_FILE) for place in _HUB_PLACES)
+    folder = hub_client.fetch(name, None, choose, next(filter(None, cached), None))
+    return next(folder / place for place in _HUB_PLACES if (folder / place / WEIGHTS_FILE).exists())
 
 
 class SavedAdapter:
@@ -35,13 +71,16 @@ class SavedAdapter:
 
         assert cfg.lora and cfg.lora.adapter is not None
         self._described = cfg.describe("lora.adapter")
-        folder = Path(cfg.lora.adapter).expanduser()
+        try:
+            folder = adapter_folder(cfg.lora.adapter)
+        except UserError as refusal:
+            raise UserError(f"{self._described}, but {refusal}") from None
         self.weights = folder / WEIGHTS_FILE
         if missing := [name for name in (SETTINGS_FILE, WEIGHTS_FILE) if not (folder / name).is_file()]:
             nearby = next((path.parent for path in folder.glob(f"**/adapter/{SETTINGS_FILE}")), None)
             raise self.refuse(
                 f"is no folder with {missing[0]}.{f' Did you mean {nearby}?' if nearby else ''}\n"
-                "Name a folder that peft or tune wrote; `tune download` fetches one from the hub"
+                "Name a folder that peft or tune wrote, or an adapter's hub id"
             )
         try:
             self.settings: dict[str, Any] = dict(json.loads((folder / SETTINGS_FILE).read_bytes()))

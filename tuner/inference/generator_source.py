@@ -1,17 +1,19 @@
 """Finding a model to generate with: a whole one or an adapter, with its tokenizer. No weight is read."""
 
 import logging
+import shlex
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
+from tuner import hub_client
 from tuner.assembly.build import check_tp_plan
 from tuner.checkpoint.adapters import ADAPTER
 from tuner.checkpoint.checkpoint_format import MANIFEST
 from tuner.config.layout import Layout, check_layout
-from tuner.config.saved_adapter import SETTINGS_FILE, adopt_adapter_settings
+from tuner.config.saved_adapter import SETTINGS_FILE, adapter_folder, adopt_adapter_settings
 from tuner.config.schema import Config
 from tuner.config.schema.data import TokenizerConfig
 from tuner.config.schema.training import ModelConfig
@@ -23,7 +25,7 @@ from tuner.core.model_source import ModelSource
 from tuner.data.tokenizer import Tokenizer
 from tuner.errors import UserError
 from tuner.generation.prompt import PromptEncoder
-from tuner.models import hub_client, model_folder
+from tuner.models import model_folder
 from tuner.models.hub import find_model, weights_digest
 from tuner.run.output.latest_model import latest_model, run_config
 from tuner.run.output.run_folder import RECORD_KEY, SERVING, STAMP, RunFolder
@@ -95,7 +97,7 @@ def _check_adapter_base(adapter: Path, source: ModelSource) -> None:
     if trained_on is not None and trained_on != weights_digest(source):
         raise UserError(
             f"The adapter {adapter} was trained on other weights than {source.name} has now.\n"
-            f"Restore that model. If it has moved, set model.path to it, and lora.adapter={adapter}."
+            f"Restore that model. If it has moved, set model.path to it, and {shlex.quote(f'lora.adapter={adapter}')}."
         )
 
 
@@ -130,7 +132,7 @@ def _is_in_run(cfg: Config, name: str) -> bool:
 def _config_for(cfg: Config, name: str) -> tuple[Config, Path | None]:
     """A config that loads this model and trains nothing; and the adapter's folder, if it is one."""
     if (Path(name).expanduser() / MANIFEST).is_file():
-        raise UserError(f"{name} is a checkpoint. Make a model of it first: tune export {name} DEST")
+        raise UserError(f"{name} is a checkpoint. Make a model of it first: tune export {shlex.quote(name)} DEST")
     is_base = name == cfg.model.path
     origins = {key: at for key, at in cfg.origins.items() if not key.startswith("lora")}
     own = replace(
@@ -146,7 +148,7 @@ def _config_for(cfg: Config, name: str) -> tuple[Config, Path | None]:
     if adapter is not None:
         own.model = cfg.model if _is_in_run(cfg, name) and not is_base else _base_of(adapter, cfg, is_base)
     elif is_base and cfg.lora and cfg.lora.adapter:  # the run starts from there
-        adapter = Path(cfg.lora.adapter).expanduser()
+        adapter = adapter_folder(cfg.lora.adapter)
     else:
         return own, None
     configured = bool(cfg.lora and cfg.lora.quantize_base and (is_base or _is_in_run(cfg, name)))
@@ -172,7 +174,7 @@ def _base_of(adapter: Path, cfg: Config, is_base: bool) -> ModelConfig:
         return ModelConfig(path=named, revision=settings.get("revision"))
     problem = f"{adapter} is an adapter of {named or 'a model that it does not name'}, which is not here"
     if is_base or _trained_on(adapter).weights is None:
-        raise UserError(f"{problem}.\nSet model.path to that model, and lora.adapter={adapter}.")
+        raise UserError(f"{problem}.\nSet model.path to that model, and {shlex.quote(f'lora.adapter={adapter}')}.")
     log.info(f"{problem}, so {cfg.model.path} is checked against the weights that it was trained on.")
     return cfg.model
 

@@ -7,10 +7,12 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+from tuner import hub_client
+from tuner.config.saved_adapter import SETTINGS_FILE
 from tuner.config.schema.training import ModelConfig
 from tuner.core.model_source import ModelSource
 from tuner.errors import UserError
-from tuner.models import hub_client, model_folder
+from tuner.models import model_folder
 from tuner.models.families import architecture_of
 
 log = logging.getLogger("tuner")
@@ -32,6 +34,7 @@ def find_model(model: ModelConfig, *, weights: bool = True) -> ModelSource:
 def fetch_weights(source: ModelSource) -> list[Path]:
     """The model's weight files, downloaded if they are not here yet. Rank 0 only."""
     if missing := _unfetched(source):
+        assert source.revision is not None
         log.info(f"Downloading the weights of {source.name}")
         hub_client.download(source.name, source.revision, missing)
     return model_folder.weight_files(source.folder)
@@ -52,9 +55,7 @@ def weights_digest(source: ModelSource) -> str:
 
 def describe_model(model: ModelConfig) -> dict[str, Any]:
     """The model's config.json alone. The models of the bundled configs need neither a network nor a token."""
-    return description_at_hand(model) or model_folder.read_config(
-        hub_client.open_model(model.path, model.revision, only_config=True)
-    )
+    return description_at_hand(model) or model_folder.read_config(_open_on_hub(model, only_config=True))
 
 
 def description_at_hand(model: ModelConfig) -> dict[str, Any] | None:
@@ -66,7 +67,7 @@ def description_at_hand(model: ModelConfig) -> dict[str, Any] | None:
 
 def _find(model: ModelConfig, weights: bool) -> ModelSource:
     local = _folder_of(model)
-    folder = local or hub_client.open_model(model.path, model.revision)
+    folder = local or _open_on_hub(model)
     config = model_folder.read_config(folder)
     generation = folder / "generation_config.json"
     source = ModelSource(
@@ -80,6 +81,33 @@ def _find(model: ModelConfig, weights: bool) -> ModelSource:
     if weights:
         hub_client.check_room(source.name, folder, sum(file.size for file in _remote_weights(source).values()))
     return source
+
+
+def _open_on_hub(model: ModelConfig, only_config: bool = False) -> Path:
+    """Fetch all but the weights. The folder is in the hub's cache, and its name is the commit."""
+    name, listed = model.path, False
+
+    def choose(files: list[str]) -> list[str]:
+        nonlocal listed
+        listed = True
+        if "config.json" not in files:
+            advice = f"\nIt is an adapter: set lora.adapter={name}, and model.path to its base model."
+            raise UserError(
+                f"{name} has no config.json, so it is not a whole model in Hugging Face format."
+                + (advice if SETTINGS_FILE in files else "")
+            )
+        entry = model_folder.weights_entry(files)
+        others = [file for file in files if model_folder.is_small_file(file) or file == entry == model_folder.BIN_INDEX]
+        if entry == model_folder.WEIGHTS:  # a stale index would name other weights
+            others = [file for file in others if file != model_folder.INDEX]
+        return ["config.json"] if only_config else ["config.json", *others]
+
+    try:
+        return hub_client.fetch(name, model.revision, choose, hub_client.cached_folder(name, model.revision))
+    except UserError:
+        if not listed and "/" in name and Path(name).parent.is_dir():  # runs/frist was never meant as a hub id
+            raise UserError(model_folder.no_such_folder(name)) from None
+        raise
 
 
 def _folder_of(model: ModelConfig) -> Path | None:
@@ -106,7 +134,10 @@ def _weight_names(source: ModelSource) -> list[str]:
     names = model_folder.weight_names(source.folder)
     if source.revision and names == [model_folder.WEIGHTS] and not (source.folder / names[0]).exists():
         # With no index, and no weights here yet, only the hub knows their format.
-        return [model_folder.weights_entry(hub_client.list_files(source.name, source.revision))]
+        listed = hub_client.list_files(source.name, source.revision).files
+        if (entry := model_folder.weights_entry(listed)) not in listed:
+            raise UserError(model_folder.no_weights(source.name))
+        return [entry]
     return names
 
 

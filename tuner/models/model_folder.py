@@ -6,6 +6,7 @@ import os
 import re
 from collections.abc import Collection
 from contextlib import suppress
+from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,23 @@ WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 BIN = "pytorch_model.bin"
 BIN_INDEX = "pytorch_model.bin.index.json"
+_SMALL_FILES = [
+    "config.json",
+    "generation_config.json",
+    "tune.json",
+    "tokenizer*.json",
+    "tokenizer.model*",
+    "spiece.model",
+    "tekken.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.*",
+    "merges.txt",
+    "chat_template.*",
+    "additional_chat_templates/*",
+    "*processor_config.json",
+    INDEX,
+]
 SHA256 = re.compile(r"[0-9a-f]{64}")
 
 
@@ -51,6 +69,15 @@ def no_such_folder(name: str) -> str:
         f"model.path is {name}, but there is no such folder{where}.{did_you_mean(name, beside)}\n"
         "Set it to a model's folder, or to a hub id such as HuggingFaceTB/SmolLM2-135M-Instruct."
     )
+
+
+def is_small_file(file: str) -> bool:
+    """Whether a run reads it, the weights apart."""
+    return any(fnmatch(file, pattern) for pattern in _SMALL_FILES)
+
+
+def no_weights(name: str) -> str:
+    return f"{name} has no safetensors weights, nor .bin ones.\nChoose a copy of it that has them."
 
 
 def weights_entry(files: Collection[str]) -> str:

@@ -27,7 +27,7 @@ class LoraConfig:
         minimum=0,
     )
     adapter: str | None = setting(
-        None, doc="Folder of a PEFT adapter to train further. Its settings become the defaults.", trains=False
+        None, doc="Folder or hub id of a PEFT adapter to train further. Its settings become the defaults.", trains=False
     )
 
     @property

@@ -3,10 +3,11 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from tuner import hub_client
 from tuner.config.schema.training import ModelConfig
 from tuner.core.devices import resolve_device
 from tuner.core.model_source import ModelSource
-from tuner.models import hub_client, model_folder
+from tuner.models import model_folder
 from tuner.rehearsal.job import Job
 from tuner.rehearsal.plan.memory_estimate import Estimate
 from tuner.run.output import disk_space
