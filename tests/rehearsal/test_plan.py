@@ -100,7 +100,7 @@ def test_the_users_own_recipe_is_what_is_traced(plan, deep_model, tmp_path):
     recipe = (ROOT / "recipes" / "full_finetune_distributed.py").read_text()
     frozen = recipe.replace("# Change the model here", "model.model.layers.requires_grad_(False)  #")
     (tmp_path / "frozen.py").write_text(frozen)
-    parts = plan("--no-search", "--recipe", tmp_path / "frozen.py", *small(deep_model, "device=cpu"))["parts"]
+    parts = plan("--no-search", tmp_path / "frozen.py", *small(deep_model, "device=cpu"))["parts"]
     assert parts["optimizer"] == pytest.approx(8 * (1024 * 64 + 64) / GIB, abs=2e-6)  # the embedding and the norm
 
 
@@ -115,7 +115,10 @@ def test_disk_is_that_of_a_real_run(plan, deep_model, chats, tmp_path):
 
 
 def test_the_text_says_whether_it_fits_and_bad_flags_are_refused(deep_model, capsys):
-    assert main(["plan", "--no-search", "--gpu-memory=1MiB", *small(deep_model)]) == 0
+    assert (
+        main(["plan", "--no-search", "--gpu-memory=1MiB", "--recipe=full_finetune_distributed", *small(deep_model)])
+        == 0
+    )
     assert "It does NOT fit" in capsys.readouterr().out
     for flag, words in [("--gpu-memory=lots", "Write it like 80GiB"), ("--nproc_per_node=gpu", "as numbers")]:
         assert main(["plan", flag, *small(deep_model)]) == 2

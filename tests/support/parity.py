@@ -51,9 +51,11 @@ def cross_entropy(logits, targets):
 
 def plain_training(folder, steps, loss_of=cross_entropy, change=None, device="cpu"):
     """The oracle: transformers, one document at a time."""
-    from transformers import AutoModelForCausalLM
+    from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager").train()
+    has_causal_class = type(AutoConfig.from_pretrained(folder)) in MODEL_FOR_CAUSAL_LM_MAPPING
+    auto = AutoModelForCausalLM if has_causal_class else AutoModelForImageTextToText
+    model = auto.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager").train()
     if change:
         change(model)
     model.to(device)

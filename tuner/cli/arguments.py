@@ -1,6 +1,7 @@
 """Arguments that several commands share."""
 
 import argparse
+import shlex
 from pathlib import Path
 
 from tuner.compat.inference_keys import recipe_of
@@ -58,7 +59,7 @@ def tree_from(args: argparse.Namespace, *, needs_model: bool = True) -> Node:
         args.config = named
     for word in [getattr(args, "recipe", None) or "", *args.overrides]:
         if not _is_override(word) and (word in bundled.configs() or word.endswith((".yaml", ".yml"))):
-            raise UserError(f"{word} is a config, so it belongs after --config: write --config {word}.")
+            raise UserError(f"{word} is a config, so it belongs after --config: write --config {shlex.quote(word)}.")
     recipe = getattr(args, "recipe", None)
     if recipe and not any(word.startswith("=") for word in args.overrides):  # `epochs = 3` names no recipe
         find_recipe(recipe)  # one that we lack says more than any fault in its config

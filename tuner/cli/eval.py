@@ -4,6 +4,7 @@ import argparse
 import json
 import math
 import os
+import shlex
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -103,13 +104,15 @@ def _for_each_run(args: argparse.Namespace) -> list[argparse.Namespace]:
     given = [word for word in [args.config, *args.overrides] if word and os.path.isdir(word)]  # noqa: PTH112
     folders = [word for word in given if (Path(word) / "config.yaml").is_file()]
     if stray := next((word for word in given if word not in folders and word != args.config), None):
-        raise UserError(f"{stray} is not a run's folder: it has no config.yaml. To score a model, add --model {stray}.")
+        raise UserError(
+            f"{stray} is not a run's folder: it has no config.yaml. To score a model, add --model {shlex.quote(stray)}."
+        )
     if not folders:
         return [args]
     if args.config not in (None, folders[0]):
         raise UserError(
             f"{folders[-1]} is a run's folder, but {args.config} already gives the config.\n"
-            f"To compare, add --model final --model {Path(folders[-1]) / 'final'}."
+            f"To compare, add --model final --model {shlex.quote(str(Path(folders[-1]) / 'final'))}."
         )
     overrides = [word for word in args.overrides if word not in folders]
     distinct = {Path(folder).resolve(): folder for folder in folders}.values()

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shlex
 from pathlib import Path
 from typing import Any, Literal
 
@@ -104,7 +105,7 @@ def _weights(top: TorchtuneSection, checkpointer: TorchtuneSection, native: str 
 
 
 def _require_weights(checkpointer: TorchtuneSection, folder: Path, kind: str) -> None:
-    fetch = f"`tune download HUB_ID --output-dir {folder}` fetches them"
+    fetch = f"`tune download HUB_ID --output-dir {shlex.quote(str(folder))}` fetches them"
     has_weights = any(_STANDARD_WEIGHTS.fullmatch(file.name) for file in folder.glob("*"))
     if kind == _META and not (has_weights and _description(folder)):
         raise checkpointer.refuse(
