@@ -2,9 +2,12 @@
 
 import json
 import os
+import resource
 import shutil
+import time
 from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,6 +17,7 @@ from tests.support.ranks import run_ranks
 from tests.support.tiny import CHATML
 from tuner.data import cache_transfer
 from tuner.data.chat import renderer
+from tuner.data.readers.data_file import DataFile
 from tuner.data.token_cache import cache_folder
 from tuner.data.tokenization import RowTokenizer
 from tuner.run.ref_cache import ReferenceCache
@@ -105,6 +109,44 @@ def test_a_damaged_reference_is_unknown_until_it_is_scored_again(passes):
     assert np.isnan(cache.read(keys)[:, 0]).tolist() == [False, True, False, False]
     cache.add(keys[1:2], values[1:2])
     assert np.array_equal(cache.read(keys), values)
+
+
+@pytest.mark.parametrize("restored_in_time", [False, True])
+def test_what_is_cached_is_what_was_hashed(model, chats, tmp_path, passes, monkeypatch, restored_in_time):
+    path = Path(shutil.copy(chats, tmp_path / "rows.jsonl"))
+    whole, times, read = path.read_bytes(), path.stat(), DataFile.rows
+
+    def restore():
+        path.write_bytes(whole)
+        os.utime(path, ns=(times.st_atime_ns, times.st_mtime_ns))
+
+    def read_while_cut(self, note):
+        time.sleep(0.02)  # past a tick of the file system's clock
+        path.write_bytes(b"".join(whole.splitlines(keepends=True)[:20]))
+        yield from read(self, note)
+        if restored_in_time:
+            restore()
+
+    with monkeypatch.context() as patched:
+        patched.setattr(DataFile, "rows", read_while_cut)
+        assert "rows.jsonl changed while its rows were being read" in refusal(model, path)
+    restore()
+    assert len(prepare(model, path).splits["train"]) == 24
+
+
+@pytest.mark.parametrize(
+    ("keys", "place"), [(["dataset.transform=builtins.dict"], "could not write /"), ([], "Set TUNE_CACHE_DIR")]
+)
+def test_a_full_disk_is_refused_and_leaves_no_entry(model, chats, passes, keys, place):
+    prepare(model, chats, "tokenizer.max_seq_len=999")  # so that nothing is imported under the limit
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1000, limits[1]))
+    try:
+        message = refusal(model, chats, *keys)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert place in message and "File too large" in message
+    assert len([path for path in cache_folder().iterdir() if path.is_dir()]) == 1
 
 
 def test_a_refused_file_leaves_no_entry(model, tmp_path, passes):

@@ -6,11 +6,11 @@ import pickle
 import tempfile
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from itertools import groupby
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import xxhash
 
@@ -18,6 +18,7 @@ from tuner.config.components import resolve
 from tuner.config.data_checks import shown_key
 from tuner.config.schema import Config
 from tuner.config.schema.data import RowsConfig
+from tuner.core import atomic_files
 from tuner.data.notes import FileName, Notes, Place, RowError, describe_places, excerpt, in_section, printable
 from tuner.data.readers import file_discovery, limits
 from tuner.data.readers.arrow_rows import ClassNames, class_names, read_dataset, with_class_names
@@ -25,6 +26,7 @@ from tuner.data.readers.columns import Columns
 from tuner.data.readers.data_file import DataFile
 from tuner.data.readers.file_errors import UnreadableFile
 from tuner.data.readers.garbled_text import GarbledTextCheck
+from tuner.data.readers.hashed_files import HashedFiles
 from tuner.data.readers.hub_files import HubFiles, download_files
 from tuner.data.readers.roles import is_message
 from tuner.errors import UserError
@@ -91,14 +93,6 @@ def open_rows(section: Section) -> RowSource:
     return replace(source, read=lambda notes: _checked_for_garbled_text(source, notes, section.key))
 
 
-def hash_file(path: Path) -> str:
-    digest = xxhash.xxh3_128()
-    with path.open("rb") as file:
-        while block := file.read(1 << 20):
-            digest.update(block)
-    return digest.hexdigest()
-
-
 def _from_path(section: Section) -> RowSource:
     keys, described = section.keys, section.describe("path")
     section.refuse_set(("revision",), f"{section.key}.path is not a hub data set")
@@ -129,7 +123,7 @@ def _from_files(section: Section, splits: list[_SplitFiles], classes: ClassNames
     files = [DataFile(path, kind, keys, recognises) for each in splits for _, path, kind in each.files]
     names = [FileName(name) for each in splits for name, _, _ in each.files]
     with _reading_files(section):
-        hashes = [hash_file(file.path) for file in files]
+        hashed = HashedFiles(file.path for file in files)
         size = max(1, sum(file.path.stat().st_size for file in files))
     kinds = [file.kind for file in files]
     if {"json", "parquet"}.issuperset(kinds):
@@ -163,11 +157,12 @@ def _from_files(section: Section, splits: list[_SplitFiles], classes: ClassNames
                 yield from (record for number, record in enumerate(read_files(indices, notes)) if number in wanted)
             else:
                 yield from read_files(indices, notes)
+        hashed.check_unchanged()
 
-    content = [hashes, kinds, "+".join(each.split.partition("[")[2] for each in splits)]
+    content = [hashed.hashes, kinds, "+".join(each.split.partition("[")[2] for each in splits)]
     if classes or keys.quoting is not None:
         content += [classes, keys.quoting]
-    source = RowSource(names, hashes, content, read, lambda: sum(file.bytes_read() for file in files) / size)
+    source = RowSource(names, hashed.hashes, content, read, lambda: sum(file.bytes_read() for file in files) / size)
     return source
 
 
@@ -232,21 +227,22 @@ def _hub_split(repository: str, downloaded: HubFiles, split: str) -> _SplitFiles
 
 def _from_table(section: Section, table: Any, split: str) -> RowSource:
     section.refuse_set(("encoding", "delimiter", "quoting", "text_unit"), "the datasets library reads these rows")
+    hashed = HashedFiles(Path(file["filename"]) for file in table.cache_files)
     done = 0
 
     def read(_: Notes) -> Records:
         nonlocal done
         for done, row in read_dataset(table):
             yield Place(0, done), row
+        hashed.check_unchanged()
 
-    stored = [hash_file(Path(file["filename"])) for file in table.cache_files]
-    digest = xxhash.xxh3_128_hexdigest(json.dumps([stored, split]).encode())
+    digest = xxhash.xxh3_128_hexdigest(json.dumps([hashed.hashes, split]).encode())
     name = FileName(f"{section.keys.path} ({split})", "row")
     content: list[Any] = [digest]
     if classes := class_names(table.features.to_dict()):  # a saved folder keeps them beside the files that were hashed
         content.append(classes)
     # A table that is only in memory has no hash until its rows are read.
-    return RowSource([name], [digest] if stored else [], content, read, lambda: done / max(1, len(table)))
+    return RowSource([name], [digest] if hashed.hashes else [], content, read, lambda: done / max(1, len(table)))
 
 
 def _from_component(section: Section) -> RowSource:
@@ -275,21 +271,21 @@ def _from_component(section: Section) -> RowSource:
 def _spooled(source: RowSource, section: Section) -> RowSource:
     """Run the user's Python now, and key the cache by the rows that it gives: its code could depend on anything."""
     transform = resolve(section.keys.transform, section.describe("transform")) if section.keys.transform else None
-    spool = tempfile.TemporaryFile()  # noqa: SIM115
     digest, noticed, count = xxhash.xxh3_128(), Notes(), 0
-    for place, original in source.read(noticed):
-        rows = _transformed(original, transform) if transform and not isinstance(original, RowError) else [original]
-        if not rows:
-            noticed.add("filtered", place)
-        for row in rows:
-            try:
-                limits.check_size(row)
-                stored = pickle.dumps((place, dict(row) if isinstance(row, Mapping) else row))
-            except (RowError, pickle.PicklingError, TypeError, AttributeError) as error:
-                stored = pickle.dumps((place, RowError(str(error))))
-            digest.update(stored)
-            spool.write(stored)
-            count += 1
+    with _filling_temporary_file() as spool:
+        for place, original in source.read(noticed):
+            rows = _transformed(original, transform) if transform and not isinstance(original, RowError) else [original]
+            if not rows:
+                noticed.add("filtered", place)
+            for row in rows:
+                try:
+                    limits.check_size(row)
+                    stored = pickle.dumps((place, dict(row) if isinstance(row, Mapping) else row))
+                except (RowError, pickle.PicklingError, TypeError, AttributeError) as error:
+                    stored = pickle.dumps((place, RowError(str(error))))
+                digest.update(stored)
+                spool.write(stored)
+                count += 1
     size = max(1, spool.tell())
 
     def read(notes: Notes) -> Records:
@@ -305,6 +301,27 @@ def _spooled(source: RowSource, section: Section) -> RowSource:
     content = [*source.content, digest.hexdigest()]
     hashes = source.hashes or [digest.hexdigest()]
     return replace(source, hashes=hashes, content=content, read=read, share_read=share_read)
+
+
+def _temporary_folder() -> str:
+    try:
+        return tempfile.gettempdir()
+    except OSError:  # it found no folder that takes a file
+        return os.environ.get("TMPDIR") or "the temporary folder"
+
+
+@contextmanager
+def _filling_temporary_file() -> Iterator[IO[bytes]]:
+    """The file stays open for reading, unless filling it fails."""
+    with atomic_files.writing(Path(_temporary_folder()), UserError):
+        file = tempfile.TemporaryFile()  # noqa: SIM115
+        try:
+            yield file
+            file.flush()
+        except BaseException:
+            with suppress(OSError):  # closing tries once more to write what is buffered
+                file.close()
+            raise
 
 
 def _checked_for_garbled_text(source: RowSource, notes: Notes, key: str) -> Records:
