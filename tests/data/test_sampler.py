@@ -8,8 +8,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.data.helpers import config_of, prepare, source_of, write_rows
+from tests.data.helpers import config_of, prepare, refusal, source_of, write_rows
 from tuner.data import Sampler, load_balance, prepare_data
+from tuner.errors import UserError
 
 ROWS = 23
 LENGTHS = st.lists(st.integers(1, 200), max_size=40)
@@ -160,3 +161,16 @@ def test_weights_repeat_or_thin_a_set_and_every_row_has_its_turn(model, tmp_path
     first, second = all_steps([Sampler(data, config_of(model, None, mix, "epochs=2"), dp_rank=0, dp_size=1)])
     assert len(first) == len(second) == 20
     assert Counter(first + second) == dict.fromkeys(range(8), 4) | dict.fromkeys(range(8, 16), 1)
+
+
+@pytest.mark.parametrize(
+    ("weight", "limit"), [("1e8", "at most 10000"), ("1e-9", "at least 1e-06"), (".nan", "weight")]
+)
+def test_a_weight_past_its_limits_is_refused(model, path, weight, limit):
+    assert limit in refusal(model, path, f"dataset.weight={weight}")
+
+
+def test_weights_may_repeat_only_so_many_rows(model, tmp_path):
+    cfg = config_of(model, write_rows(tmp_path / "rows.jsonl", [{"text": "a"}] * 5001), "dataset.weight=10000")
+    with pytest.raises(UserError, match="repeat 50,004,999 rows, and the limit is 50,000,000"):
+        Sampler(prepare_data(cfg, source_of(model)), cfg, dp_rank=0, dp_size=1)

@@ -31,6 +31,7 @@ class Row(NamedTuple):
 
     id: int
     sequences: Sequence[TokenSequence]
+    divisible: bool = False  # whether its sequences may go to different micro-batches, as a pair's may not
 
 
 class Segment(NamedTuple):

@@ -130,7 +130,8 @@ class Split:
     def row(self, row: int) -> Row:
         which, members = self._locate(row)
         first, selection = int(self._first_sequences[which]), self.selections[which]
-        return Row(row, [TokenSequence(first + index, *selection.sequence(index)) for index in members.tolist()])
+        sequences = [TokenSequence(first + index, *selection.sequence(index)) for index in members.tolist()]
+        return Row(row, sequences, divisible=not (selection.pack_length or selection.corpus.has_pairs))
 
     def describe(self, rows: Sequence[int], most: int = 32) -> str:
         located = [self._locate(row) for row in rows]

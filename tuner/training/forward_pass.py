@@ -29,12 +29,12 @@ def executor_for(stages: Stages, cfg: Config) -> PlainExecutor:
 def settle(stages: Stages, sampler: Sampler, teacher: Stages | None = None) -> None:
     """What depends on both the model and the rows, before the first pass."""
     if stages.has_dropout:
-        sampler._keep_rows_apart("dropout gives each of them other values")
+        sampler.batcher.keep_rows_apart("dropout gives each of them other values")
     for name, model in [("model", stages), ("teacher", teacher)]:  # the sampler knows only the model's source
         if model and (why := model.architecture.why_not(Feature.SHARED_PREFIXES)):
-            sampler._keep_rows_apart(f"the {name} {why}")
+            sampler.batcher.keep_rows_apart(f"the {name} {why}")
         elif model and model.architecture.long_from not in (None, sampler.data.architecture.long_from):
-            sampler._keep_rows_apart(f"the {name}'s LongRoPE depends on each row's length")
+            sampler.batcher.keep_rows_apart(f"the {name}'s LongRoPE depends on each row's length")
 
 
 def is_reporting_rank(stages: Stages) -> bool:

@@ -24,9 +24,7 @@ COLUMN_ALIASES = {
 @dataclass(kw_only=True)
 class TokenizerConfig:
     path: str | None = setting(None, doc="Hub id or folder of the tokenizer. Unset: the model's own.", trains=False)
-    max_seq_len: int | None = setting(
-        None, doc="Most tokens in a sequence. Unset: the model's limit, and at most 4,096 with packing.", minimum=2
-    )
+    max_seq_len: int | None = setting(None, doc="Most tokens in a sequence. Unset: the model's limit.", minimum=2)
     chat_template: str | None = setting(
         None, doc="`chatml`, `llama3`, `plain`, `raw` or a Jinja file. Unset: the model's own.", trains=False
     )
@@ -110,8 +108,15 @@ class RowsConfig:
 
 @dataclass(kw_only=True)
 class DatasetConfig(RowsConfig):
-    weight: float = setting(1.0, doc="Times that each row is trained in an epoch: 2 is twice, 0.5 is half.", above=0)
-    packed: bool = setting(False, doc="A row is a pack of `tokenizer.max_seq_len` tokens, filled by best fit.")
+    weight: float = setting(
+        1.0,
+        doc="Times that each row is trained in an epoch: 2 is twice, 0.5 is half.",
+        minimum=0.000001,
+        maximum=10_000,
+    )
+    packed: bool = setting(
+        False, doc="A row is a pack of `tokenizer.max_seq_len` tokens (4,096 if unset), filled by best fit."
+    )
 
 
 @dataclass(kw_only=True)
@@ -138,7 +143,8 @@ class DataKeys:
     )
     micro_batch_tokens: int | None = setting(
         None,
-        doc="Most tokens that a rank takes at a time; a longer row goes alone. Unset: chosen for the device and model.",
+        doc="Most tokens that a rank takes at a time; a longer sequence, pair or pack goes alone. "
+        "Unset: chosen for the device and model.",
         minimum=1,
         trains=False,
     )
