@@ -101,7 +101,7 @@ def _running_values(optimizer: Optimizer) -> dict[Tensor, dict[str, Any]]:
     if kind.__module__.startswith(("torch.", "tuner.")):  # these keep all their state by parameter
         return {}
     arguments = {name for base in kind.__mro__[:-1] for name in inspect.signature(base).parameters}
-    found = {}
+    found: dict[Tensor, dict[str, Any]] = {}
     for group in optimizer.param_groups:
         values = {
             _OF_GROUP + key: value

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from tuner import hub_client
 from tuner.compat import stock_configs
+from tuner.config.local_paths import local_path
 from tuner.config.saved_adapter import adapter_files
 from tuner.errors import UserError
 from tuner.models import model_folder
@@ -25,7 +26,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--output-dir",
         "--output_dir",
-        type=Path,
         metavar="D",
         help="a folder for it (the cache, and links in /tmp/NAME)",
     )
@@ -48,7 +48,7 @@ def run(args: argparse.Namespace) -> None:
     if args.source == "kaggle" or args.kaggle:
         raise UserError("tune does not download from Kaggle. Name the model's Hugging Face id, without those flags.")
     name, revision, token = args.repo, args.revision, args.hf_token
-    destination = args.output_dir and args.output_dir.expanduser()
+    destination = local_path(args.output_dir, f"--output-dir is {args.output_dir}") if args.output_dir else None
     ignored = [pattern.strip() for patterns in args.ignore_patterns for pattern in patterns.split(",")]
     listing = hub_client.list_files(name, revision, token)
     wanted = _wanted_files(name, listing, ignored, token)
