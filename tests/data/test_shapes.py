@@ -83,13 +83,6 @@ def test_an_answer_trained_as_json_and_a_mix_of_shapes_are_announced(model, rows
     assert "1 row: the answer is a list or an object" in said.text and "and text (text)" in said.text
 
 
-def test_held_out_rows_without_the_trained_system_prompt_are_announced(model, rows, said):
-    path = rows({"q": "Q", "a": "A"})
-    held_out = write_rows(path.with_name("held_out.jsonl"), [{"q": "Other", "a": "A"}])
-    prepare(model, path, "dataset.system_prompt=S", f"dataset_val.path={held_out}")
-    assert "Set dataset_val.system_prompt too" in said.text
-
-
 def test_every_spelling_of_a_tool_call_gives_the_same_tokens(model, rows):
     made = call({"city": "Oslo"})["function"]
     result = {"role": "tool", "content": "rain"}

@@ -44,6 +44,15 @@ def apply_override(tree: Node, override: str) -> None:
     _assign(tree, path, read_override_value(text, _OVERRIDES_LAYER), key)
 
 
+def apply_value(tree: Node, key: str, value: Any, origin: str) -> None:
+    """As an override does, for a value that is a scalar or a list."""
+
+    def node(item: Any) -> Node:
+        return Node([node(each) for each in item] if isinstance(item, list) else item, origin)
+
+    _assign(tree, _split(key), node(value), key)
+
+
 def _read_file(name: str, folder: Path, named_at: str, extended_by: tuple[Path, ...], size: Size) -> Node:
     path, shown = _find(name, folder, named_at)
     if path.resolve() in extended_by:

@@ -8,8 +8,9 @@ from pathlib import Path
 from tuner.config.builder import build
 from tuner.config.checks import check_combinations
 from tuner.config.interpolation import interpolate
-from tuner.config.layers import read_layers
+from tuner.config.layers import apply_value, read_layers
 from tuner.config.layout import check_layout
+from tuner.config.resumed_run import KEPT, recorded_defaults
 from tuner.config.schema import Config
 from tuner.config.transform_checks import settle_transform_keys
 from tuner.config.tree import Node
@@ -30,11 +31,20 @@ def load_config(config: str | Path | None, overrides: Sequence[str] = (), world_
 def config_of(tree: Node, world_size: int | None = None) -> Config:
     tree = deepcopy(tree)
     environment = interpolate(tree)
+    cfg = _checked(tree)
+    if kept := recorded_defaults(cfg):
+        for key, value in kept.items():
+            apply_value(tree, key, value, KEPT)
+        cfg = _checked(tree)
+    _settle_step_size(cfg, tree, world_size)
+    return with_environment(cfg, environment)
+
+
+def _checked(tree: Node) -> Config:
     cfg = build(tree)
     settle_transform_keys(cfg)
     check_combinations(cfg)
-    _settle_step_size(cfg, tree, world_size)
-    return with_environment(cfg, environment)
+    return cfg
 
 
 def _settle_step_size(cfg: Config, tree: Node, world_size: int | None) -> None:

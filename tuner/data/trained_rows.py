@@ -85,6 +85,8 @@ def _rebuild(run: Path, cfg: Config, followed: tuple[Path, ...]) -> TrainedRows:
     summary = atomic_files.read_json(run / "summary.json")
     if not summary:  # it never began to train
         return TrainedRows(held_out.distinct([]), [])
+    if "data_version" in atomic_files.read_json(run / "run.json")["identity"]:
+        raise UserError(f"Its {TRAINED_ROWS} is gone.")
     ran = load_config(run / "config.yaml")
     low, high = held_out.intervals(ran)["train"]
     earlier = trained_by(_starting_models(ran), cfg, followed)

@@ -26,7 +26,7 @@ _RECORD = np.dtype([("key", "<u8"), ("values", "<f8", 2), ("checksum", "<u8")])
 _ODD = np.uint64(0x9E3779B97F4A7C15)
 # Any other setting may change what the starting model computes, so one that is added later is safe by default.
 _NOT_THE_MODEL = ("dpo", "dataset", "optimizer", "lr_scheduler", "clip_grad_norm", "shuffle", "tokenizer")
-_NOT_THE_MODEL_EITHER = ("data", "rows_per_step", "settings", "from_environment", "at_default")
+_NOT_THE_MODEL_EITHER = ("data", "rows_per_step", "settings", "from_environment", "at_default", "unset")
 _INSTALLED = ("stdlib", "platstdlib", "purelib", "platlib")
 
 

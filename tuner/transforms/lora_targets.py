@@ -4,6 +4,7 @@ import logging
 from collections.abc import Collection, Mapping
 from fnmatch import fnmatchcase
 
+from tuner.config.resumed_run import recorded_lora_layers
 from tuner.config.schema import Config
 from tuner.config.schema.transforms import ALL_LINEARS, LoraConfig
 from tuner.core.architecture import Architecture
@@ -16,6 +17,8 @@ log = logging.getLogger("tuner")
 def targeted(cfg: Config, model: Stage, linears: Collection[str]) -> dict[str, list[str]]:
     """Each targeted layer, with its projections. Every target must match, whether or not another does."""
     assert cfg.lora is not None
+    if ALL_LINEARS in cfg.lora.targets and (recorded := recorded_lora_layers(cfg) & set(linears)):
+        linears = [name for name in linears if name in recorded]
     layers: dict[str, list[str]] = {}
     for name in linears:
         layers.setdefault(model.hf_name(name), []).append(name)

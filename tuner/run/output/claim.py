@@ -106,9 +106,9 @@ def claim_output(cfg: Config, source: ModelSource, data: Data, *, teacher: Model
     def lock() -> None:
         with atomic_files.writing(folder.root, UserError):
             # First without the lock, so that a refusal, or a finished run, leaves no trace.
-            check_folder(cfg, folder, identity, total_steps)
+            check_folder(cfg, folder, identity, data, total_steps)
             _lock(cfg, folder, held)
-            check_folder(cfg, folder, identity, total_steps)
+            check_folder(cfg, folder, identity, data, total_steps)
 
     def prepare() -> None:
         total = total_steps(start.step, start.checkpoint.manifest["position"] if start.checkpoint else beginning)

@@ -6,9 +6,11 @@ import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from tuner.config import Config, to_dict
+from tuner.config import Config, bundled, to_dict
 from tuner.config.keys import keys_of, section_in
+from tuner.config.resumed_run import is_unset
 from tuner.config.saved_adapter import SavedAdapter
+from tuner.config.schema import Recipe
 from tuner.config.writer import with_values
 from tuner.core.devices import resolve_dtype
 from tuner.core.model_source import ModelSource
@@ -16,6 +18,15 @@ from tuner.models.hub import weights_digest
 
 Identity = dict[str, Any]
 
+# Raise it in a release that corrects how rows are read, tokenised or held out, so that a refusal can name the cause.
+DATA_VERSION = 2
+
+# The first release did not record whether a recipe was bundled. These are the digests of its own.
+_FIRST_RECIPES = {
+    "0e8dc832702b18694b0940b4f11930c794380c18f28abc06d68832c4190bcc76": "full_finetune_distributed",
+    "656f112093eee1fa9a96a7d5383c24c77500267bbb9e11369d70b6b8830be032": "dpo",
+    "3f18dce31972cbbc128bc24ff205107dae558f219c21362e4ee7f14d9892fd4b": "distill",
+}
 _SPLIT_KEYS = {"train": "dataset", "val": "dataset_val", "test": "dataset_test"}
 _COMPARED_BY_EFFECT = {"global_batch_size", "dtype"}
 _UNTRAINED_MODEL_KEYS = {"_name_or_path", "transformers_version", "use_cache"}
@@ -31,19 +42,34 @@ def identify(
     """Rank 0 only, since it reads the model's files."""
     settings = list(_settings(to_dict(cfg), Config))
     identity = {
-        "recipe": cfg.recipe and {"name": cfg.recipe.name, "code": _code_digest(cfg.recipe.path.read_bytes())},
+        "recipe": cfg.recipe and _recipe(cfg.recipe),
         "weights": weights_digest(source),
         "model_config": _model_config(source),
         "teacher": teacher and {"sha256": weights_digest(teacher), "config": _model_config(teacher)},
         "adapter": SavedAdapter(cfg).digest() if cfg.lora and cfg.lora.adapter else None,
         "data": dict(fingerprint),
+        "data_version": DATA_VERSION,
         "rows_per_step": rows_per_step,
         "dtype": {"asked": cfg.dtype, "used": resolve_dtype(cfg)},
         "settings": {key: value for key, value, _ in settings},
         "from_environment": _from_environment(cfg),
         "at_default": [key for key, _, default in settings if default],
+        "unset": [key for key, _, default in settings if not default and is_unset(cfg, key)],
     }
     return json.loads(json.dumps(identity))  # as it will be read back
+
+
+def _recipe(recipe: Recipe) -> dict[str, Any]:
+    """A copy counts as the bundled recipe for as long as their code is the same."""
+    code = _code_digest(recipe.path.read_bytes())
+    same = (name for name, path in bundled.recipes().items() if _code_digest(path.read_bytes()) == code)
+    return {"name": recipe.name, "code": code, "bundled": next(same, None)}
+
+
+def _known_as(recipe: dict[str, Any]) -> set[str]:
+    """A bundled recipe is known by its name too, since a later release may edit it."""
+    name = recipe.get("bundled") or _FIRST_RECIPES.get(recipe["code"])
+    return {recipe["code"], name} if name else {recipe["code"]}
 
 
 def _from_environment(cfg: Config) -> dict[str, str | None]:
@@ -73,7 +99,7 @@ def differences(saved: Identity, current: Identity, cfg: Config) -> list[str]:
     """A phrase for each way in which the training has changed."""
     found = []
     was, now = saved["recipe"], current["recipe"]
-    if was and now and was["code"] != now["code"]:
+    if was and now and not _known_as(was) & _known_as(now):
         renamed = was["name"] != now["name"]
         found.append(
             f"the recipe is {now['name']}, and was {was['name']}" if renamed else "the recipe's code has changed"

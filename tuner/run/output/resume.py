@@ -13,6 +13,7 @@ from tuner.checkpoint.checkpoint_format import Checkpoint
 from tuner.config import Config
 from tuner.config.environment import reveal
 from tuner.core import atomic_files, ranks
+from tuner.data import Data
 from tuner.errors import Finished, UserError
 from tuner.run.output.fingerprint import Identity, differences
 from tuner.run.output.run_folder import RECORD_KEY, RunFolder
@@ -43,7 +44,7 @@ def named_checkpoint(cfg: Config) -> Path | None:
     return None if isinstance(value, bool) or value == "auto" else Path(value).expanduser()
 
 
-def check_folder(cfg: Config, folder: RunFolder, identity: Identity, total_steps: TotalSteps) -> None:
+def check_folder(cfg: Config, folder: RunFolder, identity: Identity, data: Data, total_steps: TotalSteps) -> None:
     """Refuse a folder that this launch must not touch, or find that there is nothing to do. Only reads."""
     if foreign := folder.foreign_entries():
         shown = ", ".join(foreign[:3]) + (", ..." if len(foreign) > 3 else "")
@@ -64,6 +65,8 @@ def check_folder(cfg: Config, folder: RunFolder, identity: Identity, total_steps
     named = named_checkpoint(cfg)
     if changes and not named:
         newest = next(iter(checkpoint_format.list_steps(folder.checkpoints).values()), None)
+        if _differs_by_a_correction(cfg, folder, record["identity"], identity, data):
+            raise UserError(_describe_correction(folder, changes, data, newest))
         on_purpose = shlex.quote(f"resume_from_checkpoint={newest}")
         raise UserError(
             f"{folder.root} holds a run that differs from this one:\n"
@@ -73,6 +76,31 @@ def check_folder(cfg: Config, folder: RunFolder, identity: Identity, total_steps
         )
     if not changes and (not named or _leads_to_newest(named, folder, record)):
         _check_unfinished(cfg, folder, total_steps)
+
+
+def _differs_by_a_correction(cfg: Config, folder: RunFolder, saved: Identity, current: Identity, data: Data) -> bool:
+    """Whether the tokens alone differ, from the same files, in a run that began before their making was corrected."""
+    if saved.get("data_version", 1) >= current["data_version"] or saved["data"].keys() != current["data"].keys():
+        return False
+    splits = atomic_files.read_json(folder.summary).get("inputs", {}).get("data", {}).values()
+    read_then = {file["xxh128"] for sections in splits for section in sections for file in section["files"]}
+    read_now = {digest for corpus in data.corpora for digest in corpus.hashes}
+    return read_then == read_now and not differences(saved | {"data": current["data"]}, current, cfg)
+
+
+def _describe_correction(folder: RunFolder, changes: list[str], data: Data, newest: Path | None) -> str:
+    lines = [
+        f"{folder.root} holds a run that an earlier version of tune began. Its data files are unchanged, but this "
+        "version corrects how rows are read, tokenised and held out (CHANGELOG.md lists how), so:",
+        *(f"  {text}" for text in changes + data.split_notes),
+        "Set a new output_dir to train on the corrected rows from the start.",
+    ]
+    if newest:
+        lines += [
+            f"Or add {shlex.quote(f'resume_from_checkpoint={newest}')} to continue that run on them.",
+            f"To keep its model as it is: tune export {shlex.quote(str(newest))} NEW_FOLDER",
+        ]
+    return "\n".join(lines)
 
 
 def choose_start(cfg: Config, folder: RunFolder, identity: Identity, total_steps: TotalSteps) -> Start:
