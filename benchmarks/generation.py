@@ -19,7 +19,7 @@ from transformers import AutoModelForCausalLM
 
 import tuner
 from tuner.config import load_config
-from tuner.inference.generator import encode_prompt
+from tuner.generation.generator import encode_prompt
 
 ANSWERS = 64
 

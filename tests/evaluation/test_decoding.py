@@ -10,7 +10,6 @@ import torch
 from tests.evaluation.answering import END, our_tokens, run_jobs, their_tokens
 from tests.models import zoo
 from tests.support.ranks import run_ranks
-from tuner.errors import RunError
 from tuner.generation.sampling import Sampling
 
 NATIVE = {"llama": ("llama", zoo.SIZES | {"attention_bias": True}), **zoo.NATIVE}
@@ -81,12 +80,9 @@ def test_draws_have_transformers_distribution(top_k, top_p):
     logits = torch.randn(1, 12, generator=torch.Generator().manual_seed(0))
     warped = TopKLogitsWarper(top_k or 12)(None, TemperatureLogitsWarper(0.7)(None, logits))
     expected, sampling = TopPLogitsWarper(top_p or 1.0)(None, warped).softmax(-1), Sampling(0.7, top_k, top_p)
-    torch.testing.assert_close(sampling.probabilities(logits), expected)
-    counts = Counter(sampling.choose(logits.expand(3000, -1), [(n // 50, n % 50) for n in range(3000)]).tolist())
+    torch.testing.assert_close(sampling.warp(logits).softmax(-1), expected)
+    tokens, log_probs = sampling.choose(logits.expand(3000, -1), [(n // 50, n % 5, n % 50 // 5) for n in range(3000)])
+    torch.testing.assert_close(log_probs.exp(), expected[0, tokens])
+    counts = Counter(tokens.tolist())
     assert [counts[token] / 3000 for token in range(12)] == pytest.approx(expected[0].tolist(), abs=0.03)
     assert all(expected[0, token] > 0 for token in counts)
-
-
-def test_a_ruined_model_gives_no_answer():
-    with pytest.raises(RunError, match="not finite"):
-        Sampling().choose(torch.tensor([[0.0, torch.nan]]), [(0, 0)])

@@ -86,7 +86,7 @@ def test_the_exports_system_prompt_and_end_tokens(command, tiny_model):
 
 
 def test_a_chat_remembers_until_it_is_new(generate, tiny_model, monkeypatch):
-    from tuner.inference.generator import Generator
+    from tuner.generation.generator import Generator
 
     seen, stream = [], Generator.stream
     monkeypatch.setattr(Generator, "stream", lambda self, p, write: seen.append(p.messages) or stream(self, p, write))

@@ -17,9 +17,10 @@ from tuner.evaluation.questions import Question, hash_of, held_out_split, read_q
 from tuner.evaluation.results import Scored, check_place, write_results, write_trained
 from tuner.evaluation.scorers import Scorer
 from tuner.evaluation.settings_check import check_against_run
+from tuner.generation.generator import Answer, as_asked, configured_system_prompt
 from tuner.generation.prompt import Prompt, with_system
 from tuner.generation.reasoning import ReasoningMarks
-from tuner.inference.generator import Answer, as_asked, configured_system_prompt, open_generator
+from tuner.inference.generator import open_generator
 from tuner.inference.generator_source import GeneratorSource, about, check_base, find_named
 from tuner.run.output.run_folder import STAMP, RunFolder
 

@@ -17,9 +17,10 @@ from tuner.core.batch import Batch, Row, TokenSequence
 from tuner.core.head import Head
 from tuner.errors import UserError
 from tuner.evaluation.lm_eval_settings import TaskSettings, task_settings
+from tuner.generation.completions import progress_bar, share_among_replicas
+from tuner.generation.generator import Answer, Generator
 from tuner.generation.request import Request
 from tuner.generation.sampling import Sampling
-from tuner.inference.generator import Answer, Generator
 from tuner.parallel.context_parallel import make_inputs
 
 log = logging.getLogger("tuner")
@@ -62,7 +63,7 @@ class HarnessModel(TemplateLM):
         return text[: text.rindex(begun) + len(begun)]
 
     def _loglikelihood_tokens(self, requests: list[Any], **_: Any) -> list[tuple[float, bool]]:
-        return self._generator._shared([(context, ending) for _, context, ending in requests], self._likelihoods)
+        return self._shared_likelihoods([(context, ending) for _, context, ending in requests])
 
     def loglikelihood_rolling(self, requests: list[Any], disable_tqdm: bool = False) -> list[float]:
         windows = [
@@ -72,7 +73,7 @@ class HarnessModel(TemplateLM):
                 self.tok_encode(request.args[0]), self.prefix_token_id, self.max_length, context_len=1
             )
         ]
-        scores = self._generator._shared([pair for _, pair in windows], self._likelihoods)
+        scores = self._shared_likelihoods([pair for _, pair in windows])
         return np.bincount([index for index, _ in windows], [value for value, _ in scores], len(requests)).tolist()
 
     def generate_until(self, requests: list[Any], disable_tqdm: bool = False) -> list[str]:
@@ -96,7 +97,7 @@ class HarnessModel(TemplateLM):
         texts = [""] * len(requests)
         for sampling, group in groups.items():
             for request, answer in zip(group, self._generator._answers(group, sampling), strict=True):
-                texts[request.id] = self._text_of(answer, contexts[request.id], settings[request.id])
+                texts[request.row] = self._text_of(answer, contexts[request.row], settings[request.row])
         return texts
 
     def _text_of(self, answer: Answer, context: str, settings: TaskSettings) -> str:
@@ -127,9 +128,13 @@ class HarnessModel(TemplateLM):
 
         return has_stopped
 
+    @torch.no_grad()
+    def _shared_likelihoods(self, pairs: Sequence[_Pair]) -> list[tuple[float, bool]]:
+        return share_among_replicas(self._generator._stages.mesh, pairs, self._likelihoods)
+
     def _likelihoods(self, pairs: Sequence[_Pair]) -> list[tuple[float, bool]]:
         stages, scores = self._generator._stages, []
-        with self._generator._progress("Scoring", len(pairs)) as bar:
+        with progress_bar("Scoring", len(pairs)) as bar:
             for rows in self._micro_batches(pairs):
                 inputs = make_inputs(Batch.from_rows(rows), stages.mesh)
                 inputs.score = _sums

@@ -14,7 +14,7 @@ from tuner.data.notes import printable
 from tuner.errors import UserError, did_you_mean
 from tuner.evaluation.lm_eval_settings import task_settings
 from tuner.evaluation.results import check_place
-from tuner.inference.generator import Generator, configured_system_prompt
+from tuner.generation.generator import Generator, configured_system_prompt
 from tuner.inference.generator_source import GeneratorSource
 from tuner.run.output.run_folder import RunFolder
 

@@ -18,8 +18,8 @@ from tuner.data.readers.pairs import Pair
 from tuner.data.readers.sources import Section
 from tuner.data.section_reader import SectionReader
 from tuner.errors import UserError
+from tuner.generation.generator import configured_system_prompt
 from tuner.generation.prompt import Prompt, with_system
-from tuner.inference.generator import configured_system_prompt
 
 log = logging.getLogger("tuner")
 

@@ -10,35 +10,39 @@ import torch
 
 from tuner.core.batch import Batch, Segment
 from tuner.core.decode_cache import TokenRange
-from tuner.core.layer_spec import Feature
+from tuner.core.mesh import Axis
 from tuner.core.stage import Stages
-from tuner.generation.request import Request
+from tuner.generation.pipeline_pass import forward_through_stages
+from tuner.generation.request import ActiveRequest, Request
 from tuner.generation.sampling import Sampling
-from tuner.generation.static_batches import StaticBatchLoop
 from tuner.parallel.context_parallel import make_inputs
 
 
 @dataclass
 class _Slot:
-    request: Request
+    request: ActiveRequest
     cached: int  # of its tokens
 
 
 class DecodeLoop:
-    """The ranks of a TP group see the same logits, so each takes the same decisions by itself."""
+    """All the ranks of a replica learn the same tokens, so each takes the same decisions by itself."""
 
     def __init__(self, stages: Stages, sampling: Sampling, slots: int, tokens_a_pass: int) -> None:
         self._stages, self._sampling, self._slot_count, self._tokens_a_pass = stages, sampling, slots, tokens_a_pass
+        self._mesh = replace(stages.mesh, cp=Axis())  # context-parallel ranks each have requests of their own
+        self._token_multiple = stages.mesh.tp.size if stages.mesh.layout.sequence_parallel else 1
         # Past this length LongRoPE turns every token of a sequence another way, the earlier ones too.
         self._short_limit = stages.architecture.long_from or float("inf")
 
-    def run(self, requests: Sequence[Request], finished: Callable[[], object]) -> None:
-        longest = max(len(request.prompt) + request.max_new_tokens for request in requests)
+    def run(self, requests: Sequence[ActiveRequest], finished: Callable[[], object]) -> None:
+        longest = max(request.max_length for request in requests)
         count = min(self._slot_count, len(requests))
-        self._cache = self._stages[0].new_cache(count, longest, self._stages.mesh.device)
+        self._padding_slot = count
+        spare_slots = 1 if self._token_multiple > 1 else 0
+        self._cache = self._stages[0].new_cache(count + spare_slots, longest, self._mesh.device)
         shared = self._share_prefix(requests) if len(requests) > 1 and longest <= self._short_limit else 0
         # Rows of like length come together, so that few keys are masked.
-        waiting = deque(sorted(requests, key=lambda request: -len(request.prompt)))
+        waiting = deque(sorted(requests, key=lambda request: -request.length))
         slots = [_Slot(waiting.popleft(), shared) for _ in range(count)]
         while slots:
             self._advance(slots)
@@ -54,9 +58,9 @@ class DecodeLoop:
                     self._cache.copy(len(slots), index, last.cached)
                     slots[index] = last
 
-    def _share_prefix(self, requests: Sequence[Request]) -> int:
+    def _share_prefix(self, requests: Sequence[ActiveRequest]) -> int:
         """Compute once the tokens that open every prompt. They stay in each slot, for all who come to it."""
-        shared = len(commonprefix([request.prompt[:-1] for request in requests]))  # noqa: RUF071
+        shared = len(commonprefix([request.tokens[:-1] for request in requests]))  # noqa: RUF071
         for start in range(0, shared, self._tokens_a_pass):
             self._forward([(requests[0], TokenRange(0, start, min(shared, start + self._tokens_a_pass)))])
         self._cache.copy(0, slice(1, None), shared)
@@ -77,18 +81,24 @@ class DecodeLoop:
             [TokenRange(index, slot.cached, slot.cached + 1) for index, slot in enumerate(slots)] if together else []
         )
         # In one pass a layer stores all keys before any query reads, so a last token may come before its prompt.
-        tokens = self._forward([(slots[run.slot].request, run) for run in singles + runs], len(singles))
-        for slot, token in zip(slots, tokens, strict=False):
+        chosen = self._forward([(slots[run.slot].request, run) for run in singles + runs], len(singles))
+        for slot, (token, log_prob) in zip(slots, chosen, strict=False):
             slot.cached = 0 if slot.request.length == self._short_limit else slot.request.length
-            slot.request.add(token)
+            slot.request.add(int(token), log_prob)
 
-    def _forward(self, runs: Sequence[tuple[Request, TokenRange]], choices: int = 0) -> list[int]:
-        """The tokens that follow the first `choices` runs."""
+    def _forward(self, runs: Sequence[tuple[ActiveRequest, TokenRange]], choices: int = 0) -> list[list[float]]:
+        """The token that follows each of the first `choices` runs, with its log-probability."""
+        # Sequence parallelism splits a pass's tokens evenly. The cache needs a slot for every token, padding too.
+        if padding := -sum(run.stop - run.start for _, run in runs) % self._token_multiple:
+            runs = [
+                *runs,
+                (ActiveRequest(Request(-1, [0] * padding, 0, ())), TokenRange(self._padding_slot, 0, padding)),
+            ]
         lengths = [run.stop - run.start for _, run in runs]
         starts = accumulate([0, *lengths])
         targets = torch.arange(choices)
         batch = Batch(
-            tokens=torch.tensor([token for request, run in runs for token in _tokens_of(request, run)]),
+            tokens=torch.tensor([token for request, run in runs for token in request.tokens[run.start : run.stop]]),
             position_ids=torch.tensor([position for _, run in runs for position in range(run.start, run.stop)]),
             segments=tuple(Segment(next(starts), length, -1, index) for index, length in enumerate(lengths)),
             target_positions=targets,
@@ -98,7 +108,7 @@ class DecodeLoop:
             row_ids=tuple(range(len(runs))),
             sequence_count=len(runs),
         )
-        inputs = make_inputs(batch, self._stages.mesh)
+        inputs = make_inputs(batch, self._mesh)
         if self._short_limit < float("inf"):
             # LongRoPE takes a sequence's length from the batch's positions, plus a last token that is only a target.
             whole = torch.tensor([request.length - 2 for request, _ in runs]).repeat_interleave(torch.tensor(lengths))
@@ -107,18 +117,9 @@ class DecodeLoop:
         inputs.cache = self._cache
 
         def choose(logits: torch.Tensor, index: torch.Tensor) -> torch.Tensor:
-            return self._sampling.choose(logits, [runs[each][0].key for each in index.tolist()])
+            tokens, log_probs = self._sampling.choose(logits, [runs[each][0].key for each in index.tolist()])
+            return torch.stack([tokens.float(), log_probs], dim=1)  # fp32 holds ids up to 16 million exactly
 
-        inputs.score = lambda head: head.map_logits(choose) if choices else targets
-        return self._stages[0](None, inputs).tolist()
-
-
-def decode_loop(stages: Stages, sampling: Sampling, slots: int, tokens_a_pass: int) -> DecodeLoop | StaticBatchLoop:
-    """The fastest loop that the model supports."""
-    kind = DecodeLoop if stages.architecture.supports(Feature.CONTINUOUS_BATCHING) else StaticBatchLoop
-    return kind(stages, sampling, slots, tokens_a_pass)
-
-
-def _tokens_of(request: Request, run: TokenRange) -> list[int]:
-    given = len(request.prompt)
-    return request.prompt[run.start : run.stop] + request.tokens[max(0, run.start - given) : max(0, run.stop - given)]
+        empty = torch.empty(choices, 2, device=self._mesh.device)
+        inputs.score = lambda head: head.map_logits(choose) if choices else empty
+        return forward_through_stages(self._stages, inputs, empty).tolist()

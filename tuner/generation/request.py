@@ -1,36 +1,72 @@
-"""What is asked of a model, in tokens."""
+"""What is asked of a model and what it gives back, in tokens."""
 
+import math
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
+from typing import Literal
+
+from tuner.errors import RunError
 
 
-@dataclass(eq=False)
+@dataclass(frozen=True)
 class Request:
-    """One answer, as far as it has been generated."""
+    """A prompt to continue. Requests that differ in `row` or `sample` draw independently."""
 
-    id: int  # keys its random draws
+    row: int
     prompt: list[int]
-    max_new_tokens: int  # new tokens
+    max_new_tokens: int
     eos_token_ids: Collection[int]
-    watch: Callable[[list[int]], object] | None = None  # sees the answer grow, and ends it by returning true
-    tokens: list[int] = field(default_factory=list)  # without the token that ends it
-    ended: bool = False  # and was not cut off at `max_new_tokens`
+    watch: Callable[[list[int]], object] | None = None  # sees the tokens grow, and stops them by returning true
+    sample: int = 0  # which of the row's completions this is
+
+
+@dataclass
+class Completion:
+    tokens: list[int] = field(default_factory=list)  # with the end token, if one was drawn
+    log_probs: list[float] = field(default_factory=list)  # of each token, as `Sampling.choose` gives them
+    finish_reason: Literal["eos", "stop", "length"] | None = None  # an end token, `watch`, or `max_new_tokens`
+
+    @property
+    def text_tokens(self) -> list[int]:
+        """Without the end token."""
+        return self.tokens[:-1] if self.finish_reason == "eos" else self.tokens
+
+
+class ActiveRequest:
+    """A request, with its completion as far as that has been generated."""
+
+    def __init__(self, request: Request) -> None:
+        self.request = request
+        self.completion = Completion(finish_reason=None if request.max_new_tokens > 0 else "length")
+        self.tokens = list(request.prompt)  # and then the completion's
 
     @property
     def done(self) -> bool:
-        return self.ended or len(self.tokens) >= self.max_new_tokens
+        return self.completion.finish_reason is not None
 
     @property
     def length(self) -> int:
-        return len(self.prompt) + len(self.tokens)
+        return len(self.tokens)
 
     @property
-    def key(self) -> tuple[int, int]:
-        return self.id, len(self.tokens)
+    def max_length(self) -> int:
+        return len(self.request.prompt) + self.request.max_new_tokens
 
-    def add(self, token: int) -> None:
-        if token in self.eos_token_ids:
-            self.ended = True
-            return
+    @property
+    def key(self) -> tuple[int, int, int]:
+        """Of the next draw. Positions count from the prompt's start, so a conversation's later turn has new ones."""
+        return self.request.row, self.request.sample, self.length
+
+    def add(self, token: int, log_prob: float) -> None:
+        if not math.isfinite(log_prob):
+            raise RunError("the model's logits are not finite. Its weights are damaged, or need dtype=fp32.")
+        request, completion = self.request, self.completion
         self.tokens.append(token)
-        self.ended = bool(self.watch and self.watch(self.tokens))
+        completion.tokens.append(token)
+        completion.log_probs.append(log_prob)
+        if token in request.eos_token_ids:
+            completion.finish_reason = "eos"
+        elif request.watch and request.watch(completion.tokens):
+            completion.finish_reason = "stop"
+        elif self.length >= self.max_length:
+            completion.finish_reason = "length"

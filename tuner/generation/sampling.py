@@ -3,42 +3,63 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from tuner.errors import RunError
+from tuner.core.randomness import key_of, mix
+from tuner.errors import UserError
+
+_BELOW_ONE = 1 - 2**-24  # in fp32
 
 
 @dataclass(frozen=True)
 class Sampling:
-    temperature: float = 0.0
+    temperature: float = 0.0  # 0 takes the likeliest token
     top_k: int | None = None
     top_p: float | None = None
     seed: int = 0
+    step: int = 0  # of the training
 
-    def choose(self, logits: Tensor, keys: Sequence[tuple[int, int]]) -> Tensor:
-        """A token for each row of logits.
+    def __post_init__(self) -> None:
+        if not self.temperature >= 0:
+            raise UserError(f"temperature is {self.temperature}, but it must be 0 or more.")
+        if self.top_k is not None and self.top_k < 1:
+            raise UserError(f"top_k is {self.top_k}, but it must be 1 or more.")
+        if self.top_p is not None and not 0 < self.top_p <= 1:
+            raise UserError(f"top_p is {self.top_p}, but it must be above 0 and at most 1.")
 
-        A draw depends on the seed and its key, which is the request and the token's number, so no batch or layout
-        changes it.
+    def choose(self, logits: Tensor, keys: Sequence[tuple[int, int, int]]) -> tuple[Tensor, Tensor]:
+        """A token and its log-probability for each row of `logits`, [rows, vocabulary].
+
+        A draw is Gumbel-max: the token whose logit is highest once noise is added. The noise depends only on the seed,
+        the step and the row's key, so rounding changes a draw only at a near-tie. The log-probability is in the
+        distribution that was drawn from, or the model's own at temperature 0. It is NaN where a logit is NaN or +inf.
         """
-        best, tokens = logits.max(-1)
-        if not best.isfinite().all():
-            raise RunError("the model's logits are not finite. Its weights are damaged, or need dtype=fp32.")
-        if not self.temperature:
-            return tokens
-        draws = torch.tensor([np.random.default_rng([self.seed, *key]).random() for key in keys], dtype=torch.float64)
-        totals = self.probabilities(logits - best[:, None]).cumsum(-1, dtype=torch.float64)
-        return torch.searchsorted(totals, draws.to(totals.device)[:, None] * totals[:, -1:], right=True)[:, 0]
+        logits = logits.float().contiguous()
+        broken = ~logits.amax(-1).isfinite()
+        if self.temperature:
+            logits = self.warp(logits)
+            tokens = (logits + self._noise(keys, logits)).argmax(-1)
+        else:
+            tokens = logits.argmax(-1)
+        log_probs = logits.gather(1, tokens[:, None])[:, 0] - logits.logsumexp(-1)
+        return tokens, log_probs.masked_fill(broken, torch.nan)
 
-    def probabilities(self, logits: Tensor) -> Tensor:
-        """Temperature, then top-k, then top-p."""
-        logits = logits.contiguous() / self.temperature
+    def warp(self, logits: Tensor) -> Tensor:
+        """Temperature, then top-k, then top-p. A token that is left out gets -inf."""
+        logits = (logits - logits.amax(-1, keepdim=True)) / self.temperature
         if self.top_k and self.top_k < logits.shape[1]:
             logits = logits.masked_fill(logits < logits.topk(self.top_k).values[:, -1:], -torch.inf)
         if self.top_p and self.top_p < 1:
             likeliest, order = logits.softmax(-1).topk(min(self.top_k or logits.shape[1], logits.shape[1]))
             kept = likeliest.cumsum(-1) - likeliest < self.top_p
             logits = logits.where(torch.zeros_like(logits, dtype=torch.bool).scatter(1, order, kept), -torch.inf)
-        return logits.softmax(-1)
+        return logits
+
+    def _noise(self, keys: Sequence[tuple[int, int, int]], logits: Tensor) -> Tensor:
+        """Gumbel noise, [rows, vocabulary], from random bits that are the same on every device."""
+        row_keys = torch.tensor([key_of("sample", self.seed, self.step, *key) for key in keys], device=logits.device)
+        bits = mix(row_keys[:, None], torch.arange(logits.shape[1], device=logits.device))
+        uniform = bits.float().add_(0.5).mul_(2**-32).clamp_(max=_BELOW_ONE)
+        # The highest noise comes from values near 0, where fp32 is finest.
+        return uniform.neg_().log1p_().neg_().log_().neg_()

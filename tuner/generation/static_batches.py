@@ -6,7 +6,7 @@ from functools import partial
 from torch import Tensor
 
 from tuner.core.stage import Stages
-from tuner.generation.request import Request
+from tuner.generation.request import ActiveRequest
 from tuner.generation.sampling import Sampling
 
 
@@ -14,29 +14,31 @@ class StaticBatchLoop:
     def __init__(self, stages: Stages, sampling: Sampling, slots: int, tokens_a_pass: int) -> None:
         self._stages, self._sampling, self._slots, self._tokens_a_pass = stages, sampling, slots, tokens_a_pass
 
-    def run(self, requests: Sequence[Request], finished: Callable[[], object]) -> None:
+    def run(self, requests: Sequence[ActiveRequest], finished: Callable[[], object]) -> None:
         for batch in self._batches(requests):
-            longest = max(request.max_new_tokens for request in batch)
-            self._stages[0].generate_batch([request.prompt for request in batch], longest, partial(self._choose, batch))
+            longest = max(request.max_length - request.length for request in batch)
+            self._stages[0].generate_batch(
+                [list(request.tokens) for request in batch], longest, partial(self._choose, batch)
+            )
             for _ in batch:
                 finished()
 
-    def _batches(self, requests: Sequence[Request]) -> Iterator[list[Request]]:
+    def _batches(self, requests: Sequence[ActiveRequest]) -> Iterator[list[ActiveRequest]]:
         """A finished row goes on being computed, so no row may keep another going past the model's positions."""
-        limit = self._stages.source.architecture.max_positions
-        batch: list[Request] = []
-        for request in sorted(requests, key=lambda request: -len(request.prompt)):
-            width = len(batch[0].prompt) if batch else 0
+        limit = self._stages.architecture.max_positions
+        batch: list[ActiveRequest] = []
+        for request in sorted(requests, key=lambda request: -request.length):
+            width = batch[0].length if batch else 0
             full = len(batch) == self._slots or (len(batch) + 1) * width > self._tokens_a_pass
-            if batch and (full or width + request.max_new_tokens > limit):
+            if batch and (full or width + request.max_length - request.length > limit):
                 yield batch
                 batch = []
             batch.append(request)
         yield batch
 
-    def _choose(self, batch: Sequence[Request], logits: Tensor) -> tuple[Tensor, list[bool]]:
-        chosen = self._sampling.choose(logits, [request.key for request in batch])
-        for request, token in zip(batch, chosen.tolist(), strict=True):
+    def _choose(self, batch: Sequence[ActiveRequest], logits: Tensor) -> tuple[Tensor, list[bool]]:
+        chosen, log_probs = self._sampling.choose(logits, [request.key for request in batch])
+        for request, token, log_prob in zip(batch, chosen.tolist(), log_probs.tolist(), strict=True):
             if not request.done:
-                request.add(token)
+                request.add(token, log_prob)
         return chosen, [request.done for request in batch]

@@ -23,8 +23,8 @@ from tuner.data.readers.messages import Message
 from tuner.data.readers.sources import Section, open_rows
 from tuner.data.readers.values import MEDIA_KEYS
 from tuner.errors import UserError
+from tuner.generation.generator import Answer, Generator, as_asked, configured_system_prompt, encode_prompt
 from tuner.generation.prompt import Prompt, with_system
-from tuner.inference.generator import Answer, Generator, as_asked, configured_system_prompt, encode_prompt
 from tuner.inference.generator_source import GeneratorSource
 
 log = logging.getLogger("tuner")
@@ -76,6 +76,7 @@ def chat(generator: Generator, cfg: Config) -> None:
     while (line := ranks.on_rank_zero(_read_line)) is not None:
         if line.strip() == _NEW_CHAT:
             history = []
+            generator._draw_anew()
         elif line.strip():
             asked = [*history, {"role": "user", "content": line.strip()}]
             try:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
 
+import torch
 from torch.utils.checkpoint import checkpoint
 
 from tuner.config.schema import Config
@@ -24,7 +25,7 @@ class Checkpointed:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         with self.offloader or nullcontext():
-            if self.recompute:
+            if self.recompute and torch.is_grad_enabled():
                 return checkpoint(self.forward, *args, use_reentrant=False, **kwargs)
             return self.forward(*args, **kwargs)
 

@@ -1,5 +1,9 @@
 """Data parallelism on FSDP2: sharded (ZeRO 3 and 2), replicated, or both. It also keeps the fp32 master weights."""
 
+from collections import OrderedDict
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
 import torch
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 
@@ -48,6 +52,32 @@ def prepare_backward(stage: Stage, last: bool, keep_weights: bool) -> None:
     if isinstance(stage, FSDPModule):
         stage.set_requires_all_reduce(last)
         stage.set_reshard_after_backward(last or not keep_weights)
+
+
+@contextmanager
+def gathered_weights(stages: Stages) -> Iterator[None]:
+    """Gather all of this rank's stages once. Collective, but the forward passes inside need no other FSDP rank.
+
+    FSDP's own hooks are off meanwhile. They would record each pass for the next backward pass to prefetch by, and ranks
+    that had made different passes would then ask for different collectives.
+    """
+    with ExitStack() as undo:
+        for _, module in list(stages.named_modules()):
+            if not isinstance(module, FSDPModule):
+                continue
+            undo.callback(module.reshard)
+            module.unshard()
+            for name in ("_forward_pre_hooks", "_forward_hooks"):
+                hooks = getattr(module, name)
+                undo.callback(setattr, module, name, hooks)
+                setattr(
+                    module, name, OrderedDict((key, hook) for key, hook in hooks.items() if not _is_fsdp_hook(hook))
+                )
+        yield
+
+
+def _is_fsdp_hook(hook: object) -> bool:
+    return type(getattr(hook, "__self__", None)).__module__.startswith("torch.distributed.fsdp")
 
 
 def release_weights(stages: Stages) -> None:

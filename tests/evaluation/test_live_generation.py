@@ -1,0 +1,138 @@
+"""Generating from the stages of a training in progress."""
+
+import pytest
+import torch
+
+from tests.evaluation.answering import END, their_tokens
+from tests.models import zoo
+from tests.support.parity import make_steps, micro_batches, with_engine
+from tests.support.ranks import run_ranks
+from tuner.checkpoint.gather import gather_tensors
+from tuner.core import ranks
+from tuner.errors import RunError, UserError
+from tuner.generation.completions import generate
+from tuner.generation.request import Request
+from tuner.generation.sampling import Sampling
+
+ENDS = (END, *range(0, 256, 17))
+PROMPTS = [[7, 8, 9, 40], [7, 8, 9, 40], [7, 8, *range(50, 61)], [7, 8, 3], [7, 8, 99, 98, 97, 96]]
+REQUESTS = [Request(0 if n == 1 else n, prompt, 3 + n, ENDS, sample=n % 2) for n, prompt in enumerate(PROMPTS)]
+LORA = "lora.rank=2 lora.dropout=0.2"
+# By the settings that they share with one process.
+LAYOUTS = [
+    ("", "pipeline_parallel_dim=2 tensor_parallel_dim=2 sequence_parallel=true"),
+    ("", "context_parallel_dim=2 enable_activation_checkpointing=true"),
+    ("", "pipeline_parallel_dim=2 pipeline_schedule=interleaved_1f1b"),
+    (LORA, "data_parallel_replicate_dim=2 fsdp_reshard_after_forward=false"),
+    (f"{LORA} lora.quantize_base=true", "tensor_parallel_dim=2"),
+]
+
+
+@pytest.fixture(scope="module")
+def llama(tmp_path_factory):
+    return zoo.make(tmp_path_factory.mktemp("llama"), "llama", zoo.SIZES | {"num_hidden_layers": 4})
+
+
+def sample(engine, requests, sampling):
+    return generate(engine.stages, requests, sampling, max_batch_tokens=7, max_batch_size=2)
+
+
+def train(folder, settings, samples=True):
+    """The completions before and in each step, and the last weights."""
+
+    def steps(engine):
+        completions = [sample(engine, REQUESTS, Sampling())] if samples else []
+        for step, rows in enumerate(make_steps((4, 3)), 1):
+            engine.begin_step(step, 2)
+            if samples:  # one request leaves most ranks with none
+                state = torch.get_rng_state()
+                completions.append(sample(engine, REQUESTS[:1], Sampling(1.5, step=step)))
+                assert torch.equal(state, torch.get_rng_state())
+            engine.forward_backward(micro_batches(rows, engine.mesh))
+            engine.update_weights()
+            if samples:
+                completions.append(sample(engine, REQUESTS, Sampling(1.5, 50, 0.95, step=step)))
+        return completions, dict(gather_tensors(engine.stages))
+
+    return with_engine(folder, settings, steps)
+
+
+def with_and_without_sampling(jobs):
+    results = []
+    for folder, settings in jobs:
+        (completions, weights), (_, undisturbed) = train(folder, settings), train(folder, settings, samples=False)
+        assert weights.keys() == undisturbed.keys() and (weights or ranks.rank() > 0)
+        assert all(torch.equal(weights[name], undisturbed[name]) for name in weights), settings
+        results.append(completions)
+    return results
+
+
+def assert_same_completions(ours, expected, settings):
+    for call, wanted in zip(ours, expected, strict=True):
+        assert [(c.tokens, c.finish_reason) for c in call] == [(c.tokens, c.finish_reason) for c in wanted], settings
+        for each, other in zip(call, wanted, strict=True):
+            assert each.log_probs == pytest.approx(other.log_probs, abs=2e-3), settings
+
+
+def test_no_layout_changes_a_sample_and_no_sample_changes_the_training(llama, tmp_path):
+    gpt2 = zoo.make(tmp_path, *zoo.FALLBACK["gpt2"])
+    cases = [*((llama, *each) for each in LAYOUTS), (gpt2, "", "")]
+    by_rank = run_ranks(4, with_and_without_sampling, [(folder, f"{a} {b}") for folder, a, b in cases])
+    assert all(each == by_rank[0] for each in by_rank)
+    alone = {(folder, shared): None for folder, shared, _ in cases}
+    alone = dict(zip(alone, with_and_without_sampling(alone), strict=True))
+    for (folder, shared, layout), completions in zip(cases, by_rank[0], strict=True):
+        assert_same_completions(completions, alone[folder, shared], layout)
+    for folder in (llama, gpt2):
+        model = zoo.load(folder)
+        greedy = [their_tokens(model, each.prompt, each.max_new_tokens, ENDS) for each in REQUESTS]
+        assert [each.text_tokens for each in alone[folder, ""][0]] == greedy
+
+
+def test_mixed_precision_samples_without_changing_the_training(llama):
+    (completions,) = with_and_without_sampling([(llama, "dtype=mixed enable_activation_checkpointing=true")])
+    assert completions[0] != completions[-1]
+
+
+def test_completions_keep_their_end_token_and_have_transformers_log_probabilities(llama):
+    requests = [Request(0, PROMPTS[0], 9, ENDS, sample=n) for n in range(12)]
+    completions = with_engine(llama, "", lambda engine: sample(engine, requests, Sampling(1.3)))
+    assert {each.finish_reason for each in completions} == {"eos", "length"}
+    model = zoo.load(llama)
+    for each in completions:
+        assert (each.tokens[-1] in ENDS) == (each.finish_reason == "eos")
+        logits = model(torch.tensor([PROMPTS[0] + each.tokens])).logits[0, len(PROMPTS[0]) - 1 : -1]
+        expected = (logits / 1.3).log_softmax(-1)[range(len(each.tokens)), each.tokens]
+        assert each.log_probs == pytest.approx(expected.tolist(), abs=1e-4)
+
+
+def test_a_draw_depends_on_its_key_alone(llama):
+    def draws(engine):
+        def tokens(row=0, number=0, others=(), **keys):
+            request = Request(row, PROMPTS[0], 8, (), sample=number)
+            return tuple(sample(engine, [*others, request], Sampling(2.0, **keys))[-1].tokens)
+
+        assert tokens() == tokens(others=REQUESTS) == tokens()
+        assert len({tokens(), tokens(row=1), tokens(number=1), tokens(step=1), tokens(seed=1)}) == 5
+
+    with_engine(llama, "", draws)
+
+
+def refusals(folder):
+    def attempts(engine):
+        with pytest.raises(UserError, match="different prompts"):
+            sample(engine, REQUESTS[ranks.rank() :], Sampling())
+        with pytest.raises(UserError, match="needs at least one"):
+            sample(engine, [Request(0, [], 1, ())], Sampling())
+        with torch.no_grad():
+            for _, parameter in engine.stages.named_parameters():
+                parameter.fill_(torch.nan)
+        with pytest.raises(RunError, match="not finite"):
+            sample(engine, REQUESTS, Sampling(1.0, top_p=0.5))
+        return all(stage.training for stage in engine.stages)
+
+    return with_engine(folder, "pipeline_parallel_dim=2", attempts)
+
+
+def test_every_rank_of_a_pipeline_gets_a_refusal(llama):
+    assert run_ranks(2, refusals, llama) == [True, True]

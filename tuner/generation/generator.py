@@ -1,0 +1,122 @@
+"""A model that answers conversations in text, whether it was loaded to answer or is being trained."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from tokenizers.decoders import DecodeStream
+
+from tuner.config.schema import Config
+from tuner.core import ranks
+from tuner.core.devices import auto_micro_batch_tokens
+from tuner.core.model_source import ModelSource
+from tuner.core.randomness import key_of
+from tuner.core.stage import Stages
+from tuner.data.notes import RowError, counted, printable
+from tuner.errors import UserError
+from tuner.generation.completions import generate
+from tuner.generation.prompt import Prompt, PromptEncoder, with_system
+from tuner.generation.request import Request
+from tuner.generation.sampling import Sampling
+
+NEW_TOKENS = 512
+
+
+class Answer(NamedTuple):
+    text: str
+    tokens: list[int]  # without the one that ends it
+    cut_off: bool  # by max_new_tokens, or by the model's length
+
+
+@dataclass(frozen=True, kw_only=True)
+class PromptedModel:
+    """How a model is asked."""
+
+    name: str  # its path or hub id
+    cfg: Config
+    source: ModelSource
+    encoder: PromptEncoder
+    system_prompt: str | None  # that it was trained with
+
+
+class Generator:
+    """Call its methods on every rank, with the same arguments. Every rank gets all the results."""
+
+    def __init__(self, stages: Stages, found: PromptedModel, sampling: Sampling, *, in_training: bool = False) -> None:
+        self._stages, self._found, self._encoder, self._sampling = stages, found, found.encoder, sampling
+        self._in_training = in_training
+        self._max_length = stages.architecture.max_positions
+        self._tokens_a_pass = found.cfg.micro_batch_tokens or auto_micro_batch_tokens(
+            replace(found.cfg, optimizer_in_bwd=False), stages.architecture
+        )
+
+    def answer(self, prompts: Sequence[Prompt], max_new_tokens: int | None = None) -> list[Answer]:
+        """An answer to each prompt, in order. A prompt that is listed several times is sampled anew for each."""
+        requests = []
+        samples = Counter[int]()
+        for prompt in prompts:
+            request = self._request(prompt, max_new_tokens)
+            requests.append(replace(request, sample=samples[request.row]))
+            samples[request.row] += 1
+        return self._answers(requests)
+
+    def stream(self, prompt: Prompt, write: Callable[[str], object]) -> Answer:
+        """Rank 0 calls `write` with each piece of the answer, as soon as it is whole characters."""
+        pieces = DecodeStream(skip_special_tokens=False)
+
+        def watch(tokens: list[int]) -> None:
+            if piece := pieces.step(self._encoder.tokenizer.backend, tokens[-1]):
+                write(piece)
+
+        return self._answers([replace(self._request(prompt), watch=watch if ranks.rank() == 0 else None)])[0]
+
+    def _draw_anew(self) -> None:
+        """From now on, a prompt that was answered before draws other tokens."""
+        self._sampling = replace(self._sampling, step=self._sampling.step + 1)
+
+    def _request(self, prompt: Prompt, max_new_tokens: int | None = None) -> Request:
+        """Its row is named by its tokens, so the other prompts of a call do not change its draws."""
+        tokens = encode_prompt(self._found, prompt)
+        wanted = max_new_tokens or self._found.cfg.max_new_tokens or NEW_TOKENS
+        return Request(key_of(tokens), tokens, min(wanted, self._max_length - len(tokens)), self._encoder.eos_token_ids)
+
+    def _answers(self, requests: Sequence[Request], sampling: Sampling | None = None) -> list[Answer]:
+        completions = generate(
+            self._stages,
+            requests,
+            sampling or self._sampling,
+            max_batch_tokens=self._tokens_a_pass,
+            max_batch_size=None if self._in_training else self._found.cfg.batch_size,
+            show_progress=not self._in_training,
+        )
+        return [
+            Answer(self._encoder.decode(each.text_tokens), each.text_tokens, each.finish_reason == "length")
+            for each in completions
+        ]
+
+
+def as_asked(found: PromptedModel, prompt: Prompt) -> Prompt:
+    """With the system prompt that the model was trained with, unless the conversation has one."""
+    if prompt.messages[0]["role"] == "system":
+        return prompt
+    return prompt._replace(messages=with_system(prompt.messages, found.system_prompt))
+
+
+def encode_prompt(found: PromptedModel, prompt: Prompt) -> list[int]:
+    try:
+        tokens = found.encoder.encode(found.encoder.text_of(as_asked(found, prompt)))
+    except RowError as error:
+        raise UserError(printable(f"{prompt.row}: {error}")) from None
+    if not 0 < len(tokens) < (limit := found.source.architecture.max_positions):
+        raise UserError(
+            f"{prompt.row} has {counted(len(tokens), 'token')}, but {found.name} takes from 1 to {limit:,}, its answer "
+            "included. Shorten it."
+        )
+    return tokens
+
+
+def configured_system_prompt(cfg: Config) -> str | None:
+    """The one that all the training's rows have."""
+    prompts = {section.system_prompt for section in cfg.dataset}
+    return prompts.pop() if len(prompts) == 1 else None

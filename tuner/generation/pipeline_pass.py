@@ -1,0 +1,30 @@
+"""One forward pass of generation through a rank's stages, and through the other ranks' in a pipeline."""
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from tuner.core.model_inputs import ModelInputs
+from tuner.core.stage import Stages
+
+
+def forward_through_stages(stages: Stages, inputs: ModelInputs, result: Tensor) -> Tensor:
+    """What `inputs.score` returns, on every rank of the pipeline. `result` is an empty tensor of that shape and type.
+
+    A token depends on the one before it, so the stages take turns. Stage n is on the pipeline's rank n % size.
+    """
+    mesh, pipeline = stages.mesh, stages.mesh.pp
+    shape = len(inputs.tokens) // inputs.sequence_parallel.size, stages[0].hidden_size
+    for stage in stages:
+        hidden = None
+        if not stage.is_first:
+            hidden = torch.empty(shape, dtype=mesh.compute_dtype, device=mesh.device)
+            dist.recv(hidden, group=pipeline.group, group_src=(pipeline.rank - 1) % pipeline.size)
+        output = stage(hidden, inputs)
+        if stage.is_last:
+            result = output
+        else:
+            dist.send(output.contiguous(), group=pipeline.group, group_dst=(pipeline.rank + 1) % pipeline.size)
+    if pipeline.size > 1 and result.numel():
+        dist.broadcast(result, group=pipeline.group, group_src=pipeline.size - 1)
+    return result
