@@ -1,10 +1,13 @@
 """Generating from the stages of a training in progress."""
 
+import json
+
 import pytest
 import torch
 
-from tests.evaluation.answering import END, their_tokens
+from tests.evaluation.answering import END, asked, their_answers, their_tokens, write_lines
 from tests.models import zoo
+from tests.run.harness import Job, assert_same_weights, edited_recipe
 from tests.support.parity import make_steps, micro_batches, with_engine
 from tests.support.ranks import run_ranks
 from tuner.checkpoint.gather import gather_tensors
@@ -60,9 +63,9 @@ def train(folder, settings, samples=True):
 def with_and_without_sampling(jobs):
     results = []
     for folder, settings in jobs:
-        (completions, weights), (_, undisturbed) = train(folder, settings), train(folder, settings, samples=False)
-        assert weights.keys() == undisturbed.keys() and (weights or ranks.rank() > 0)
-        assert all(torch.equal(weights[name], undisturbed[name]) for name in weights), settings
+        (completions, trained), (_, undisturbed) = train(folder, settings), train(folder, settings, samples=False)
+        assert trained.keys() == undisturbed.keys() and (trained or ranks.rank() > 0)
+        assert all(torch.equal(trained[name], undisturbed[name]) for name in trained), settings
         results.append(completions)
     return results
 
@@ -136,3 +139,29 @@ def refusals(folder):
 
 def test_every_rank_of_a_pipeline_gets_a_refusal(llama):
     assert run_ranks(2, refusals, llama) == [True, True]
+
+
+def test_a_recipe_samples_in_its_loop_and_a_resume_draws_the_same(tiny_model, tmp_path, capsys):
+    line = "                grad_norm = engine.update_weights()\n"
+    sampling = (
+        "                drawn = run.generate(['Hi', 'Hi'], 5, temperature=2.0)\n"
+        "                greedy = run.generate([tuner.Prompt([{'role': 'user', 'content': 'Hi'}])], 5)\n"
+        "                print(__import__('json').dumps([answer.text for answer in drawn + greedy]))\n"
+    )
+    recipe = edited_recipe(tmp_path / "sampling.py", (line, line + sampling))
+    rows = write_lines(tmp_path / "rows.jsonl", [{"prompt": f"{n}?", "completion": "Yes"} for n in range(12)])
+    job = Job(tiny_model, rows, tmp_path / "sampled").plus("dataset.system_prompt=S", "max_steps=3")
+
+    def printed():
+        return [json.loads(line) for line in capsys.readouterr().out.splitlines() if line.startswith("[")]
+
+    job.train(recipe=recipe)
+    texts = printed()
+    assert len({text for step in texts for text in step[:2]}) == 6
+    assert [texts[-1][2].strip()] == their_answers(job.out / "final", [asked("Hi", "S")], 5)
+    resumed, plain = job.at(tmp_path / "resumed"), job.at(tmp_path / "plain")
+    resumed.stop_after(1, recipe=recipe)
+    resumed.train(recipe=recipe)
+    assert printed() == texts
+    plain.train()
+    assert_same_weights(job.out / "final", plain.out / "final")

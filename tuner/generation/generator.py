@@ -1,9 +1,9 @@
 """A model that answers conversations in text, whether it was loaded to answer or is being trained."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tokenizers.decoders import DecodeStream
 
@@ -114,6 +114,17 @@ def encode_prompt(found: PromptedModel, prompt: Prompt) -> list[int]:
             "included. Shorten it."
         )
     return tokens
+
+
+def eos_token_ids_in(*settings: Mapping[str, Any]) -> list[int]:
+    """The end tokens of the first of a model's settings, such as its generation config, that names any."""
+    for each in settings:
+        ids = each.get("eos_token_id")
+        if isinstance(ids, int):
+            return [ids]
+        if ids:
+            return list(ids)
+    return []
 
 
 def configured_system_prompt(cfg: Config) -> str | None:

@@ -6,6 +6,7 @@ import signal
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from functools import cached_property
 from types import TracebackType
 from typing import Any, NoReturn, SupportsFloat
 
@@ -15,6 +16,10 @@ from tuner.core import atomic_files, ranks
 from tuner.core.batch import Batch
 from tuner.data.sampler import Sampler
 from tuner.errors import RunError, Stopped, UserError, stopped_without_progress
+from tuner.generation.generator import Answer, Generator, PromptedModel
+from tuner.generation.live_model import describe_live_model
+from tuner.generation.prompt import Prompt
+from tuner.generation.sampling import Sampling
 from tuner.parallel.compilation import compile_for_length
 from tuner.parallel.gradients import partial_norms, total_norm
 from tuner.run.checkpointer import METRICS, Checkpointer
@@ -163,6 +168,34 @@ class Run:
             self._save(wait=last)
         elif step + 1 < total_steps:
             self._checkpointer.look_ahead(step + 1, line["step_time_s"])
+
+    def generate(
+        self,
+        prompts: Sequence[str | Prompt],
+        max_new_tokens: int | None = None,
+        *,
+        temperature: float = 0.0,
+        top_k: int | None = None,
+        top_p: float | None = None,
+    ) -> list[Answer]:
+        """The answers of the model as it is now, in order. Sampling changes nothing about the training.
+
+        Every rank passes the same prompts, and gets all the answers. A string is one message from the user. Above
+        temperature 0, the draws depend on `seed`, the step and the prompt, and on neither the layout nor a resume.
+        """
+        if isinstance(prompts, str | Prompt):
+            raise UserError("run.generate takes a list of prompts. Put the one prompt in a list.")
+        conversations = [Prompt([{"role": "user", "content": p}]) if isinstance(p, str) else p for p in prompts]
+        sampling = Sampling(temperature, top_k, top_p, self._cfg.seed, self.step)
+        self._watchdog.watch(f"generating at step {self.step}", slow=True)
+        generator = Generator(self._engine.stages, self._live_model, sampling, in_training=True)
+        answers = generator.answer(conversations, max_new_tokens)
+        self._watchdog.watch(f"step {self.step}", slow=not self._in_step)
+        return answers
+
+    @cached_property
+    def _live_model(self) -> PromptedModel:
+        return describe_live_model(self._cfg, self._engine.stages.source, self._sampler.data)
 
     def export(self) -> None:
         """Write final/. With a best model, then load that, write best/, and score `dataset_test` on it."""

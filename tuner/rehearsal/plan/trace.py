@@ -10,7 +10,7 @@ from contextlib import ExitStack, nullcontext
 from copy import deepcopy
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 from unittest.mock import patch
 
 import torch
@@ -155,6 +155,12 @@ class _Tracer:
     def run(self, cfg: Config, engine: Engine, sampler: Sampler, output: object) -> Any:
         self._engine, self._sampler = engine, sampler
         return nullcontext(self)
+
+    def generate(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise UserError(
+            "The recipe calls run.generate, whose answers depend on weights that a plan does not have.\n"
+            "Measure it instead, with `tune run --smoke`."
+        )
 
     def steps(self) -> Iterator[Sequence[Batch]]:
         """One step, with the optimizer's state in place as it is from the second on."""
