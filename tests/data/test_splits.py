@@ -52,8 +52,24 @@ def test_a_pack_keeps_its_documents_apart(model, chats):
 
 
 def test_packs_default_to_4096_tokens_within_the_models_limit(model, chats):
-    lengths = [prepare(model, chats, "dataset.packed=true", max_positions=limit).max_length for limit in (512, 8192)]
-    assert lengths == [512, 4096]
+    splits = [prepare(model, chats, "dataset.packed=true", max_positions=n).splits["train"] for n in (512, 8192)]
+    assert [split.selections[0].pack_length for split in splits] == [512, 4096]
+
+
+def test_a_row_longer_than_a_pack_is_whole_in_a_pack_of_its_own(model, tmp_path):
+    rows = [{"prompt": "Q", "completion": "a" * length} for length in (10, 5100, 20, 9000)]
+    path = write_rows(tmp_path / "rows.jsonl", rows)
+    alone, packed = (prepare(model, path, f"dataset.packed={on}", max_positions=8192) for on in ("false", "true"))
+    assert sorted(decoded(packed)) == sorted(decoded(alone))
+    packs = packed.splits["train"]
+    lengths = [[len(sequence.tokens) for sequence in packs.row(row).sequences] for row in range(len(packs))]
+    assert lengths == [[32, 42], [5122], [8192]]  # the prompt and the markers take 22
+
+
+def test_a_long_document_is_split_to_fit_the_packs(model, tmp_path):
+    path = write_rows(tmp_path / "rows.jsonl", [{"text": "a" * 5000}])
+    packs = prepare(model, path, "dataset.packed=true", max_positions=8192).splits["train"]
+    assert [packs.length(row) for row in range(len(packs))] == [4096, 906]
 
 
 def test_gsm8k_packs_are_98_percent_full(smollm2):

@@ -12,6 +12,8 @@ from tuner.data.held_out import RowHashes
 from tuner.data.notes import (
     CUT_AWAY,
     EMPTY,
+    END_WRITTEN_TWICE,
+    MARKER_AS_TEXT,
     SAME_SIDES,
     SAME_WHEN_CUT,
     SKIPPED,
@@ -22,6 +24,7 @@ from tuner.data.notes import (
     counted,
     in_section,
 )
+from tuner.data.packing import pack_length
 from tuner.data.pair_tokenization import PairTokenizer
 from tuner.data.readers.identity import TURN
 from tuner.data.readers.sources import Section, open_rows
@@ -109,18 +112,25 @@ class Corpus:
 def load_corpus(section: Section, tokenizer: Tokenizer, max_length: int, group_by: str | None) -> Corpus:
     source = open_rows(section)
     settings = [getattr(section.keys, name) for name in _KEYED]
-    inputs_digest = digest_of(source.content, tokenizer.digest, settings, max_length, group_by)
+    inputs_digest = digest_of(
+        source.content, tokenizer.digest, settings, pack_length(section.cfg, max_length), group_by
+    )
     if tokenizer.default_system_prompt is not None:
         inputs_digest = digest_of(inputs_digest, tokenizer.default_system_prompt)
     tokenizing: type[RowTokenizer] = PairTokenizer if section.cfg.dpo else RowTokenizer
     if section.cfg.tokenizer.format:
         inputs_digest = digest_of(inputs_digest, section.cfg.tokenizer.format, section.cfg.tokenizer.role_tags)
         tokenizing = FormatPairTokenizer if section.cfg.dpo else FormatRowTokenizer
-    entry = Entry(digest_of(inputs_digest, tokenizing.__name__, code_version()))
+    entry = Entry(digest_of(inputs_digest, tokenizing.__name__, max_length, tokenizer.end_tokens, code_version()))
     entry.ensure(lambda folder: tokenizing(section, source, tokenizer, max_length, group_by).write(folder))
     record = entry.record()
     files = [FileName(file.name, unit) for file, unit in zip(source.files, record["units"], strict=True)]
     corpus = Corpus(section.key, entry, inputs_digest, files, source.hashes, record)
+    # What changes the tokens of a few rows enters the digest only where there are such rows, so that other runs resume.
+    if (longest := int(corpus.sequences["length"].max(initial=0))) > pack_length(section.cfg, max_length):
+        corpus.inputs_digest = digest_of(corpus.inputs_digest, longest)
+    if corpus.notes.count(MARKER_AS_TEXT) or corpus.notes.count(END_WRITTEN_TWICE):
+        corpus.inputs_digest = digest_of(corpus.inputs_digest, tokenizer.end_tokens)
     _check(corpus, section, max_length)
     return corpus
 

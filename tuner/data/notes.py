@@ -15,6 +15,8 @@ CUT_AWAY = "answer_cut_off"
 TRUNCATED = "truncated"
 SAME_SIDES = "same_sides"
 SAME_WHEN_CUT = "same_when_cut"
+MARKER_AS_TEXT = "marker_as_text"
+END_WRITTEN_TWICE = "end_written_twice"
 
 # Notes name keys without their section, which `KEY.` stands for, so that a cached note suits any section.
 _WORDING = {
@@ -26,6 +28,9 @@ _WORDING = {
     SAME_WHEN_CUT: "chosen and rejected are identical within tokenizer.max_seq_len, so left out",
     "empty_turn": "an assistant turn is empty, and is not trained",
     "empty_prompt": "a user's turn is empty",
+    MARKER_AS_TEXT: "a message spells a turn marker, which stays text (rows that mark their own turns need "
+    "tokenizer.chat_template=raw)",
+    END_WRITTEN_TWICE: "an answer ends with an end token, which the chat template adds too, so it is trained once",
     "special_token": "the text spells a special token, and the model will read it as one",
     "unused_columns": "columns not used (KEY.column_map can name them)",
     "object_answer": "the answer is a list or an object, and is trained as JSON",
@@ -40,7 +45,16 @@ _WORDING = {
     "split_turns": "several sequences, as the chat template rewrites earlier turns",
     "split_text": "long text, split into several rows",
 }
-_HARMLESS = {"title", "reasoning_dropped", "split_turns", "split_text", "filtered", "system_replaced", "object_answer"}
+_HARMLESS = {
+    END_WRITTEN_TWICE,
+    "title",
+    "reasoning_dropped",
+    "split_turns",
+    "split_text",
+    "filtered",
+    "system_replaced",
+    "object_answer",
+}
 
 
 class RowError(Exception):

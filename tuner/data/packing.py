@@ -5,9 +5,20 @@ from bisect import bisect_left, insort
 
 import numpy as np
 
+from tuner.config.schema import Config
+
+_DEFAULT_PACK_LENGTH = 4096
+
+
+def pack_length(cfg: Config, max_length: int) -> int:
+    """How long the packs are, where a sequence may have `max_length` tokens. Without packing, that same length."""
+    if cfg.tokenizer.max_seq_len is None and any(section.packed for section in cfg.dataset):
+        return min(max_length, _DEFAULT_PACK_LENGTH)
+    return max_length
+
 
 def pack(lengths: np.ndarray, capacity: int) -> np.ndarray:
-    """The pack of each sequence. Packs are numbered in the order of their first sequences."""
+    """The pack of each sequence; a longer one has its own. Packs are numbered in the order of their first sequences."""
     order = np.argsort(-lengths, kind="stable")
     chosen = array("q")
     with_room: dict[int, list[int]] = {}  # open packs, by the room that is left in them

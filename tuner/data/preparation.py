@@ -19,6 +19,7 @@ from tuner.data.cache_transfer import share
 from tuner.data.corpus import Corpus
 from tuner.data.notes import CUT_AWAY, EMPTY, SAME_SIDES, SAME_WHEN_CUT, SKIPPED, TRUNCATED, counted, printable
 from tuner.data.overlap import overlaps
+from tuner.data.row_order import rows_drawn
 from tuner.data.row_selection import select_rows
 from tuner.data.splits import Selection, Split
 from tuner.data.tokenizer import Tokenizer
@@ -26,7 +27,6 @@ from tuner.data.tokenizer_export import export_files
 from tuner.errors import UserError
 
 log = logging.getLogger("tuner")
-_PACK_LENGTH = 4096
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -93,7 +93,7 @@ def _prepare(cfg: Config, source: ModelSource) -> Data:
 def _check_one_whole_step(cfg: Config, data: Data) -> None:
     if not cfg.drop_last:
         return
-    rows = sum(max(1, round(each.weight * len(each))) for each in data.splits["train"].selections)
+    rows = sum(rows_drawn(cfg, data.splits["train"]))
     if rows < (needed := rows_per_step(cfg, check_layout(cfg, world_size()).dp_size)):
         raise UserError(
             f"{cfg.describe('drop_last')}, and a step takes {needed} rows, but an epoch has {rows}, so nothing would "
@@ -105,12 +105,12 @@ def read_data(cfg: Config, source: ModelSource) -> Data:
     """What rank 0 does, without the messages about the rows."""
     tokenizer = Tokenizer(cfg, source)
     limit = source.architecture.max_positions
-    packed = any(section.packed for section in cfg.dataset)
-    max_length = cfg.tokenizer.max_seq_len or (min(limit, _PACK_LENGTH) if packed else limit)
+    max_length = cfg.tokenizer.max_seq_len or limit
     splits, split_notes, trained_rows = select_rows(cfg, tokenizer, max_length)
     training = splits["train"].selections
     for selection in training:
         selection.form_packs()
+    rows_drawn(cfg, splits["train"])  # refuses weights past the limit
     longest = max(int(each.corpus.sequences["length"].max()) for each in training)
     if longest > limit:
         log.warning(
@@ -176,7 +176,8 @@ def describe_counts(selection: Selection) -> str:
     if len(selection.sequences) != len(selection.examples) and not selection.corpus.has_pairs:
         text += f" as {counted(len(selection.sequences), 'sequence')}"
     if selection.pack_length:
-        fill = np.floor(1000 * tokens / (len(selection) * selection.pack_length)) / 10
+        fitting = np.minimum(selection.corpus.sequences["length"][selection.sequences], selection.pack_length).sum()
+        fill = np.floor(1000 * fitting / (len(selection) * selection.pack_length)) / 10
         text += f" in {counted(len(selection), 'pack')} of {selection.pack_length:,} tokens ({fill}% full)"
     text += f", {counted(tokens, 'token')}, {trained:,} trained"
     return text + (f", weight {selection.weight:g}" if selection.weight != 1 else "")

@@ -11,6 +11,7 @@ from tuner.config.schema import Config
 from tuner.data import held_out
 from tuner.data.corpus import Corpus, load_corpus
 from tuner.data.notes import counted, describe_places
+from tuner.data.packing import pack_length
 from tuner.data.readers.sources import Section
 from tuner.data.splits import Selection, Split
 from tuner.data.tokenizer import Tokenizer
@@ -37,7 +38,7 @@ def select_rows(cfg: Config, tokenizer: Tokenizer, max_length: int) -> tuple[dic
         return [_with_rows(*each) for each in zip(whole, division.shares[name], strict=True)]
 
     training = [
-        replace(selection, weight=keys.weight, pack_length=max_length if keys.packed else None)
+        replace(selection, weight=keys.weight, pack_length=pack_length(cfg, max_length) if keys.packed else None)
         for selection, keys in zip(share("train"), cfg.dataset, strict=True)
     ]
     notes: list[str] = []

@@ -1,6 +1,5 @@
 """One pass over a section's rows that writes their tokens and masks to disk. Its memory does not grow with them."""
 
-import re
 from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -15,6 +14,7 @@ from tqdm import tqdm
 
 from tuner.data.chat.loss_mask import Marked, Span
 from tuner.data.encoder import TOKEN, Encoded, choose_encoder
+from tuner.data.escaping import any_of
 from tuner.data.notes import (
     CUT_AWAY,
     EMPTY,
@@ -27,6 +27,7 @@ from tuner.data.notes import (
     excerpt,
     in_section,
 )
+from tuner.data.packing import pack_length
 from tuner.data.readers.examples import Example, ExampleReader
 from tuner.data.readers.identity import IDENTITY_FIELDS, TURN, Identity, Turn, is_trained
 from tuner.data.readers.sources import RowSource, Section
@@ -59,8 +60,8 @@ class RowTokenizer:
         self._examples = self.reader(section.keys, group_by, self._notes)
         added = tokenizer.backend.get_added_tokens_decoder()
         self._added = set(added)
-        specials = [re.escape(token.content) for token in added.values() if token.special]
-        self._special = re.compile("|".join(specials) or "(?!)")
+        self._special = any_of(token.content for token in added.values() if token.special)
+        self._piece_length = pack_length(section.cfg, max_length)  # a document loses nothing by being split
         self._rows_read = self._row_count = self._token_count = self._sequence_count = 0
         self._formats: Counter[str] = Counter()
         self._parts: set[str] = set()
@@ -99,7 +100,7 @@ class RowTokenizer:
 
     def _encoder(self) -> Callable[[list[Marked]], list[Encoded]]:
         encode = choose_encoder(self._tokenizer.backend)
-        return lambda sequences: encode([sequence.text for sequence in sequences])
+        return lambda sequences: self._tokenizer.encode([sequence.text for sequence in sequences], encode)
 
     def _encoded_batches(self) -> Iterator[tuple[list[Rendered], Iterator[Encoded]]]:
         """The tokenizer works on one batch, on all cores and without the GIL, while Python renders the next."""
@@ -157,7 +158,7 @@ class RowTokenizer:
     def _render(self, example: Example, place: Place) -> list[Marked]:
         if example.text is not None:
             sequences = [Marked(example.text, [], [])] if example.text.strip() else []
-            written = [example.text]
+            written, escaped = [example.text], frozenset[str]()
         elif any(map(is_trained, example.messages)):
             chat = self._tokenizer.chat(bool(example.tools))
             sequences = chat.mark(
@@ -166,15 +167,15 @@ class RowTokenizer:
                 lambda kind: self._notes.add(kind, place),
                 withheld=self._section.keys.train_on_input,
             )
-            written = [message["content"] for message in example.messages]
+            written, escaped = [message["content"] for message in example.messages], chat.markers.escaper.tokens
             for message in example.messages:
                 written += [str(message[key]) for key in ("reasoning_content", "tool_calls") if key in message]
         else:
             return []
         for sequence in sequences:
             check_characters(sequence.text)
-        if spelt := self._special.search("\n".join(written)):
-            self._notes.add("special_token", place, spelt[0])
+        if spelt := set(self._special.findall("\n".join(written))) - escaped:
+            self._notes.add("special_token", place, *sorted(spelt))
         return sequences
 
     def _add_text(self, row: Rendered, encodings: Iterator[Encoded]) -> None:
@@ -187,7 +188,7 @@ class RowTokenizer:
         self._text_ends[end] += 1
         # Every piece opens with context that is not trained: the opening token, or else the token before it.
         lead = max(1, len(opening))
-        step = max(1, self._max_length - lead)
+        step = max(1, self._piece_length - lead)
         starts = range(0 if opening else 1, len(ids), step)
         for piece, start in enumerate(starts):
             tokens = np.array((opening or ids[start - 1 : start]) + ids[start : start + step], TOKEN)

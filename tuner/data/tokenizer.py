@@ -2,6 +2,7 @@
 
 import json
 import logging
+from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,9 @@ from tuner.data.chat.bundled_templates import BUNDLED, bundled_source
 from tuner.data.chat.fixed_formats import FORMATS
 from tuner.data.chat.loss_mask import Chat
 from tuner.data.chat.renderer import Renderer
-from tuner.data.chat.template_capabilities import marker_pattern, probe_template
+from tuner.data.chat.template_capabilities import TemplateCapabilities, marker_pattern, probe_template
+from tuner.data.chat.turn_markers import TurnMarkers
+from tuner.data.encoder import Encoded, Encoder
 from tuner.data.notes import RowError, printable
 from tuner.data.system_prompt import inherited_system_prompt
 from tuner.errors import UserError, did_you_mean
@@ -54,6 +57,7 @@ class Tokenizer:
             marked.ids[: marked.special_tokens_mask.index(0)] if 0 in marked.special_tokens_mask else []
         )
         self.templates = self._find_templates(folder)
+        self.end_tokens = self._end_tokens(source)
         self._chats: dict[str, Chat] = {}
         self.added = self._add_tokens()
         self.default_system_prompt = inherited_system_prompt(cfg, source)  # for conversations that have none
@@ -86,6 +90,12 @@ class Tokenizer:
         if name not in self._chats:
             self._chats[name] = self._compile(name)
         return self._chats[name]
+
+    def encode(self, texts: list[str], encoder: Callable[[list[str]], list[Encoded]] | None = None) -> list[Encoded]:
+        """Texts in which a chat may have escaped turn markers. `encoder` is a quicker way for the other texts."""
+        encoder = encoder or Encoder(self.backend)
+        chat = self._chats.get("default") or self._chats.get("tool_use")  # without one, nothing was escaped
+        return chat.markers.escaper.encode(texts, encoder) if chat else encoder(texts)
 
     def json_file(self, name: str) -> dict[str, Any]:
         try:
@@ -148,6 +158,13 @@ class Tokenizer:
                 named[name] = token.content
         return named
 
+    def _end_tokens(self, source: ModelSource) -> list[str]:
+        """Those at which the model's own settings stop generation."""
+        ids = source.generation_config.get("eos_token_id", source.config.get("eos_token_id"))
+        added = self.backend.get_added_tokens_decoder()
+        names = [added[index].content for index in (ids if isinstance(ids, list) else [ids]) if index in added]
+        return sorted(filter(None, {*names, self.special_tokens.get("eos_token", "")}))
+
     def _find_templates(self, folder: Path) -> dict[str, str]:
         """By name: `default`, and `tool_use` where rows with tools have their own."""
         chosen = self._cfg.tokenizer.chat_template
@@ -180,6 +197,7 @@ class Tokenizer:
         added = self._add([*markers, *self._cfg.tokenizer.add_tokens])
         if chosen is not None:
             added += self._add([self.chat().capabilities.terminator])
+            self._chats.clear()  # the terminator may only now be a token
         if added:
             named = ", ".join(f"{token} (id {self.backend.token_to_id(token)})" for token in added)
             log.info("%s", printable(f"Special tokens added to the tokenizer: {named}."))
@@ -207,8 +225,16 @@ class Tokenizer:
         try:
             render = Renderer(source, self.special_tokens, printable(opening))
             markers = marker_pattern(token.content for token in self.backend.get_added_tokens_decoder().values())
-            return Chat(render, probe_template(render, markers, self.special_tokens.get("eos_token"), source))
+            capabilities = probe_template(render, markers, self.special_tokens.get("eos_token"), source)
+            return Chat(render, capabilities, self._turn_markers(name, capabilities))
         except jinja2.TemplateSyntaxError as error:
             raise UserError(printable(f"{opening} is not valid Jinja: line {error.lineno}: {error.message}")) from None
         except RowError as error:
             raise UserError(printable(f"{opening} cannot be trained. {error} Fix it, or choose:\n{_CHOICES}")) from None
+
+    def _turn_markers(self, name: str, capabilities: TemplateCapabilities) -> TurnMarkers:
+        """The default template's, for all templates, so that a text is encoded without knowing which one wrote it."""
+        if name != "default" and "default" in self.templates:
+            return self.chat().markers
+        named = [self.special_tokens.get(key, "") for key in ("bos_token", "pad_token", "unk_token")]
+        return TurnMarkers(self.backend, capabilities, self.end_tokens, named)

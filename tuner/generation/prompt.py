@@ -57,9 +57,7 @@ class PromptEncoder:
         messages = prompt.messages
         if not self.chats and len(messages) == 1 and not prompt.tools:
             return self.decode(self.tokenizer.opening) + messages[0]["content"]
-        chat = self.tokenizer.chat(bool(prompt.tools))
-        chat._check_support(messages, list(prompt.tools), lambda _: None)
-        return chat.render(chat.capabilities.spelling(messages), prompt.tools, prompt=True)
+        return self.tokenizer.chat(bool(prompt.tools)).prompt(messages, list(prompt.tools))
 
     def answer_text(self, prompt: Prompt, answer: Message) -> str:
         """What a model is trained to generate for that answer, less the token that ends it. Raises RowError."""
@@ -74,7 +72,7 @@ class PromptEncoder:
             text.encode()
         except UnicodeEncodeError:
             raise RowError("The text has bytes that are not in its encoding, or half of a character.") from None
-        return self.tokenizer.backend.encode(text, add_special_tokens=False).ids
+        return self.tokenizer.encode([text])[0].tokens.tolist()
 
     def decode(self, tokens: Sequence[int]) -> str:
         """Special tokens stay, since some mark tool calls or reasoning."""

@@ -6,17 +6,17 @@ messages, never by searching the text, so nothing that a message says can move i
 
 import re
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tuner.data.chat.lost_parts import REASONING, Part, find_lost_parts, is_plain
 from tuner.data.chat.renderer import Renderer
 from tuner.data.chat.template_capabilities import ANSWER, TemplateCapabilities, shared_length
+from tuner.data.chat.turn_markers import Tools, TurnMarkers
 from tuner.data.notes import RowError, excerpt
 from tuner.data.readers.examples import is_trained
 from tuner.data.readers.messages import Message
 
 Span = tuple[int, int]
-Tools = list[dict[str, Any]]
 _OTHER_TEMPLATE = "Use a model whose template has them, or set tokenizer.chat_template=chatml."
 
 
@@ -29,13 +29,21 @@ class Marked(NamedTuple):
 
 
 class Chat:
-    def __init__(self, render: Renderer, capabilities: TemplateCapabilities) -> None:
+    def __init__(self, render: Renderer, capabilities: TemplateCapabilities, markers: TurnMarkers) -> None:
         self.render = render
         self.capabilities = capabilities
+        self.markers = markers
+
+    def prompt(self, messages: list[Message], tools: Tools) -> str:
+        """The text after which the assistant answers. Like `mark`'s, it is for `Tokenizer.encode`."""
+        self._check_support(messages, tools, lambda _: None)
+        messages, tools = self.markers.escape(messages, tools)
+        return self.render(self.capabilities.spelling(messages), tools, prompt=True)
 
     def mark(self, messages: list[Message], tools: Tools, note: Callable[[str], None], withheld: bool) -> list[Marked]:
         """One sequence, or several where a later turn's context does not hold an earlier turn as it was generated."""
         self._check_support(messages, tools, note)
+        messages, tools = self.markers.escape(messages, tools, note)
         # Where the prompt has already closed the reasoning, there is no place to put it, and the row is refused below.
         inline = not self.capabilities.shows_reasoning and "</think>" not in self.capabilities.header
         if inline and any("reasoning_content" in message for message in messages):

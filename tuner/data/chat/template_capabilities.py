@@ -73,6 +73,9 @@ class TemplateCapabilities:
     trailer: str  # what follows the terminator at the end of a conversation
     stop: str  # to append to an answer, where the template ends it with no marker of its own
     stop_after_calls: str
+    separates_turns: bool  # whether it puts anything between a question and its answer
+    between_turns: frozenset[str]  # the markers that it writes there, less those around reasoning
+    around_system: frozenset[str]  # likewise, before the first question
     shows_system: bool
     shows_reasoning: bool
     shows_tools: bool
@@ -135,6 +138,10 @@ def probe_template(
         after_calls = markers.match(with_result[len(called) :].lstrip()) if with_result.startswith(called) else None
         if following and after_calls:
             stop_after_calls = after_calls[0]
+
+    with_system = attempt([{"role": "system", "content": _SYSTEM}, _ASKED])
+    reasoning_tags = {"<think>", "</think>"} | _markers_around(_THOUGHT, thinking, markers)
+    reasoning_tags -= _markers_around(_FOLLOW_UP, [longer], markers)  # gpt-oss wraps every message in the same two
     return TemplateCapabilities(
         spelling=spelling,
         header=header,
@@ -143,12 +150,24 @@ def probe_template(
         trailer=trailer,
         stop=stop,
         stop_after_calls=stop_after_calls,
-        shows_system=_SYSTEM in attempt([{"role": "system", "content": _SYSTEM}, _ASKED]),
+        separates_turns=bool(header or before),
+        between_turns=frozenset(markers.findall(header + before + between + tail + stop_after_calls)) - reasoning_tags,
+        around_system=frozenset(markers.findall(with_system.partition(QUESTION)[0])) - reasoning_tags,
+        shows_system=_SYSTEM in with_system,
         shows_reasoning=any(_THOUGHT in text for text in thinking),
         shows_tools=_PURPOSE in attempt([_ASKED, _ANSWERED], _TOOLS),
         shows_calls=calling is not None,
         shows_results=_RESULT in with_result,
     )
+
+
+def _markers_around(word: str, texts: list[str], markers: re.Pattern[str]) -> set[str]:
+    """The nearest on each side of the word, in the texts that have it."""
+    found = set()
+    for before, shown, after in (text.partition(word) for text in texts):
+        if shown:
+            found.update(markers.findall(before)[-1:], markers.findall(after)[:1])
+    return found
 
 
 def _content_spelling(render: Renderer, spelling: MessageFormat) -> MessageFormat:

@@ -1,0 +1,63 @@
+"""The tokens that begin and end turns and texts. Only the template may write them: in a message, they are text.
+
+Every other added token is read wherever a row spells it: reasoning and tool tags, and the tokens that users add.
+"""
+
+from collections.abc import Callable, Collection
+from typing import Any
+
+import tokenizers
+
+from tuner.data.chat.template_capabilities import TemplateCapabilities
+from tuner.data.escaping import Escaper
+from tuner.data.notes import END_WRITTEN_TWICE, MARKER_AS_TEXT
+from tuner.data.readers.messages import Message
+
+Tools = list[dict[str, Any]]
+
+
+class TurnMarkers:
+    def __init__(
+        self,
+        backend: tokenizers.Tokenizer,
+        capabilities: TemplateCapabilities,
+        ends: Collection[str],
+        others: Collection[str],
+    ) -> None:
+        """`ends` are the tokens at which generation stops; `others` are the rest that the tokenizer names."""
+        added = {token.content: token for token in backend.get_added_tokens_decoder().values()}
+        self._ends = sorted({*ends, capabilities.terminator}, key=len, reverse=True)
+        # A template's own system text may mention ordinary tags, as OLMo's does <functions>.
+        around_system = [name for name in capabilities.around_system if name in added and added[name].special]
+        markers = {*capabilities.between_turns, *around_system, *self._ends, *others}
+        # A template that puts nothing between a prompt and its answer leaves the markers to the rows.
+        self.escaper = Escaper(backend, markers & added.keys() if capabilities.separates_turns else ())
+
+    def escape(
+        self, messages: list[Message], tools: Tools, note: Callable[[str], None] = lambda _: None
+    ) -> tuple[list[Message], Tools]:
+        """The conversation as the template should get it."""
+        shortened = [self._without_end(message) for message in messages]
+        if shortened != messages:
+            note(END_WRITTEN_TWICE)
+        if not self.escaper.spelt.search(repr((shortened, tools))):  # far quicker than a walk
+            return shortened, tools
+        note(MARKER_AS_TEXT)
+        return self.escaper.escape(shortened), self.escaper.escape(tools)
+
+    def _without_end(self, message: Message) -> Message:
+        """The template ends every answer, so an end token that the row put there would be trained twice."""
+        if message["role"] != "assistant" or "tool_calls" in message:
+            return message
+        content = message["content"]
+        stop = kept = len(content)
+        while True:
+            while stop and content[stop - 1].isspace():
+                stop -= 1
+            end = next((end for end in self._ends if content.endswith(end, 0, stop)), None)
+            if end is None:
+                break
+            stop = kept = stop - len(end)
+        if kept == len(content) or stop == 0:  # with nothing before it, the token's name is the answer
+            return message
+        return {**message, "content": content[:kept]}
