@@ -117,8 +117,7 @@ def test_a_shared_prefix_reaches_recurrent_layers(folder):
 
     def logits(engine):
         inputs = make_inputs(batch, engine.mesh)
-        inputs.score = lambda head: head.map_logits(lambda logits, _: logits)
-        return engine.stages[0](None, inputs).detach()
+        return engine.stages[0](None, inputs, score=lambda head: head.map_logits(lambda logits, _: logits)).detach()
 
     model = zoo.load(folder("qwen3.5-vision"))
     expected = [model(torch.cat([tokens[:4], ending])[None]).logits[0, 4:] for ending in tokens[4:].chunk(2)]

@@ -197,9 +197,8 @@ def our_logits(folder, tokens, settings="", **options):
     def forward(engine):
         sequence = TokenSequence(0, tokens.numpy(), torch.ones_like(tokens).bool().numpy())
         inputs = make_inputs(Batch.from_rows([Row(0, [sequence])]), engine.mesh)
-        inputs.score = lambda head: head.map_logits(lambda logits, _: logits)
         with torch.no_grad():
-            return engine.stages[0](None, inputs)
+            return engine.stages[0](None, inputs, score=lambda head: head.map_logits(lambda logits, _: logits))
 
     return with_engine(folder, settings, forward, **options)
 

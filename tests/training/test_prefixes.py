@@ -16,7 +16,7 @@ from tuner.core.batch import Batch, Row, TokenSequence
 from tuner.core.prefixes import Sharing
 from tuner.data import Sampler, load_balance, prepare_data
 from tuner.models.hub import find_model
-from tuner.training.forward_pass import settle
+from tuner.training.prefix_sharing import limit_sharing
 
 # Few tokens, so that sequences share much, end inside one another, and repeat.
 SEQUENCES = st.lists(st.lists(st.tuples(st.integers(0, 1), st.booleans()), min_size=1, max_size=9), max_size=9)
@@ -163,7 +163,7 @@ def test_the_sampler_shares_unless_told_not_to_or_the_result_would_change(
     def first_step(engine):
         cfg = engine._cfg
         sampler = Sampler(prepare_data(cfg, find_model(cfg.model)), cfg, dp_rank=0, dp_size=1)
-        settle(engine.stages, sampler)
+        limit_sharing(sampler, engine.stages)
         return sampler.micro_batches(1)
 
     settings += f" dataset.path={chats} dataset.system_prompt={'x' * 300} global_batch_size=6 micro_batch_tokens=900"

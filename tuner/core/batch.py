@@ -1,6 +1,6 @@
 """A micro-batch: one flat run of tokens, never padded."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import NamedTuple
@@ -57,6 +57,7 @@ class Batch:
     row_ids: tuple[int, ...]
     sequence_count: int
     columns: Mapping[str, Tensor] = field(default_factory=dict)  # extra values, for each target or sequence
+    teacher_logits: Callable[[Tensor], Tensor] | None = None  # from n targets' indices to [n, vocabulary]
 
     @property
     def target_count(self) -> int:

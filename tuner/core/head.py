@@ -55,11 +55,12 @@ class Head:
         """`-(weights * log_probs()).sum()`, in three matrix products where `log_probs` needs four."""
         if weights is None:
             weights = torch.ones_like(self.tokens, dtype=torch.float32)
+        context = self._inputs.context
         # The short cut holds a gradient as large as the head until the backward pass.
-        if self._inputs.holds_graph or not torch.is_grad_enabled() or weights.requires_grad or "_scores" in vars(self):
+        if context.holds_graph or not torch.is_grad_enabled() or weights.requires_grad or "_scores" in vars(self):
             return -(weights * self.log_probs()).sum()
         own = self._inputs.own_targets
-        total = self._layer.nll_sum(self._hidden, self.tokens[own], weights[own].float(), self._inputs.loss_scale)
+        total = self._layer.nll_sum(self._hidden, self.tokens[own], weights[own].float(), context.loss_scale)
         return reduce_from_group(total, self._inputs.cp)
 
     def map_logits(self, function: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
@@ -83,8 +84,8 @@ class Head:
         return values.new_zeros(batch.sequence_count).index_add(0, self._on_device(batch.target_sequences), values)
 
     @torch.no_grad()
-    def _frozen_logits(self, index: Tensor) -> Tensor:
-        """A teacher's logits for the targets that the student's `map_logits` names, which are this rank's in both."""
+    def frozen_logits(self, index: Tensor) -> Tensor:
+        """A teacher's logits, [n, vocabulary], for the n targets of this rank that the student's `map_logits` names."""
         hidden = self._hidden[torch.searchsorted(self._inputs.own_targets, index)]
         return self._layer.whole_logits(hidden, self._layer.weight)
 
@@ -103,3 +104,7 @@ class Head:
 
     def _on_device(self, tensor: Tensor) -> Tensor:
         return tensor.to(self._hidden.device, non_blocking=True)
+
+
+Score = Callable[[Head], Tensor]
+"""What a pass makes of the model's predictions. The last stage calls it, so that FSDP sees its result as the output."""

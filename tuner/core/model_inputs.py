@@ -1,7 +1,9 @@
 """One rank's part of a micro-batch, on its device: what a model's forward pass is given."""
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+import copy
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -9,9 +11,6 @@ from tuner.core.batch import Batch
 from tuner.core.decode_cache import DecodeCache
 from tuner.core.mesh import Axis
 from tuner.core.randomness import key_of, mix
-
-if TYPE_CHECKING:
-    from tuner.core.head import Head
 
 
 class Spans(NamedTuple):
@@ -24,19 +23,25 @@ class Spans(NamedTuple):
     key_index: Tensor | None  # picks the runs of keys out of all context-parallel ranks' tokens; None: the queries'
 
 
-class ModelInputs:
-    """Not a dataclass, because FSDP would walk through one and copy it at every block."""
+@dataclass(frozen=True, kw_only=True)
+class PassContext:
+    """What a forward pass needs to know besides its tokens."""
 
-    score: Callable[["Head"], Tensor]  # the last stage returns what this makes of its Head
-    step_key: int = 0  # from the seed and the step
+    step_key: int = 0  # from the seed and the step; it keys dropout
     loss_scale: float = 1.0  # what the engine will multiply the objective's sum by
     holds_graph: bool = False  # other forward passes come before this one's backward pass
-    cache: DecodeCache | None = None
+    cache: DecodeCache | None = None  # when generating: what earlier passes computed
+    sequence_lengths: Sequence[int] | None = None  # when generating: by segment, the length of its whole sequence
+
+
+class ModelInputs:
+    """Complete once it is made. Not a dataclass, because FSDP would walk through one and copy it at every block."""
 
     def __init__(
         self,
         *,
         batch: Batch,
+        context: PassContext,
         tokens: Tensor,
         position_ids: Tensor,
         sequence_ids: Tensor,
@@ -46,17 +51,24 @@ class ModelInputs:
         cp: Axis,
         sequence_parallel: Axis,
     ) -> None:
-        self.batch = batch
-        self.tokens = tokens
-        self.position_ids = position_ids
-        self.sequence_ids = sequence_ids
+        self.batch = batch  # all of the micro-batch, on the host
+        self.context = context
+        self.tokens = tokens  # [tokens]: this CP rank's, and then any padding
+        self.position_ids = position_ids  # [tokens]
+        self.sequence_ids = sequence_ids  # [tokens]
         self.spans = spans
-        self.target_positions = target_positions  # of this rank's targets, in `tokens`
-        self.own_targets = own_targets  # which of the batch's targets those are
+        self.target_positions = target_positions  # [own targets], where this rank's targets are predicted in `tokens`
+        self.own_targets = own_targets  # [own targets], which of the batch's targets those are
         self.cp = cp
         self.sequence_parallel = sequence_parallel  # splits `tokens` further between blocks
         self.shared: dict[object, Any] = {}  # what blocks compute once for all, such as rotations
 
+    def with_tokens(self, tokens: Tensor, position_ids: Tensor, sequence_ids: Tensor) -> "ModelInputs":
+        """A copy for modules that see other tokens than the whole pass does, such as one row's."""
+        other = copy.copy(self)
+        other.tokens, other.position_ids, other.sequence_ids = tokens, position_ids, sequence_ids
+        return other
+
     def token_keys(self, name: str) -> Tensor:
-        """A random key for each token, the same wherever and with whichever others the token is computed."""
-        return mix(mix(key_of(self.step_key, name), self.sequence_ids), self.position_ids)
+        """A random key for each token, [tokens]: the same wherever and with whichever others the token is computed."""
+        return mix(mix(key_of(self.context.step_key, name), self.sequence_ids), self.position_ids)

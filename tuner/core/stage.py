@@ -11,6 +11,7 @@ from tuner.core.adaptation import Adaptation, in_whole_model
 from tuner.core.architecture import Architecture
 from tuner.core.batch import Batch
 from tuner.core.decode_cache import DecodeCache
+from tuner.core.head import Score
 from tuner.core.mesh import Mesh
 from tuner.core.model_inputs import ModelInputs
 from tuner.core.model_source import ModelSource
@@ -77,8 +78,12 @@ class Stage(nn.Module):
     def is_last(self) -> bool:
         return self._index == self._count - 1
 
-    def forward(self, hidden: Tensor | None, inputs: ModelInputs) -> Tensor:
-        """Hidden states, [tokens, hidden size]; from the last stage, `inputs.score` of its Head."""
+    def forward(self, hidden: Tensor | None, inputs: ModelInputs, score: Score) -> Tensor:
+        """From and to hidden states, [tokens, hidden size]. The first stage gets None, and the last returns `score`."""
+        raise NotImplementedError
+
+    def embed(self, inputs: ModelInputs) -> Tensor:
+        """On the first stage of a model that supports pipelines: the first block's input, [tokens, hidden size]."""
         raise NotImplementedError
 
     def blocks(self) -> Sequence[nn.Module]:

@@ -137,8 +137,7 @@ class HarnessModel(TemplateLM):
         with progress_bar("Scoring", len(pairs)) as bar:
             for rows in self._micro_batches(pairs):
                 inputs = make_inputs(Batch.from_rows(rows), stages.mesh)
-                inputs.score = _sums
-                scores += [(value, not misses) for value, misses in stages[0](None, inputs).tolist()]
+                scores += [(value, not misses) for value, misses in stages[0](None, inputs, score=_sums).tolist()]
                 bar.update(len(rows))
         return scores
 

@@ -10,7 +10,9 @@ import torch
 
 from tuner.core.batch import Batch, Segment
 from tuner.core.decode_cache import TokenRange
+from tuner.core.head import Head
 from tuner.core.mesh import Axis
+from tuner.core.model_inputs import PassContext
 from tuner.core.stage import Stages
 from tuner.generation.pipeline_pass import forward_through_stages
 from tuner.generation.request import ActiveRequest, Request
@@ -108,18 +110,16 @@ class DecodeLoop:
             row_ids=tuple(range(len(runs))),
             sequence_count=len(runs),
         )
-        inputs = make_inputs(batch, self._mesh)
-        if self._short_limit < float("inf"):
-            # LongRoPE takes a sequence's length from the batch's positions, plus a last token that is only a target.
-            whole = torch.tensor([request.length - 2 for request, _ in runs]).repeat_interleave(torch.tensor(lengths))
-            inputs.batch = replace(batch, position_ids=whole)
         self._cache.begin([run for _, run in runs])
-        inputs.cache = self._cache
+        context = PassContext(cache=self._cache, sequence_lengths=[request.length for request, _ in runs])
+        inputs = make_inputs(batch, self._mesh, context)
+        empty = torch.empty(choices, 2, device=self._mesh.device)
 
         def choose(logits: torch.Tensor, index: torch.Tensor) -> torch.Tensor:
             tokens, log_probs = self._sampling.choose(logits, [runs[each][0].key for each in index.tolist()])
             return torch.stack([tokens.float(), log_probs], dim=1)  # fp32 holds ids up to 16 million exactly
 
-        empty = torch.empty(choices, 2, device=self._mesh.device)
-        inputs.score = lambda head: head.map_logits(choose) if choices else empty
-        return forward_through_stages(self._stages, inputs, empty).tolist()
+        def score(head: Head) -> torch.Tensor:
+            return head.map_logits(choose) if choices else empty
+
+        return forward_through_stages(self._stages, inputs, score, empty).tolist()

@@ -4,12 +4,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from tuner.core.head import Score
 from tuner.core.model_inputs import ModelInputs
 from tuner.core.stage import Stages
 
 
-def forward_through_stages(stages: Stages, inputs: ModelInputs, result: Tensor) -> Tensor:
-    """What `inputs.score` returns, on every rank of the pipeline. `result` is an empty tensor of that shape and type.
+def forward_through_stages(stages: Stages, inputs: ModelInputs, score: Score, result: Tensor) -> Tensor:
+    """What `score` returns, on every rank of the pipeline. `result` is an empty tensor of that shape and type.
 
     A token depends on the one before it, so the stages take turns. Stage n is on the pipeline's rank n % size.
     """
@@ -20,7 +21,7 @@ def forward_through_stages(stages: Stages, inputs: ModelInputs, result: Tensor) 
         if not stage.is_first:
             hidden = torch.empty(shape, dtype=mesh.compute_dtype, device=mesh.device)
             dist.recv(hidden, group=pipeline.group, group_src=(pipeline.rank - 1) % pipeline.size)
-        output = stage(hidden, inputs)
+        output = stage(hidden, inputs, score=score)
         if stage.is_last:
             result = output
         else:

@@ -127,8 +127,8 @@ class Attention(nn.Module):
             q, k = self.q_norm(q), self.k_norm(k)
         q, k = self.rotate(q, k, *rotation(spec.rope, inputs), spec.head_dim)  # [tokens, heads, head_dim]
         v = v.view_as(k)
-        if inputs.cache is not None:
-            mixed = inputs.cache.attend(self, q, k, v)
+        if inputs.context.cache is not None:
+            mixed = inputs.context.cache.attend(self, q, k, v)
         elif (index := inputs.spans.key_index) is None:
             mixed = self._mix(q, k, v, inputs)
         else:  # the collective stays outside the checkpoint, which only some ranks may take

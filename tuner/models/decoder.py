@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from tuner.core.architecture import Architecture
 from tuner.core.decode_cache import DecodeCache
-from tuner.core.head import Head
+from tuner.core.head import Head, Score
 from tuner.core.layer_spec import LayerSpec
 from tuner.core.model_inputs import ModelInputs
 from tuner.core.ops.linear import Embedding
@@ -113,14 +113,14 @@ class Decoder(Stage):
         if architecture.tied_embeddings:
             self.lm_head.weight = self.model.embed_tokens.weight
 
-    def forward(self, hidden: Tensor | None, inputs: ModelInputs) -> Tensor:
-        x = self._embed(inputs.tokens) if hidden is None else hidden
+    def forward(self, hidden: Tensor | None, inputs: ModelInputs, score: Score) -> Tensor:
+        x = self.embed(inputs) if hidden is None else hidden
         for block in self.model.layers:
             x = block(x, inputs)
-        return inputs.score(Head(self.lm_head, self.model.norm(x), inputs)) if self.is_last else x
+        return score(Head(self.lm_head, self.model.norm(x), inputs)) if self.is_last else x
 
-    def _embed(self, tokens: Tensor) -> Tensor:
-        x = self.model.embed_tokens(tokens)
+    def embed(self, inputs: ModelInputs) -> Tensor:
+        x = self.model.embed_tokens(inputs.tokens)
         # The scale is rounded to the weights' type first, as it was when these models were trained.
         return x if self.embedding_scale == 1 else x * torch.tensor(self.embedding_scale, dtype=x.dtype)
 

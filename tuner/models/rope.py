@@ -70,9 +70,10 @@ def _long_rope(spec: RopeSpec, inputs: ModelInputs) -> tuple[Tensor, float]:
     roots: list[int] = []  # sequences that share a prefix can only turn it one way
     for index, segment in enumerate(segments):
         roots.append(index if segment.parent < 0 else roots[segment.parent])
-    # A sequence's last token is a target only, so the batch holds one token fewer.
-    last_positions = inputs.batch.position_ids[[s.start + s.length - 1 for s in segments]].tolist()
-    long_roots = {root for root, position in zip(roots, last_positions, strict=True) if position + 2 > limit}
+    lengths = inputs.context.sequence_lengths
+    if lengths is None:  # a sequence's last token is a target only, so the batch holds one token fewer
+        lengths = (inputs.batch.position_ids[[s.start + s.length - 1 for s in segments]] + 2).tolist()
+    long_roots = {root for root, length in zip(roots, lengths, strict=True) if length > limit}
     long_ids = [s.sequence_id for s, root in zip(segments, roots, strict=True) if root in long_roots]
     is_long = torch.isin(inputs.sequence_ids, inputs.sequence_ids.new_tensor(long_ids))
     both = _frequencies(spec)[0] / torch.tensor([rope["short_factor"], rope["long_factor"]])

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from tuner.core.batch import Batch
 from tuner.core.mesh import Axis, Mesh
-from tuner.core.model_inputs import ModelInputs, Spans
+from tuner.core.model_inputs import ModelInputs, PassContext, Spans
 from tuner.core.stage import Stages
 
 
@@ -44,7 +44,7 @@ def deal_pieces(batch: Batch, ranks: int) -> list[list[Piece]]:
     return dealt
 
 
-def make_inputs(batch: Batch, mesh: Mesh) -> ModelInputs:
+def make_inputs(batch: Batch, mesh: Mesh, context: PassContext | None = None) -> ModelInputs:
     """This rank's tokens, with padding so that every collective has equal, non-empty parts. Padding has no target."""
     sequence_parallel = mesh.tp if mesh.layout.sequence_parallel else Axis()
     dealt = deal_pieces(batch, mesh.cp.size)
@@ -66,6 +66,7 @@ def make_inputs(batch: Batch, mesh: Mesh) -> ModelInputs:
 
     return ModelInputs(
         batch=batch,
+        context=context or PassContext(),
         tokens=put(batch.tokens.numpy()[own], padding),
         position_ids=put(batch.position_ids.numpy()[own], padding),
         sequence_ids=put(sequence_ids, padding),
@@ -87,10 +88,13 @@ def _spans(batch: Batch, pieces: list[Piece], slots: np.ndarray, padding: range,
         else:
             query_lengths.append(piece.stop - piece.start)
             ends.append(piece)
-    query_lengths += [len(padding)] * bool(padding)
+    if padding:  # a span of its own
+        query_lengths.append(len(padding))
     key_lengths, key_index = query_lengths, None
     if mesh.cp.size > 1 or any(segment.parent >= 0 for segment in batch.segments):
-        keys = [slots[_indices(_history(batch, piece))] for piece in ends] + [np.array(padding)] * bool(padding)
+        keys = [slots[_indices(_history(batch, piece))] for piece in ends]
+        if padding:
+            keys.append(np.array(padding))
         key_lengths, key_index = [len(run) for run in keys], _to_device(np.concatenate(keys), mesh.device)
     cu_seqlens_q, cu_seqlens_k = (
         _to_device(np.cumsum([0, *lengths], dtype=np.int32), mesh.device) for lengths in (query_lengths, key_lengths)

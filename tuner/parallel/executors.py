@@ -1,14 +1,26 @@
 """Running a step's micro-batches through this rank's stages: one after another, or as a pipeline."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
 
 from tuner.core.batch import Batch
-from tuner.core.model_inputs import ModelInputs
+from tuner.core.head import Score
+from tuner.core.model_inputs import ModelInputs, PassContext
 from tuner.core.stage import Stage, Stages
+from tuner.parallel.context_parallel import make_inputs
 from tuner.parallel.fsdp import prepare_backward
+
+ScoresFor = Callable[[Sequence[Batch]], Sequence[Score]]
+"""Gives a `Score` for each of the micro-batches that are about to run together: one, or in a pipeline all."""
+
+
+def executor_for(stages: Stages, keep_weights: bool = False) -> "PlainExecutor":
+    """With `keep_weights`, FSDP's gathered weights last from one micro-batch's backward pass to the next."""
+    kind = PipelineExecutor if stages.mesh.pp.size > 1 else PlainExecutor
+    return kind(stages, keep_weights)
 
 
 class PlainExecutor:
@@ -17,23 +29,28 @@ class PlainExecutor:
     def __init__(self, stages: Stages, keep_weights: bool) -> None:
         self._stages = stages
         self._keep_weights = keep_weights
-        self.before_last_backward: Callable[[], None] = lambda: None  # not called in a pipeline
-        # Told of the micro-batches that are about to run together: one, or in a pipeline all.
-        self.before_forward: Callable[[Sequence[Batch]], None] = lambda batches: None
 
     def micro_batch_count(self, wanted: int) -> int:
         """The nearest number that this executor can run."""
         return max(1, wanted)
 
-    def run(self, micro_batch_inputs: Sequence[ModelInputs]) -> None:
+    def run(
+        self,
+        batches: Sequence[Batch],
+        context: PassContext,
+        scores_for: ScoresFor,
+        before_last_backward: Callable[[], None] | None = None,
+    ) -> None:
+        """A pipeline never calls `before_last_backward`: its stages reach that point at different times."""
         (stage,) = self._stages
+        micro_batch_inputs = [make_inputs(batch, self._stages.mesh, context) for batch in batches]
         for inputs in micro_batch_inputs:
-            self.before_forward([inputs.batch])
-            loss = stage(None, inputs)
+            loss = stage(None, inputs, score=scores_for([inputs.batch])[0])
             if torch.is_grad_enabled():
-                prepare_backward(stage, inputs is micro_batch_inputs[-1], self._keep_weights)
-                if inputs is micro_batch_inputs[-1]:
-                    self.before_last_backward()
+                last = inputs is micro_batch_inputs[-1]
+                prepare_backward(stage, last, self._keep_weights)
+                if last and before_last_backward:
+                    before_last_backward()
                 loss.backward()
 
 
@@ -51,24 +68,28 @@ class PipelineExecutor(PlainExecutor):
             count += 1  # it runs in equal rounds
         return count
 
-    def run(self, micro_batch_inputs: Sequence[ModelInputs]) -> None:
+    def run(
+        self,
+        batches: Sequence[Batch],
+        context: PassContext,
+        scores_for: ScoresFor,
+        before_last_backward: Callable[[], None] | None = None,
+    ) -> None:
         from torch.distributed import pipelining  # slow to import
 
-        self.before_forward([inputs.batch for inputs in micro_batch_inputs])
         mesh, training = self._stages.mesh, torch.is_grad_enabled()
-        for inputs in micro_batch_inputs:
-            inputs.holds_graph = mesh.layout.pipeline_schedule == "gpipe" and len(micro_batch_inputs) > 1
+        context = replace(context, holds_graph=mesh.layout.pipeline_schedule == "gpipe" and len(batches) > 1)
+        micro_batch_inputs = [make_inputs(batch, mesh, context) for batch in batches]
+        passes = list(zip(micro_batch_inputs, scores_for(batches), strict=True))
         rows = max(map(_rows, micro_batch_inputs))
         sent = torch.empty(
             rows, self._stages[0].hidden_size, dtype=mesh.compute_dtype, device=mesh.device, requires_grad=training
         )
         loss = torch.empty(1, device=mesh.device, requires_grad=training)
-        unused = torch.zeros(
-            len(micro_batch_inputs), device=mesh.device
-        )  # the schedule wants an input and a target to split
+        unused = torch.zeros(len(batches), device=mesh.device)  # the schedule wants an input and a target to split
         stages = [
             pipelining.PipelineStage(
-                _Padded(stage, micro_batch_inputs, rows, self._keep_weights),
+                _Padded(stage, passes, rows, self._keep_weights),
                 stage.index,
                 mesh.layout.stage_count,
                 mesh.device,
@@ -79,7 +100,7 @@ class PipelineExecutor(PlainExecutor):
             for stage in self._stages
         ]
         options = {
-            "n_microbatches": len(micro_batch_inputs),
+            "n_microbatches": len(batches),
             "loss_fn": lambda output, _: output.sum(),
             "scale_grads": False,
         }
@@ -98,16 +119,18 @@ class _Padded(nn.Module):
     It also hides FSDP from the schedule, which would keep the stage's weights and gradients whole for the step.
     """
 
-    def __init__(self, stage: Stage, micro_batch_inputs: Sequence[ModelInputs], rows: int, keep_weights: bool) -> None:
+    def __init__(
+        self, stage: Stage, passes: Sequence[tuple[ModelInputs, Score]], rows: int, keep_weights: bool
+    ) -> None:
         super().__init__()
         self._hidden_stage = (stage,)  # in a tuple, so that it is no child module
-        self._waiting = list(micro_batch_inputs)  # every schedule runs a stage's micro-batches in order
+        self._waiting = list(passes)  # every schedule runs a stage's micro-batches in order
         self._rows = rows
         self._keep_weights = keep_weights
 
     def forward(self, received: Tensor) -> Tensor:
-        (stage,), inputs = self._hidden_stage, self._waiting.pop(0)
-        output = stage(None if stage.is_first else received[: _rows(inputs)], inputs)
+        (stage,), (inputs, score) = self._hidden_stage, self._waiting.pop(0)
+        output = stage(None if stage.is_first else received[: _rows(inputs)], inputs, score=score)
         output = output.reshape(1) if stage.is_last else nn.functional.pad(output, (0, 0, 0, self._rows - len(output)))
         if torch.is_grad_enabled():
             last, keep_weights = not self._waiting, self._keep_weights

@@ -12,6 +12,7 @@ from tqdm import tqdm
 
 from tuner.core import ranks
 from tuner.core.batch import Batch
+from tuner.core.head import Head
 from tuner.data.notes import counted
 from tuner.data.sampler import Sampler
 from tuner.data.splits import Split
@@ -20,14 +21,8 @@ from tuner.objectives.dpo import REFERENCE, sequence_log_probs
 from tuner.run.output.claim import Output
 from tuner.run.ref_cache import ReferenceCache, pair_keys, starting_model_digest
 from tuner.training.engine import Engine
-from tuner.training.forward_pass import (
-    executor_for,
-    inference,
-    is_reporting_rank,
-    read_heads,
-    settle,
-    with_dummy_batches,
-)
+from tuner.training.forward_pass import forward_only, inference, is_reporting_rank, with_dummy_batches
+from tuner.training.prefix_sharing import limit_sharing
 
 log = logging.getLogger("tuner")
 
@@ -49,7 +44,7 @@ def compute_reference(engine: Engine, sampler: Sampler, output: Output) -> None:
     engine.stages.record("compute_reference", before="Run")
     if not all(corpus.has_pairs for corpus in sampler.data.corpora):
         raise UserError("The recipe calls tuner.compute_reference on single rows. Read them with tuner.prepare_pairs.")
-    settle(engine.stages, sampler)
+    limit_sharing(sampler, engine.stages)
     table = _Table(sampler)
     cache = ReferenceCache(starting_model_digest(engine.stages, output.start.record["identity"], output.cfg))
     table.values = ranks.on_rank_zero(lambda: cache.read(table.keys))
@@ -60,7 +55,7 @@ def compute_reference(engine: Engine, sampler: Sampler, output: Output) -> None:
     if cached := int((wanted & table.known()).sum()):
         log.info(f"Reference: {counted(cached, 'pair')} from the cache.")
     if missing := _missing(rounds, table, wanted):
-        _score(missing, engine, sampler, output, table, cache)
+        _score(missing, engine, sampler, table, cache)
         # If another run scored some of them meanwhile, the cache keeps its values, and a resume would get those.
         table.values = np.where(
             np.isnan(kept := ranks.on_rank_zero(lambda: cache.read(table.keys))), table.values, kept
@@ -113,21 +108,20 @@ def _missing(rounds: list[_Round], table: _Table, wanted: np.ndarray) -> list[_R
     return missing
 
 
-def _score(
-    rounds: list[_Round], engine: Engine, sampler: Sampler, output: Output, table: _Table, cache: ReferenceCache
-) -> None:
+def _pair_log_probs(head: Head, batch: Batch) -> tuple[tuple[int, ...], Tensor]:
+    """The rows' ids, and the log-probabilities of their chosen and rejected answers, [rows, 2]."""
+    return batch.row_ids, sequence_log_probs(head).view(-1, 2)
+
+
+def _score(rounds: list[_Round], engine: Engine, sampler: Sampler, table: _Table, cache: ReferenceCache) -> None:
     stages, began, total = engine.stages, time.perf_counter(), sum(len(each.rows) for each in rounds)
-    executor = executor_for(stages, output.cfg)
     log.info(f"Reference: scoring {counted(total, 'pair')} with the starting model.")
     bar = tqdm(desc="Reference", total=total, unit=" pairs", disable=None if ranks.rank() == 0 else True, leave=False)
     with bar, inference(stages):
         for split, rows, _ in rounds:
-            batches = sampler.deal(split, rows.tolist())
-            batches = with_dummy_batches(batches, executor, max(ranks.from_all_ranks(len(batches))))
-            scored = read_heads(stages, executor, batches, sequence_log_probs)
-            own = [
-                (batch.row_ids, sums.view(-1, 2).cpu().numpy()) for batch, sums in scored if is_reporting_rank(stages)
-            ]
+            batches = with_dummy_batches(sampler.deal(split, rows.tolist()), stages)
+            scored = forward_only(stages, batches, _pair_log_probs)
+            own = [(ids, sums.cpu().numpy()) for ids, sums in filter(None, scored) if is_reporting_rank(stages)]
             parts = [part for report in ranks.from_all_ranks(own) for part in report]
             ids, values = (np.concatenate(each) for each in zip(*parts, strict=True))
             if len(broken := ids[~np.isfinite(values).all(1)]):

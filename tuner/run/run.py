@@ -33,7 +33,7 @@ from tuner.run.signals import OUT_OF_TIME, Interrupted, StopRequest
 from tuner.run.validation import Validations
 from tuner.run.watchdog import Watchdog
 from tuner.training.engine import Engine
-from tuner.training.forward_pass import settle
+from tuner.training.prefix_sharing import limit_sharing
 
 log = logging.getLogger("tuner")
 
@@ -48,7 +48,7 @@ class Run:
         """The step in progress, from 1; between steps, the last one done."""
         self._cfg, self._engine, self._sampler, self._output = cfg, engine, sampler, output
         self._folder = output.folder
-        settle(engine.stages, sampler, engine._teacher_stages)
+        limit_sharing(sampler, engine.stages, engine.teacher.stages if engine.teacher else None)
         checkpoint = output.start.checkpoint
         earlier = (checkpoint.folder / METRICS).read_bytes() if checkpoint and ranks.rank() == 0 else b""
         self._history = History(self._folder.metrics, earlier)

@@ -2,7 +2,8 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -14,17 +15,17 @@ from tuner.config.objective_checks import refuse_teacher
 from tuner.config.schema import Config
 from tuner.core import ranks
 from tuner.core.batch import Batch
-from tuner.core.head import Head
+from tuner.core.head import Head, Score
 from tuner.core.mesh import Mesh
-from tuner.core.model_inputs import ModelInputs
+from tuner.core.model_inputs import PassContext
 from tuner.core.randomness import key_of
 from tuner.core.stage import Stages
 from tuner.errors import UserError
 from tuner.objectives.objective import Objective
 from tuner.optim.lr_scheduler import lr_factor
 from tuner.optim.optimizer_step import Update, UpdateInBackward
-from tuner.parallel.context_parallel import make_inputs
-from tuner.training.forward_pass import executor_for, inference, is_reporting_rank, with_dummy_batches
+from tuner.parallel.executors import executor_for
+from tuner.training.forward_pass import forward_only, inference, is_reporting_rank, with_dummy_batches
 from tuner.training.teacher import Teacher
 
 
@@ -48,6 +49,7 @@ class Engine:
         self.objective = objective
         self.optimizer = optimizer
         self.mesh = mesh
+        self.teacher = teacher
         self.lr = cfg.optimizer.lr
         self.tokens = 0  # the last step's trained tokens, on all ranks
         self.input_tokens = 0
@@ -60,10 +62,7 @@ class Engine:
         self._peak_lrs = [float(group["lr"]) for group in optimizer.param_groups]
         self._step_key = key_of(cfg.seed, 0)
         self._loss = 0.0
-        self._executor = executor_for(stages, cfg)
-        self._teacher_stages = teacher.stages if teacher else None
-        if teacher is not None:
-            self._executor.before_forward = teacher.read
+        self._executor = executor_for(stages, keep_weights=not cfg.fsdp_reshard_after_forward)
         self._update = (UpdateInBackward if cfg.optimizer_in_bwd else Update)(stages, optimizer, cfg.clip_grad_norm)
 
     def begin_step(self, step: int, total_steps: int) -> None:
@@ -81,7 +80,8 @@ class Engine:
     def forward_backward(self, micro_batches: Sequence[Batch]) -> float:
         """Compute the whole step's gradient from this rank's micro-batches, and return the step's loss."""
         self.optimizer.zero_grad()
-        counts, sums = self._run(micro_batches)
+        counts, batches = self._count(micro_batches)
+        sums = self._sum_over_ranks(self._train(batches, scale=1 / (counts["divisor"] or 1)))
         self._update.after_backward()
         self.tokens, self.input_tokens, self._flops = counts["targets"], counts["inputs"], counts["flops"]
         self.metrics = {name: total / (counts["divisor"] or 1) for name, total in sums.items()}
@@ -99,8 +99,11 @@ class Engine:
         totals, count = {"loss": 0.0}, 0
         with inference(self.stages):
             for micro_batches in rounds:
-                counts, sums = self._run(micro_batches)
-                _add(totals, sums)
+                counts, batches = self._count(micro_batches)
+                sums: dict[str, Tensor] = {}
+                for named in forward_only(self.stages, batches, self._named_sums, self._with_teacher):
+                    _accumulate(sums, named or {})
+                _add(totals, self._sum_over_ranks(sums))
                 count += counts["divisor"]
         self.held_out_metrics = {name: total / count if count else math.nan for name, total in totals.items()}
         return self.held_out_metrics.pop("loss")
@@ -110,8 +113,8 @@ class Engine:
         rate = self._flops / seconds / self.mesh.layout.world_size
         return {"tflops_per_gpu": rate / 1e12} | ({"mfu": rate / self._peak_flops} if self._peak_flops else {})
 
-    def _run(self, micro_batches: Sequence[Batch]) -> tuple[Counter[str], dict[str, float]]:
-        """The counts and the named sums of these micro-batches and all other ranks'."""
+    def _count(self, micro_batches: Sequence[Batch]) -> tuple[Counter[str], list[Batch]]:
+        """The counts of all ranks' micro-batches, and this rank's with the dummy ones that it needs."""
         mesh, reporting = self.mesh, is_reporting_rank(self.stages)
         own = Counter(
             divisor=sum(self.objective.count(batch) for batch in micro_batches),
@@ -122,29 +125,49 @@ class Engine:
         reports = ranks.from_all_ranks((mesh.dp_rank, reporting, own, [batch.row_ids for batch in micro_batches]))
         _check_same_rows([(dp_rank, rows) for dp_rank, _, _, rows in reports])
         counts = sum((counted for _, reports_it, counted, _ in reports if reports_it), Counter[str]())
+        return counts, with_dummy_batches(micro_batches, self.stages, max(len(rows) for *_, rows in reports))
 
-        batches = with_dummy_batches(micro_batches, self._executor, max(len(rows) for *_, rows in reports))
+    def _train(self, batches: Sequence[Batch], scale: float) -> dict[str, Tensor]:
+        """The forward and backward passes, with each loss multiplied by `scale`. Returns this rank's named sums."""
         sums: dict[str, Tensor] = {}
-        self._executor.before_last_backward = lambda: self._update.before_last_backward(sums["loss"], len(batches))
-        self._executor.run([self._inputs(batch, 1 / (counts["divisor"] or 1), sums) for batch in batches])
 
+        def score(batch: Batch, head: Head) -> Tensor:
+            named = self._named_sums(head, batch)
+            _accumulate(sums, named)
+            return named["loss"].float() * scale
+
+        def scores_for(together: Sequence[Batch]) -> list[Score]:
+            return [partial(score, batch) for batch in self._with_teacher(together)]
+
+        def before_last_backward() -> None:
+            self._update.before_last_backward(sums["loss"], len(batches))
+
+        context = PassContext(step_key=self._step_key, loss_scale=scale)
+        self._executor.run(batches, context, scores_for, before_last_backward)
+        return sums
+
+    def _with_teacher(self, batches: Sequence[Batch]) -> Sequence[Batch]:
+        return self.teacher.with_logits(batches) if self.teacher else batches
+
+    def _named_sums(self, head: Head, batch: Batch) -> dict[str, Tensor]:
+        """The objective's sums for one micro-batch. "loss" is among them."""
+        # An objective need not cope with no targets; the head still gives every weight its zero gradient.
+        result = self.objective.loss_sum(head, batch) if batch.target_count else head.nll_sum()
+        loss, named = result if isinstance(result, tuple) else (result, {})
+        return {**named, "loss": loss}
+
+    def _sum_over_ranks(self, sums: Mapping[str, Tensor]) -> dict[str, float]:
+        own = {name: total.item() for name, total in sums.items()} if is_reporting_rank(self.stages) else {}
         totals: dict[str, float] = {}
-        for report in ranks.from_all_ranks({name: total.item() for name, total in sums.items()} if reporting else {}):
+        for report in ranks.from_all_ranks(own):
             _add(totals, report)
-        return counts, totals
+        return totals
 
-    def _inputs(self, batch: Batch, scale: float, sums: dict[str, Tensor]) -> ModelInputs:
-        def score(head: Head) -> Tensor:
-            # An objective need not cope with no targets; the head still gives every weight its zero gradient.
-            result = self.objective.loss_sum(head, batch) if batch.target_count else head.nll_sum()
-            loss, named = result if isinstance(result, tuple) else (result, {})
-            for name, value in {**named, "loss": loss}.items():
-                sums[name] = sums.get(name, 0.0) + torch.as_tensor(value).detach().double()
-            return loss.float() * scale
 
-        inputs = make_inputs(batch, self.mesh)
-        inputs.score, inputs.loss_scale, inputs.step_key = score, scale, self._step_key
-        return inputs
+def _accumulate(sums: dict[str, Tensor], named: Mapping[str, Tensor]) -> None:
+    """In fp64, and on the device, so that no micro-batch waits for its values."""
+    for name, value in named.items():
+        sums[name] = sums.get(name, 0.0) + torch.as_tensor(value).detach().double()
 
 
 def _add(totals: dict[str, float], sums: dict[str, float]) -> None:

@@ -18,7 +18,6 @@ from tuner.config.schema.training import ModelConfig
 from tuner.core import ranks
 from tuner.core.architecture import Architecture
 from tuner.core.batch import Batch
-from tuner.core.head import Head
 from tuner.core.mesh import Mesh
 from tuner.core.model_source import ModelSource
 from tuner.core.stage import Stages
@@ -32,7 +31,7 @@ from tuner.parallel.compilation import apply_compile
 from tuner.parallel.context_parallel import apply_context_parallel
 from tuner.parallel.fsdp import apply_fsdp
 from tuner.parallel.tensor_parallel import apply_tensor_parallel
-from tuner.training.forward_pass import executor_for, read_heads
+from tuner.training.forward_pass import forward_only
 
 log = logging.getLogger("tuner")
 
@@ -48,28 +47,25 @@ class TeacherSource(ModelSource):
 
 
 class Teacher:
-    """It keeps the last hidden states of the micro-batches in progress, and makes logits of a few at a time."""
+    """A micro-batch in progress keeps the teacher's last hidden states, which become logits a chunk at a time."""
 
-    def __init__(self, stages: Stages, source: TeacherSource, cfg: Config) -> None:
+    def __init__(self, stages: Stages, source: TeacherSource) -> None:
         self.stages = stages
-        self._executor = executor_for(stages, cfg)
-        self._heads: dict[int, tuple[Batch, Head]] = {}
         self._shared: slice | Tensor = slice(source.width)
         if source.unshared:
             self._shared = torch.tensor(sorted({*range(source.width)} - {*source.unshared}), device=stages.mesh.device)
 
-    def read(self, batches: Sequence[Batch]) -> None:
-        """The engine calls this before the student's forward pass."""
-        self._heads.clear()
+    def with_logits(self, batches: Sequence[Batch]) -> list[Batch]:
+        """The batches with their `teacher_logits`. The engine calls this just before the student's forward pass."""
         # Its head stays gathered afterwards, as FSDP leaves a stage's own weights until a backward pass.
-        scored = read_heads(self.stages, self._executor, batches, lambda head: head)
-        self._heads.update((id(batch), (batch, head)) for batch, head in scored)
+        readers = forward_only(self.stages, batches, lambda head, _: head.frozen_logits)
+        return [replace(batch, teacher_logits=reader) for batch, reader in zip(batches, readers, strict=True)]
 
     def logits(self, batch: Batch, index: Tensor) -> Tensor:
-        """The teacher's logits of the shared tokens, for the targets that `Head.map_logits` has named."""
-        if id(batch) not in self._heads:
+        """The teacher's logits, [n, shared tokens], for the n targets that `Head.map_logits` has named."""
+        if batch.teacher_logits is None:
             raise UserError("The recipe's loss uses a teacher that the engine does not run. Pass it teacher=teacher.")
-        return self.shared(self._heads[id(batch)][1]._frozen_logits(index))
+        return self.shared(batch.teacher_logits(index))
 
     def shared(self, logits: Tensor) -> Tensor:
         """Of either model's logits, those of the tokens that both have."""
@@ -102,7 +98,7 @@ def load_teacher(source: TeacherSource, mesh: Mesh, cfg: Config) -> Teacher:
     with about_the_teacher():
         stages = teacher_stages(source, mesh, cfg)
         load_weights(stages, source, mesh)
-    return Teacher(stages, source, cfg)
+    return Teacher(stages, source)
 
 
 def teacher_stages(source: TeacherSource, mesh: Mesh, cfg: Config) -> Stages:

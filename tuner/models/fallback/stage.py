@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from tuner.core.batch import Batch
-from tuner.core.head import Head
+from tuner.core.head import Head, Score
 from tuner.core.mesh import Mesh
 from tuner.core.model_inputs import ModelInputs
 from tuner.core.module_mode import eval_mode
@@ -37,9 +37,7 @@ class _Row:
     """One sequence, with its ancestors' tokens in front. Not a dataclass, which FSDP would walk through and copy."""
 
     def __init__(self, inputs: ModelInputs, index: Tensor | slice, sequence_id: int) -> None:
-        self.inputs = copy.copy(inputs)
-        self.inputs.tokens, self.inputs.position_ids = inputs.tokens[index], inputs.position_ids[index]
-        self.inputs.sequence_ids = inputs.sequence_ids[index]
+        self.inputs = inputs.with_tokens(inputs.tokens[index], inputs.position_ids[index], inputs.sequence_ids[index])
         self.sequence_id = sequence_id
         self.arguments: dict[int, tuple[tuple, dict]] = {}  # by block, besides the hidden states
 
@@ -56,7 +54,7 @@ class _Context:
         """Torch's dropout then draws the same masks for this row, whichever rank and micro-batch it is in."""
         self.row, device = row, row.inputs.tokens.device
         generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
-        generator.manual_seed(key_of(row.inputs.step_key, row.sequence_id, place))
+        generator.manual_seed(key_of(row.inputs.context.step_key, row.sequence_id, place))
 
 
 class _Block(nn.Module):
@@ -111,11 +109,8 @@ class FallbackProjection(Projection):
         flat = x.reshape(-1, self.in_features)
         inputs = None if self._context.generating else self._context.row.inputs  # only an adapter's dropout reads them
         if inputs and len(flat) != len(inputs.tokens):  # not one input for each token, so dropout counts the inputs
-            inputs = copy.copy(inputs)
-            inputs.position_ids, inputs.sequence_ids = (
-                torch.arange(len(flat), device=x.device),
-                inputs.sequence_ids[-1:],
-            )
+            position_ids = torch.arange(len(flat), device=x.device)
+            inputs = inputs.with_tokens(inputs.tokens, position_ids, inputs.sequence_ids[-1:])
         return super().forward(flat, inputs).view(*x.shape[:-1], self.out_features)
 
 
@@ -148,7 +143,7 @@ class FallbackStage(Stage):
         self.logit_scale = multiplier / divisor
 
     @quiet_transformers()
-    def forward(self, hidden: Tensor | None, inputs: ModelInputs) -> Tensor:
+    def forward(self, hidden: Tensor | None, inputs: ModelInputs, score: Score) -> Tensor:
         rows = _rows_of(inputs)
         if not self._knows_extras:  # whether blocks return tuples shows only once one has run
             with torch.no_grad():
@@ -159,7 +154,7 @@ class FallbackStage(Stage):
             states = block.run(states, rows)
         parts = zip(rows, states, inputs.spans.query_lengths, strict=True)
         x = torch.cat([self._after_blocks(row, state)[-length:] for row, state, length in parts])
-        return inputs.score(Head(self._head, x if self.logit_scale == 1 else x * self.logit_scale, inputs))
+        return score(Head(self._head, x if self.logit_scale == 1 else x * self.logit_scale, inputs))
 
     def blocks(self) -> Sequence[nn.Module]:
         return self._blocks
@@ -196,8 +191,7 @@ class FallbackStage(Stage):
                 ours = head.map_logits(lambda logits, _: logits)
                 return torch.cat([ours, self._own_pass(_rows_of(inputs)[0], self._model).logits[0].float()])
 
-            inputs.score = score
-            return self(None, inputs)
+            return self(None, inputs, score=score)
 
         source = self.provenance.source
         with eval_mode(self):
