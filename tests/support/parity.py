@@ -1,6 +1,8 @@
 """A few steps through our engine and through a plain transformers loop, on the same rows, and their comparison."""
 
+from contextlib import ExitStack
 from dataclasses import dataclass, field
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -96,16 +98,15 @@ def config_for(folder, settings=""):
 
 def with_engine(folder, settings, use, objective=None, change=None, skip=(), **model_arguments):
     """Assemble the model as the recipe does, less the calls in `skip`, and hand the engine to `use`."""
-    from tuner.assembly import build
+    from tuner.assembly import build, parallelize
+    from tuner.assembly.model_transforms import apply_transforms
     from tuner.config.layout import check_layout
     from tuner.core.ranks import world_size
     from tuner.models.hub import find_model
     from tuner.objectives.next_token import NextTokenLoss
     from tuner.optim.optimizer import build_optimizer
-    from tuner.parallel import activation_checkpoint, compilation, context_parallel, fsdp, tensor_parallel
     from tuner.parallel.process_groups import open_mesh
     from tuner.training.engine import Engine
-    from tuner.transforms import apply_transforms
 
     cfg = config_for(folder, settings)
     layout, source = check_layout(cfg, world_size()), find_model(cfg.model)
@@ -116,16 +117,10 @@ def with_engine(folder, settings, use, objective=None, change=None, skip=(), **m
             change(model)
         if "apply_transforms" not in skip:
             apply_transforms(model, cfg)
-        stages = build.split_pipeline(model, mesh)
-        for call, *arguments in [
-            (tensor_parallel.apply_tensor_parallel, mesh, plan),
-            (context_parallel.apply_context_parallel, mesh),
-            (activation_checkpoint.apply_activation_checkpointing, cfg),
-            (compilation.apply_compile, cfg),
-            (fsdp.apply_fsdp, mesh, cfg),
-        ]:
-            if call.__name__ not in skip:
-                call(stages, *arguments)
+        with ExitStack() as skipped:
+            for call in set(skip) - {"apply_transforms"}:
+                skipped.enter_context(patch.object(parallelize, call))
+            stages = parallelize.parallelize(model, mesh, cfg, plan, "training")
         build.load_weights(stages, source, mesh, seed=cfg.seed)
         return use(Engine(stages, objective or NextTokenLoss(), build_optimizer(stages, cfg), mesh, cfg))
 
@@ -173,7 +168,7 @@ def _check_shards(stages):
         assert values.count_nonzero() == local(shard.parameter).count_nonzero(), f"{shard.spec.name}: padding moved"
         held[shard.spec.name, shard.offsets, shard.sizes] = hash(tuple(values.flatten().tolist()[:100_000]))
     for other in from_all_ranks(held):
-        assert all(held.get(box, digest) == digest for box, digest in other.items()), "replicas differ"
+        assert all(held.get(chunk, digest) == digest for chunk, digest in other.items()), "replicas differ"
 
 
 def assert_same_training(ours, expected, scalars=1e-5, tensors=1e-4):

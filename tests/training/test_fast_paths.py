@@ -1,5 +1,7 @@
 """The choice between kernels, compiled ones on each layout, when `compile: auto` compiles, and the count of FLOPs."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -14,6 +16,7 @@ from tests.training.test_prefixes import branching_steps
 from tuner.assembly.flops import known_peak
 from tuner.core.batch import Batch, Row, TokenSequence
 from tuner.core.model_inputs import Spans
+from tuner.core.ops.kernels import Kernel
 from tuner.errors import UserError
 from tuner.models.short_attention import attend_short
 from tuner.parallel.compilation import compile_for_length
@@ -87,8 +90,21 @@ def test_auto_compiles_a_long_run_if_there_is_a_compiler(tiny_model, monkeypatch
         return engine.stages[0].model.norm.normalize.compiled
 
     monkeypatch.setenv("CXX", compiler)
-    with torch._dynamo.config.patch(suppress_errors=False):
-        assert with_engine(tiny_model, f"compile={setting}", decide) == compiles
+    assert with_engine(tiny_model, f"compile={setting}", decide) == compiles
+
+
+def test_a_kernel_that_may_fail_runs_uncompiled_and_leaves_dynamo_as_it_was(monkeypatch):
+    def broken_compiler(graph, inputs):
+        raise RuntimeError("no compiler")
+
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=broken_compiler))
+    before = torch._dynamo.config.suppress_errors, torch._dynamo.config.recompile_limit
+    optional, required = Kernel(lambda x: x + 1, varying=1), Kernel(lambda x: x + 2, varying=1)
+    optional.compiled = optional.may_fail = required.compiled = True
+    assert optional(torch.zeros(2)).tolist() == [1, 1]
+    with pytest.raises(RuntimeError, match="no compiler"):
+        required(torch.zeros(2))
+    assert (torch._dynamo.config.suppress_errors, torch._dynamo.config.recompile_limit) == before
 
 
 def test_compile_without_a_compiler_is_refused(tiny_model, monkeypatch):

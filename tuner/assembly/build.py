@@ -36,9 +36,8 @@ _ACTIVATION_KEYS = ("enable_activation_checkpointing", "enable_activation_offloa
 
 
 def check_tp_plan(cfg: Config, architecture: Architecture, layout: Layout) -> Mapping[str, str]:
-    """The TP plan as module patterns and styles, once it is known to suit the model. Empty without TP."""
+    """The TP plan as module patterns and styles, once it and the layout suit the model. Empty without TP."""
     check_layout_support(cfg, architecture, layout)
-    check_depth(architecture.num_layers, layout.pp)
     return plan_for(cfg, build_stage(architecture)) if layout.tp > 1 else {}
 
 
@@ -53,11 +52,13 @@ def unsupported_axes(architecture: Architecture, layout: Layout) -> dict[str, st
 
 
 def check_layout_support(cfg: Config, architecture: Architecture, layout: Layout) -> None:
+    """Refuse an axis that the model does not support, and a pipeline that is deeper than the model."""
     if reasons := unsupported_axes(architecture, layout):
         raise UserError(
             f"{' and '.join(map(cfg.describe, reasons))}, but {cfg.model.path} "
             f"{', and '.join(dict.fromkeys(reasons.values()))}.\nSet {' and '.join(f'{key}=1' for key in reasons)}."
         )
+    check_depth(architecture.num_layers, layout.pp)
 
 
 def build_meta_model(source: ModelSource, *, vocab_size: int = 0, **config_changes: Any) -> Stage:
@@ -81,6 +82,8 @@ def split_pipeline(model: Stage, mesh: Mesh, trained_share: float = 1.0) -> Stag
     unchanged = unchanged_model(model.provenance)
     specs = parameter_table(model, unchanged)
     check_adapter_stands_alone(model, specs)
+    for check in model.provenance.table_checks:
+        check(specs)
     for name, module in model.named_modules():
         if isinstance(module, Dropout):
             module._name = name

@@ -4,11 +4,13 @@ import json
 import logging
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
 from tuner import transforms
 from tuner.checkpoint.adapters import source_tables
+from tuner.config.no_decay import undecayed
 from tuner.config.schema import Config
 from tuner.core import ranks
 from tuner.core.params import ParamSpec
@@ -32,6 +34,12 @@ def apply_transforms(model: Stage, cfg: Config, data: Data | None = None) -> Non
     if data is not None and cfg.lora and cfg.lora.tokens == "auto":
         new_tokens = ranks.on_rank_zero(lambda: _new_tokens(model, data))
     transforms.apply_transforms(model, cfg, new_tokens)
+    model.provenance.table_checks.append(partial(check_no_decay, cfg))
+
+
+def check_no_decay(cfg: Config, specs: Mapping[str, ParamSpec]) -> None:
+    """Refuse a pattern that matches no parameter now, since the optimizer is built only after the weights are read."""
+    undecayed(cfg, {name: spec.tied_names for name, spec in specs.items()})
 
 
 def check_adapter_stands_alone(model: Stage, specs: Mapping[str, ParamSpec]) -> None:
@@ -41,7 +49,9 @@ def check_adapter_stands_alone(model: Stage, specs: Mapping[str, ParamSpec]) -> 
         return
     plain = changed_config(provenance.source.config, {}, text_part(provenance.config)["vocab_size"])
     changes = [name for name, spec in specs.items() if spec.saved and not adaptation.owns(name)]
-    changes += [*provenance.folds, *["config.json"] * (provenance.config != plain)]
+    changes += provenance.folds
+    if provenance.config != plain:
+        changes.append("config.json")
     if not changes:
         return
     problem = f"The recipe changes {changes[0]}, which a PEFT adapter does not hold"

@@ -56,7 +56,9 @@ class AsyncWriter:
         if not background:
             self._write(job)
             return
-        staged = replace(job.snapshot, boxes=[self._stage(box) for box in filter(_has_values, job.snapshot.boxes)])
+        staged = replace(
+            job.snapshot, chunks=[self._stage(chunk) for chunk in filter(_has_values, job.snapshot.chunks)]
+        )
         self._thread = threading.Thread(target=self._try_write, args=[replace(job, snapshot=staged)], daemon=True)
         self._thread.start()
 
@@ -72,8 +74,8 @@ class AsyncWriter:
         """Touching new memory costs more than the copy, so do that ahead of the first save, while training goes on."""
 
         def touch() -> None:
-            for box in filter(_has_values, snapshot.boxes):
-                self._buffer_for(box).view(-1).view(torch.uint8).numpy()[:: mmap.PAGESIZE] = 0
+            for chunk in filter(_has_values, snapshot.chunks):
+                self._buffer_for(chunk).view(-1).view(torch.uint8).numpy()[:: mmap.PAGESIZE] = 0
 
         if self._warming is None and self._thread is None:
             self._warming = threading.Thread(target=touch, daemon=True)
@@ -82,14 +84,14 @@ class AsyncWriter:
     def release_memory(self) -> None:
         self._buffers.clear()
 
-    def _stage(self, box: Chunk) -> Chunk:
-        return replace(box, values=self._buffer_for(box).copy_(box.values))
+    def _stage(self, chunk: Chunk) -> Chunk:
+        return replace(chunk, values=self._buffer_for(chunk).copy_(chunk.values))
 
-    def _buffer_for(self, box: Chunk) -> Tensor:
-        values, buffer = box.values, self._buffers.get(box.name)
+    def _buffer_for(self, chunk: Chunk) -> Tensor:
+        values, buffer = chunk.values, self._buffers.get(chunk.name)
         if buffer is None or (buffer.shape, buffer.dtype) != (values.shape, values.dtype):
             memory = torch.from_numpy(np.empty(values.nbytes, np.uint8))  # numpy asks for huge pages; torch doesn't
-            buffer = self._buffers[box.name] = memory.view(values.dtype).view(values.shape)
+            buffer = self._buffers[chunk.name] = memory.view(values.dtype).view(values.shape)
         return buffer
 
     def _try_write(self, job: SaveJob) -> None:
@@ -102,7 +104,7 @@ class AsyncWriter:
         started, partial = time.monotonic(), atomic_files.partial_path(job.folder)
         try:
             with atomic_files.writing(job.folder):
-                names = write_chunks(partial, job.snapshot.boxes, self._group)
+                names = write_chunks(partial, job.snapshot.chunks, self._group)
                 parts = self._gather(lambda: (_describe_files(partial, names), job.snapshot.entries))
                 self._gather(lambda: _publish(job, parts) if ranks.rank() == 0 else None)
         except RunError:
@@ -127,8 +129,8 @@ class AsyncWriter:
         return outcomes
 
 
-def _has_values(box: Chunk) -> bool:
-    return box.values.numel() > 0
+def _has_values(chunk: Chunk) -> bool:
+    return chunk.values.numel() > 0
 
 
 def _describe_files(folder: Path, names: list[str]) -> dict[str, Any]:

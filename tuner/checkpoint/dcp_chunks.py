@@ -1,4 +1,4 @@
-"""Boxes of tensors, written and read through torch.distributed.checkpoint, which reshards them."""
+"""Chunks of tensors, written and read through torch.distributed.checkpoint, which reshards them."""
 
 import pickle
 import warnings
@@ -36,15 +36,15 @@ class Chunk:
         return Chunk(name, values.shape, (0,) * values.ndim, values)
 
     @property
-    def chunk(self) -> ChunkStorageMetadata:
+    def metadata(self) -> ChunkStorageMetadata:
         return ChunkStorageMetadata(torch.Size(self.offsets), self.values.shape)
 
 
-def write_chunks(folder: Path, boxes: Iterable[Chunk], group: dist.ProcessGroup | None) -> list[str]:
-    """Write every rank's boxes, and return the names of this rank's files. A failure is raised on all ranks."""
+def write_chunks(folder: Path, chunks: Iterable[Chunk], group: dist.ProcessGroup | None) -> list[str]:
+    """Write every rank's chunks, and return the names of this rank's files. A failure is raised on all ranks."""
     warnings.filterwarnings("ignore", message="torch.distributed is disabled, unavailable or uninitialized")
     writer = _Writer(folder)
-    named = {box.name: box for box in boxes if box.values.numel()}
+    named = {chunk.name: chunk for chunk in chunks if chunk.values.numel()}
     try:
         dcp.save({}, storage_writer=writer, planner=_SavePlanner(named), process_group=group, no_dist=group is None)
     except dcp.CheckpointException as failed:
@@ -54,7 +54,7 @@ def write_chunks(folder: Path, boxes: Iterable[Chunk], group: dist.ProcessGroup 
 
 
 class ChunkReader:
-    """Reads any box of a checkpoint's tensors, however they were cut when saved. No collectives."""
+    """Reads any chunk of a checkpoint's tensors, however they were cut when saved. No collectives."""
 
     def __init__(self, folder: Path) -> None:
         with (folder / INDEX).open("rb") as file:
@@ -63,10 +63,10 @@ class ChunkReader:
         self._reader = dcp.FileSystemReader(folder)
         self._reader.set_up_storage_reader(metadata, is_coordinator=False)
 
-    def fill(self, box: Chunk) -> None:
-        if box.values.numel():
-            items = create_read_items_for_chunk_list(box.name, self.tensors[box.name], [box.chunk])
-            self._reader.read_data(LoadPlan(items), _LoadPlanner(box.values)).wait()
+    def fill(self, chunk: Chunk) -> None:
+        if chunk.values.numel():
+            items = create_read_items_for_chunk_list(chunk.name, self.tensors[chunk.name], [chunk.metadata])
+            self._reader.read_data(LoadPlan(items), _LoadPlanner(chunk.values)).wait()
 
     def read(self, name: str) -> Tensor:
         whole = torch.empty(self.tensors[name].size, dtype=self.tensors[name].properties.dtype)
@@ -75,23 +75,25 @@ class ChunkReader:
 
 
 class _SavePlanner(dcp.DefaultSavePlanner):
-    def __init__(self, boxes: dict[str, Chunk]) -> None:
+    def __init__(self, chunks: dict[str, Chunk]) -> None:
         super().__init__(flatten_state_dict=False)
-        self._boxes = boxes
+        self._chunks = chunks
 
     def create_local_plan(self) -> SavePlan:
         items = [
             WriteItem(
-                MetadataIndex(box.name, box.offsets),
+                MetadataIndex(chunk.name, chunk.offsets),
                 WriteItemType.SHARD,
-                tensor_data=TensorWriteData(box.chunk, TensorProperties(box.values.dtype), torch.Size(box.shape)),
+                tensor_data=TensorWriteData(
+                    chunk.metadata, TensorProperties(chunk.values.dtype), torch.Size(chunk.shape)
+                ),
             )
-            for box in self._boxes.values()
+            for chunk in self._chunks.values()
         ]
         return SavePlan(items)
 
     def resolve_data(self, write_item: WriteItem) -> Tensor:
-        return self._boxes[write_item.index.fqn].values
+        return self._chunks[write_item.index.fqn].values
 
 
 class _LoadPlanner(dcp.DefaultLoadPlanner):

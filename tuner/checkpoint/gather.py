@@ -18,19 +18,19 @@ def gather_tensors(
     Only rank 0 gets anything, but every rank must run the iterator to its end.
     """
     own = {s.spec.name: (s, tensor) for s in stages.shards if s.owner and (tensor := of(s.parameter)) is not None}
-    boxes = ranks.from_all_ranks({name: (shard.box, tensor.dtype) for name, (shard, tensor) in own.items()})
+    chunks = ranks.from_all_ranks({name: (shard.chunk, tensor.dtype) for name, (shard, tensor) in own.items()})
     for name, spec in stages.specs.items():
         part = own[name][0].view(own[name][1]) if name in own else None
         if ranks.rank() > 0:
             if part is not None and part.numel():
                 dist.send(part.cpu().contiguous(), dst=0)
-        elif holders := [(rank, *held[name]) for rank, held in enumerate(boxes) if name in held]:
+        elif holders := [(rank, *held[name]) for rank, held in enumerate(chunks) if name in held]:
             whole = torch.empty(spec.shape, dtype=holders[0][2])
-            for rank, box, _ in holders:
+            for rank, chunk, _ in holders:
                 if rank == 0 and part is not None:
-                    whole[box] = part
-                elif whole[box].numel():
-                    received = whole[box].contiguous()
+                    whole[chunk] = part
+                elif whole[chunk].numel():
+                    received = whole[chunk].contiguous()
                     dist.recv(received, src=rank)
-                    whole[box] = received
+                    whole[chunk] = received
             yield name, whole

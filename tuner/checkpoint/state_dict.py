@@ -1,4 +1,4 @@
-"""Weights and optimizer state as boxes under parameter names, in true shapes, so that any layout can read them."""
+"""Weights and optimizer state as chunks under parameter names, in true shapes, so that any layout can read them."""
 
 import inspect
 import logging
@@ -25,9 +25,9 @@ Entry = dict[str, Any]  # describes one item of one parameter's state; "kind" sa
 
 @dataclass
 class Snapshot:
-    """What this rank writes. The boxes are views of the live tensors."""
+    """What this rank writes. The chunks are views of the live tensors."""
 
-    boxes: list[Chunk] = field(default_factory=list)
+    chunks: list[Chunk] = field(default_factory=list)
     entries: dict[str, dict[str, Entry]] = field(default_factory=dict)  # by parameter, then by the optimizer's key
 
 
@@ -36,17 +36,17 @@ def take_snapshot(stages: Stages, optimizer: Optimizer | None = None) -> Snapsho
     running = _running_values(optimizer) if optimizer else {}
     for shard in stages.shards:
         if shard.owner and shard.spec.saved:
-            snapshot.boxes.append(_part(WEIGHTS + shard.spec.name, shard, shard.parameter))
+            snapshot.chunks.append(_part(WEIGHTS + shard.spec.name, shard, shard.parameter))
         state = optimizer.state.get(shard.parameter, {}) if optimizer else {}
         for key, value in (state | running.get(shard.parameter, {})).items():
             entry = _describe(shard, key, value)
             snapshot.entries.setdefault(shard.spec.name, {})[key] = entry
             if entry["kind"] == "like_parameter" and shard.owner:
-                snapshot.boxes.append(_part(_state_name(shard, key), shard, value))
+                snapshot.chunks.append(_part(_state_name(shard, key), shard, value))
             elif entry["kind"] == "coarse" and shard.owner:
-                snapshot.boxes.append(_coarse_part(_state_name(shard, key), shard, value))
+                snapshot.chunks.append(_coarse_part(_state_name(shard, key), shard, value))
             elif entry["kind"] == "whole" and shard.owner:
-                snapshot.boxes.append(Chunk.whole(_state_name(shard, key), local(value.detach())))
+                snapshot.chunks.append(Chunk.whole(_state_name(shard, key), local(value.detach())))
     return snapshot
 
 

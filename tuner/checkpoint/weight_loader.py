@@ -1,4 +1,4 @@
-"""The starting weights: rank 0 reads one tensor at a time and broadcasts it, and each rank keeps its box."""
+"""The starting weights: rank 0 reads one tensor at a time and broadcasts it, and each rank keeps its chunk."""
 
 import logging
 import math
@@ -43,7 +43,7 @@ def read_weights(stages: Stages, source: ModelSource, seed: int) -> None:
         if mesh.world.size > 1:
             dist.broadcast(whole, src=0, group=mesh.world.group)
         if shard := shards.get(name):
-            shard.view(shard.parameter).copy_(whole[shard.box])
+            shard.view(shard.parameter).copy_(whole[shard.chunk])
         del whole
     for name, values in buffers.items():
         stages[0].get_buffer(name).copy_(values)

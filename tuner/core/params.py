@@ -5,10 +5,13 @@ Sharding and padding stop here: loading, checkpoints and exports see true shapes
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
+
+from tuner.core.placement import Placement
 
 Initializer = Callable[[Tensor], object]
 Fold = Callable[[dict[str, Tensor]], Mapping[str, Tensor]]
@@ -37,21 +40,32 @@ class ParamSpec:
 
 @dataclass(frozen=True)
 class Shard:
-    """This rank's part of a parameter: a box within the true shape, which may be empty."""
+    """This rank's part of a parameter: a chunk of the true shape, which may be empty."""
 
     spec: ParamSpec
     parameter: nn.Parameter
-    offsets: tuple[int, ...]
-    sizes: tuple[int, ...]
-    owner: bool  # among the ranks that hold this same box, true on exactly one
+    placement: Placement
+
+    @cached_property
+    def offsets(self) -> tuple[int, ...]:
+        return self.placement.chunk(self.spec.shape)[0]
+
+    @cached_property
+    def sizes(self) -> tuple[int, ...]:
+        return self.placement.chunk(self.spec.shape)[1]
+
+    @cached_property
+    def owner(self) -> bool:
+        """Whether this rank answers for the chunk: in the gradient's norm, in checkpoints and in exports."""
+        return self.placement.is_first_replica
 
     @property
-    def box(self) -> tuple[slice, ...]:
+    def chunk(self) -> tuple[slice, ...]:
         """Indexes this part in the whole tensor."""
         return tuple(slice(offset, offset + size) for offset, size in zip(self.offsets, self.sizes, strict=True))
 
     def view(self, tensor: Tensor) -> Tensor:
-        """The box, as a writable view of the parameter or of anything laid out like it (gradient, optimizer state)."""
+        """The chunk, as a writable view of the parameter or of its like, such as its gradient or optimizer state."""
         return local(tensor.detach())[tuple(slice(size) for size in self.sizes)]
 
 
@@ -59,7 +73,7 @@ class Shard:
 class BlockState:
     """Optimizer state of a matrix with one value for each `per` columns: block scales, or packed codes."""
 
-    values: Tensor  # for a shard's box, without padding
+    values: Tensor  # for a shard's chunk, without padding
     per: int
 
     @staticmethod

@@ -16,6 +16,7 @@ from tuner.core.mesh import Mesh
 from tuner.core.model_inputs import ModelInputs
 from tuner.core.model_source import ModelSource
 from tuner.core.params import Derived, Fold, Initializer, ParamSpec, Shard
+from tuner.core.placement import Placement, Reduction, Replicate, Split
 from tuner.core.state_dict_adapter import Group, StateDictAdapter
 from tuner.errors import UserError
 
@@ -34,6 +35,8 @@ class Provenance:
     derived: dict[str, Derived] = field(default_factory=dict)  # by parameter name
     adaptation: Adaptation | None = None
     transformed: bool = False  # `apply_transforms` was called
+    # Checks of settings that name parameters. They wait for the table, because a recipe may still add to the model.
+    table_checks: list[Callable[[Mapping[str, ParamSpec]], None]] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -139,12 +142,12 @@ class Stages(list[Stage]):
         self.applied: set[str] = set()  # the public calls made so far
         self.offloaded = False  # parameters live in host memory
         self.compiled = False
+        self.compiling_may_fail = False  # nobody asked for it, so a kernel that fails to compile runs as it is
         self.has_dropout = False  # anywhere in the whole model
         self.work = FlopCount()  # of the whole model
         self.shards: list[Shard] = []  # filled when weights load
         self.state_dict_adapter = StateDictAdapter()  # of the source's files, found when weights load
-        self.tp_axes: dict[str, int] = {}  # the dimension that TP splits, by the name of a parameter held here
-        self.tp_partial: set[str] = set()  # replicated parameters of which each TP rank has one term of the gradient
+        self._placements = {name: _replicated(spec, mesh) for name, spec in specs.items()}
         self._spec_names = {alias: name for name, spec in specs.items() for alias in (name, *spec.tied_names)}
 
     @property
@@ -180,6 +183,15 @@ class Stages(list[Stage]):
         """The name in `specs` of a parameter that may be tied to an earlier one."""
         return self._spec_names.get(name, name)
 
+    def placement(self, name: str) -> Placement:
+        """Of a parameter that this rank holds. Tied names have one."""
+        return self._placements[self.spec_name(name)]
+
+    def place(self, name: str, axis_name: str, entry: Split | Replicate) -> None:
+        """Declare how a parameter lies along one mesh axis."""
+        if (name := self.spec_name(name)) in self._placements:  # loading refuses one that the table lacks
+            self._placements[name] = self._placements[name].along(axis_name, entry)
+
     def named_modules(self) -> Iterator[tuple[str, nn.Module]]:
         for stage in self:
             yield from stage.named_modules()
@@ -196,3 +208,11 @@ class Stages(list[Stage]):
             for name, parameter in list(stage.named_parameters(remove_duplicate=False)):
                 module, _, attribute = name.rpartition(".")
                 setattr(stage.get_submodule(module), attribute, first.setdefault(self.spec_name(name), parameter))
+
+
+def _replicated(spec: ParamSpec, mesh: Mesh) -> Placement:
+    """A parameter that no parallelism has claimed yet."""
+    entries = {"dp_replicate": Replicate(mesh.dp_replicate, Reduction.SUM), "tp": Replicate(mesh.tp, Reduction.MEAN)}
+    if spec.tied_names:
+        entries["pipeline_ends"] = Replicate(mesh.pipeline_ends, Reduction.SUM)
+    return Placement(entries)

@@ -4,14 +4,14 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from tuner.assembly.build import build_meta_model, load_weights, split_pipeline
+from tuner.assembly.build import build_meta_model, load_weights
+from tuner.assembly.parallelize import parallelize
 from tuner.core.out_of_memory import failed_allocation
 from tuner.errors import RunError
 from tuner.generation.generator import Generator
 from tuner.generation.sampling import Sampling
 from tuner.inference.generator_source import GeneratorSource
 from tuner.parallel.process_groups import open_mesh
-from tuner.parallel.tensor_parallel import apply_tensor_parallel
 from tuner.transforms import apply_transforms
 
 log = logging.getLogger("tuner")
@@ -26,10 +26,8 @@ def open_generator(source: GeneratorSource) -> Iterator[Generator]:
             model = build_meta_model(source.source, vocab_size=source.encoder.tokenizer.vocab_size)
             with _without_notices():  # they speak of training
                 apply_transforms(model, cfg)
-            stages = split_pipeline(model, mesh)
-            apply_tensor_parallel(stages, mesh, source.tp_plan)
+            stages = parallelize(model, mesh, cfg, source.tp_plan, "generating")
             load_weights(stages, source.source, mesh, seed=cfg.seed)
-            stages[0].requires_grad_(False).eval()
             yield Generator(stages, source, Sampling(cfg.temperature, cfg.top_k, cfg.top_p, cfg.seed))
     except (RuntimeError, MemoryError) as error:
         if not failed_allocation(error):

@@ -13,7 +13,7 @@ from tuner.core.decode_cache import DecodeCache
 from tuner.core.head import Head, Score
 from tuner.core.layer_spec import LayerSpec
 from tuner.core.model_inputs import ModelInputs
-from tuner.core.ops.linear import Embedding
+from tuner.core.ops.embedding import Embedding
 from tuner.core.ops.output_layer import OutputLayer
 from tuner.core.stage import Stage
 from tuner.core.state_dict_adapter import Group

@@ -62,7 +62,8 @@ class LowBitAdamW(torch.optim.Optimizer):
             if bits and isinstance(module, Projection) and module.style != "vocab"
         }
         self._plain, self._quantised = Kernel(_plain_update, varying=4), Kernel(_quantised_update, varying=6)
-        self._plain.compiled = self._quantised.compiled = stages.compiled and not stages.offloaded
+        for kernel in (self._plain, self._quantised):
+            kernel.compiled, kernel.may_fail = stages.compiled and not stages.offloaded, stages.compiling_may_fail
 
     def block_of(self, shard: Shard) -> int | None:
         """How many values share a scale in this parameter's moments; None if they are not quantised."""

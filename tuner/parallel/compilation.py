@@ -6,8 +6,6 @@ import shutil
 import sysconfig
 from pathlib import Path
 
-import torch
-
 from tuner.config.schema import Config
 from tuner.core.ops.kernels import Kernel
 from tuner.core.stage import Stages
@@ -37,7 +35,7 @@ def compile_for_length(stages: Stages, cfg: Config, step: int, flops: float) -> 
 
 def _compile_if(stages: Stages, cfg: Config, long_enough: bool) -> None:
     if cfg.compile == "auto" and long_enough and not _lacking(stages):
-        torch._dynamo.config.suppress_errors = True  # nobody asked for it, so a failure warns and runs uncompiled
+        stages.compiling_may_fail = True
         _compile(stages)
 
 
@@ -58,4 +56,4 @@ def _compile(stages: Stages) -> None:
         for owner in (module, getattr(module, "_format", None)):
             for kernel in getattr(owner, "__dict__", {}).values():
                 if isinstance(kernel, Kernel):
-                    kernel.compiled = True
+                    kernel.compiled, kernel.may_fail = True, stages.compiling_may_fail

@@ -7,9 +7,9 @@ from contextlib import ExitStack, contextmanager
 import torch
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 
-from tuner.config.no_decay import undecayed
 from tuner.config.schema import Config
 from tuner.core.mesh import Mesh
+from tuner.core.placement import Reduction, Replicate, Split
 from tuner.core.stage import Stage, Stages
 
 
@@ -22,8 +22,6 @@ def needs_fsdp(mesh: Mesh, cfg: Config) -> bool:
 def apply_fsdp(stages: Stages, mesh: Mesh, cfg: Config) -> None:
     """Shard each block, then each stage's other weights, over the data- and context-parallel ranks."""
     stages.record("apply_fsdp", before="load_weights")
-    if stages[0].provenance.transformed:  # not a teacher. No later call sees the config before weights are fetched
-        undecayed(cfg, {name: spec.tied_names for name, spec in stages.specs.items()})
     if not needs_fsdp(mesh, cfg):
         return
     assert mesh.device_mesh is not None
@@ -40,6 +38,9 @@ def apply_fsdp(stages: Stages, mesh: Mesh, cfg: Config) -> None:
             fully_shard(block, reshard_after_forward=cfg.fsdp_reshard_after_forward, **options)  # type: ignore[call-overload]
         # The embedding and the head stay in one group, as a tie needs. The backward pass starts with them.
         fully_shard(stage, reshard_after_forward=False, **options)  # type: ignore[call-overload]
+    for name, _ in stages.named_parameters():
+        stages.place(name, "fsdp", Split(mesh.fsdp, dim=0))
+        stages.place(name, "dp_replicate", Replicate(mesh.dp_replicate, Reduction.NONE))
     for _, module in stages.named_modules():
         if isinstance(module, FSDPModule):
             # The engine divides once, by the step's count. On the root alone, these would leave the blocks averaging.

@@ -6,30 +6,28 @@ from collections.abc import Iterable, Sequence
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed.fsdp import FSDPModule
 
 from tuner.core import ranks
 from tuner.core.mesh import Axis
 from tuner.core.params import Shard, local
-from tuner.core.stage import Stages
+from tuner.core.placement import Reduction, Replicate
 
 _SMALL = 2**16  # smaller tensors travel together
 
 
-def complete_gradients(stages: Stages, shards: Sequence[Shard]) -> None:
+def complete_gradients(shards: Sequence[Shard]) -> None:
     """After this, the shards' gradients are this rank's part of one process's, and replicas' are equal to the bit."""
-    mesh = stages.mesh
-    if not isinstance(stages[0], FSDPModule):
-        _sum(local_gradients(shards), mesh.dp_replicate)
-    if mesh.tp.size > 1:
-        sharded = {stages.spec_name(name) for name in stages.tp_axes}
-        partial = {stages.spec_name(name) for name in stages.tp_partial}
-        replicated = [shard for shard in shards if shard.spec.name not in sharded]
-        # Where each rank has the whole gradient, take their mean: CUDA kernels may differ in the last bits.
-        for gradient in local_gradients(shard for shard in replicated if shard.spec.name not in partial):
-            gradient.div_(mesh.tp.size)
-        _sum(local_gradients(replicated), mesh.tp)
-    _sum(local_gradients(shard for shard in shards if shard.spec.tied_names), mesh.pipeline_ends)
+    by_axis: dict[str, list[tuple[Shard, Replicate]]] = {}
+    for shard in shards:
+        for axis_name, entry in shard.placement.entries.items():
+            pending = by_axis.setdefault(axis_name, [])  # so that the axes keep the order of their declaration
+            if isinstance(entry, Replicate) and entry.axis.size > 1 and entry.reduction is not Reduction.NONE:
+                pending.append((shard, entry))
+    for pending in filter(None, by_axis.values()):
+        axis = pending[0][1].axis
+        for gradient in local_gradients(shard for shard, entry in pending if entry.reduction is Reduction.MEAN):
+            gradient.div_(axis.size)
+        _sum(local_gradients(shard for shard, _ in pending), axis)
 
 
 def partial_norms(shards: Iterable[Shard]) -> list[Tensor]:
@@ -52,8 +50,6 @@ def local_gradients(shards: Iterable[Shard]) -> list[Tensor]:
 
 
 def _sum(tensors: list[Tensor], axis: Axis) -> None:
-    if axis.size == 1:
-        return
     small = [tensor for tensor in tensors if tensor.numel() < _SMALL or not tensor.is_contiguous()]
     large = [tensor for tensor in tensors if tensor.numel() >= _SMALL and tensor.is_contiguous()]
     flat = [torch.cat([tensor.flatten().float() for tensor in small])] if small else []

@@ -11,6 +11,7 @@ from torch.distributed.tensor import DTensor, Shard
 
 from tuner.core.mesh import Mesh
 from tuner.core.ops.linear import Splittable
+from tuner.core.placement import Reduction, Replicate, Split
 from tuner.core.stage import Stages
 from tuner.errors import UserError
 from tuner.parallel.tp_plan import matches
@@ -21,6 +22,10 @@ def apply_tensor_parallel(stages: Stages, mesh: Mesh, plan: Mapping[str, str]) -
     stages.record("apply_tensor_parallel", before="apply_fsdp")
     if mesh.tp.size == 1:
         return
+    if mesh.layout.sequence_parallel:  # each rank sees other tokens wherever it is not inside a sharded block
+        for name, _ in stages.named_parameters():
+            _place_partial(stages, name)
+    sharded_blocks = set()
     for name, module in stages.named_modules():
         style = next((style for pattern, style in plan.items() if matches(name, pattern)), "replicate")
         if style == "replicate":
@@ -31,30 +36,33 @@ def apply_tensor_parallel(stages: Stages, mesh: Mesh, plan: Mapping[str, str]) -
                 "Change that module through a subclass or a hook, or leave its block out of tensor_parallel_plan."
             )
         _shard(stages, name, module, mesh)
-    sharded_blocks = {name.rsplit(".", 2)[0] for name in stages.tp_axes}
+        sharded_blocks.add(name.rpartition(".")[0])
     for name, module in stages.named_modules():
         if getattr(module, "acts_on_tp_share", False) and name.rpartition(".")[0] in sharded_blocks:
-            stages.tp_partial |= {key for key, _ in module.named_parameters(name)}
+            for key, _ in module.named_parameters(name):
+                _place_partial(stages, key)
     stages.tie_weights()
-    if mesh.layout.sequence_parallel:  # each rank sees other tokens wherever it is not inside a sharded block
-        stages.tp_partial |= {name for name, _ in stages.named_parameters()}
-    stages.tp_partial -= stages.tp_axes.keys()
 
 
 def _shard(stages: Stages, name: str, module: Splittable, mesh: Mesh) -> None:
     assert mesh.device_mesh is not None
     module.split_over(mesh.tp, mesh.layout.sequence_parallel)
-    units_here = -(-module.units // mesh.tp.size)
     for key, parameter in list(module.named_parameters()):
-        axis = module.axes.get(key)
-        if axis is None:
+        dim = module.split_dims.get(key)
+        if dim is None:
             if module.style == "colwise" or key.startswith("adapter."):  # it acts on this rank's share alone
-                stages.tp_partial.add(f"{name}.{key}")
+                _place_partial(stages, f"{name}.{key}")
             continue
+        split = Split(mesh.tp, dim, module.units)
+        stages.place(f"{name}.{key}", "tp", split)
         shape = list(parameter.shape)
-        shape[axis] = shape[axis] // module.units * units_here
+        shape[dim] = split.chunk_length(shape[dim])
         part = torch.empty(shape, dtype=parameter.dtype, device="meta")
-        sharded = DTensor.from_local(part, mesh.device_mesh["tp"], [Shard(axis)])
+        sharded = DTensor.from_local(part, mesh.device_mesh["tp"], [Shard(dim)])
         owner, _, attribute = key.rpartition(".")
         setattr(module.get_submodule(owner), attribute, nn.Parameter(sharded, parameter.requires_grad))
-        stages.tp_axes[f"{name}.{key}"] = axis
+
+
+def _place_partial(stages: Stages, name: str) -> None:
+    """A replicated parameter of whose gradient each TP rank has one term."""
+    stages.place(name, "tp", Replicate(stages.mesh.tp, Reduction.SUM))

@@ -9,7 +9,8 @@ import tokenizers
 import torch
 from torch import Tensor
 
-from tuner.assembly.build import build_meta_model, check_tp_plan, load_weights, split_pipeline
+from tuner.assembly.build import build_meta_model, check_tp_plan, load_weights
+from tuner.assembly.parallelize import parallelize
 from tuner.config.layout import Layout
 from tuner.config.objective_checks import require_teacher
 from tuner.config.schema import Config
@@ -27,10 +28,6 @@ from tuner.data.tokenizer import Tokenizer
 from tuner.data.vocabulary import differing_ids, first_in_use
 from tuner.errors import UserError
 from tuner.models.hub import find_model
-from tuner.parallel.compilation import apply_compile
-from tuner.parallel.context_parallel import apply_context_parallel
-from tuner.parallel.fsdp import apply_fsdp
-from tuner.parallel.tensor_parallel import apply_tensor_parallel
 from tuner.training.forward_pass import forward_only
 
 log = logging.getLogger("tuner")
@@ -103,16 +100,7 @@ def load_teacher(source: TeacherSource, mesh: Mesh, cfg: Config) -> Teacher:
 
 def teacher_stages(source: TeacherSource, mesh: Mesh, cfg: Config) -> Stages:
     """Sharded, and still on the meta device."""
-    stages = split_pipeline(build_meta_model(source), mesh, source.trained_share)
-    for stage in stages:
-        stage.requires_grad_(False).eval()
-        for parameter in stage.parameters():
-            parameter.data = parameter.data.to(mesh.compute_dtype)
-    apply_tensor_parallel(stages, mesh, source.tp_plan)
-    apply_context_parallel(stages, mesh)
-    apply_compile(stages, cfg)
-    apply_fsdp(stages, mesh, cfg)
-    return stages
+    return parallelize(build_meta_model(source), mesh, cfg, source.tp_plan, "scoring", source.trained_share)
 
 
 def check_teacher_plan(cfg: Config, architecture: Architecture, layout: Layout) -> Mapping[str, str]:

@@ -12,7 +12,8 @@ from torch import Tensor
 
 from tuner.core.mesh import Axis
 from tuner.core.ops.kernels import Kernel
-from tuner.core.ops.linear import Projection, WeightFormat, laid_out_like
+from tuner.core.ops.linear import Projection, WeightFormat
+from tuner.core.ops.products import laid_out_like
 from tuner.core.params import local
 
 _FLOAT8 = torch.float8_e4m3fn

@@ -50,7 +50,7 @@ class Lora(Adapter):
         frozen = projection.product(dropped)
         return y - frozen + self._lengthened(torch.addmm(frozen, dropped @ a.T, b.T, alpha=self.scale), projection)
 
-    def shortcut(self, x: Tensor, projections: Sequence[Projection]) -> Sequence[Tensor] | None:
+    def fused_products(self, x: Tensor, projections: Sequence[Projection]) -> Sequence[Tensor] | None:
         if (self.training and self.dropout.p) or not all(p.is_frozen_matrix for p in projections):
             return None
         factors = [p.adapter.factors if isinstance(p.adapter, Lora) else (None, None) for p in projections]

@@ -13,7 +13,8 @@ from tuner.config.saved_adapter import KEY_PREFIX, SavedAdapter
 from tuner.config.schema import Config
 from tuner.core.adaptation import Adaptation, in_whole_model
 from tuner.core.devices import resolve_dtype
-from tuner.core.ops.linear import Embedding, Projection
+from tuner.core.ops.embedding import Embedding
+from tuner.core.ops.linear import Projection
 from tuner.core.ops.output_layer import OutputLayer
 from tuner.core.params import Derived
 from tuner.core.stage import Stage

@@ -1,4 +1,7 @@
-"""Collectives that autograd can see through. Each does nothing on an axis of size 1."""
+"""Collectives that autograd can see through. Each does nothing on an axis of size 1.
+
+Gathering and scattering work on the first dimension, the rows: [rows, ...] becomes [rows x ranks, ...], and back.
+"""
 
 from collections.abc import Callable
 from typing import Any

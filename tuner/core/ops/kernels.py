@@ -11,6 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+# A kernel is compiled for each width and type that it meets: the optimizer's meets one for each kind of matrix.
+_RECOMPILE_LIMIT = 64
+
 
 class Kernel:
     """A function of plain tensors, of which the first `varying` have a first dimension that changes between calls."""
@@ -19,6 +22,7 @@ class Kernel:
         self.function = function
         self.varying = varying
         self.compiled = False
+        self.may_fail = False  # a failure to compile then warns, and the function runs as it is
 
     def __call__(self, *args: Any) -> Any:
         if not self.compiled or len(args[0]) < 2:  # torch would compile again for lengths 0 and 1
@@ -26,7 +30,14 @@ class Kernel:
         for tensor in args[: self.varying]:
             if isinstance(tensor, Tensor):
                 torch._dynamo.maybe_mark_dynamic(tensor, 0)
-        return _compiled(self.function)(*args)
+        # dynamo's settings are the whole process's, so they change only during the call. Its `patch` is slow to enter.
+        config = torch._dynamo.config
+        before = config.suppress_errors, config.recompile_limit
+        config.suppress_errors, config.recompile_limit = before[0] or self.may_fail, max(before[1], _RECOMPILE_LIMIT)
+        try:
+            return _compiled(self.function)(*args)
+        finally:
+            config.suppress_errors, config.recompile_limit = before
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Kernel) and self.function is other.function
@@ -37,6 +48,4 @@ class Kernel:
 
 @cache
 def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    # A kernel is compiled for each width and type that it meets: the optimizer's meets one for each kind of matrix.
-    torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 64)
     return torch.compile(function, dynamic=False)

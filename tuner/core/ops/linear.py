@@ -3,17 +3,15 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
 
 from tuner.core.layer_spec import LARGEST_BLOCK, default_units
 from tuner.core.mesh import Axis
 from tuner.core.model_inputs import ModelInputs
 from tuner.core.ops import collectives
-from tuner.core.ops.matmul import add_product, multiply
+from tuner.core.ops.products import products
 from tuner.core.params import local
 
 
@@ -27,18 +25,18 @@ class WeightFormat:
         return held
 
     def product(self, x: Tensor, projection: "Projection") -> Tensor:
-        """`x` times this rank's share of the weight, transposed."""
+        """`x`, [tokens, in], times this rank's share of the weight, transposed: [tokens, out]."""
         raise NotImplementedError
 
 
 class Adapter(nn.Module):
     """What a transform trains beside a frozen weight. The export merges it into that weight."""
 
-    def __init__(self, axes: dict[str, int]) -> None:
+    def __init__(self, split_dims: dict[str, int]) -> None:
         super().__init__()
-        self.axes = axes  # as a Splittable's
+        self.split_dims = split_dims  # as a Splittable's
 
-    def shortcut(self, x: Tensor, projections: Sequence["Projection"]) -> Sequence[Tensor] | None:
+    def fused_products(self, x: Tensor, projections: Sequence["Projection"]) -> Sequence[Tensor] | None:
         """The adapted products of projections that share an input, if it has a faster way than one at a time."""
         return None
 
@@ -55,25 +53,25 @@ class Splittable(nn.Module):
     """A module whose parameters a TP style can shard.
 
     `style` is the one way to split it. The split dimension is `units` pieces that no rank boundary may cut (an
-    attention block's are its KV heads). `axes` names that dimension in each parameter; the others are replicated.
+    attention block's are its KV heads). `split_dims` has that dimension of each parameter; others are replicated.
     """
 
     weight: nn.Parameter
     adapter: Adapter | None
 
-    def __init__(self, style: str, units: int, axes: dict[str, int]) -> None:
+    def __init__(self, style: str, units: int, split_dims: dict[str, int]) -> None:
         super().__init__()
         self.style = style
         self.units = units
         self.register_module("adapter", None)
-        self._axes = axes
+        self._split_dims = split_dims
         self._tp = Axis()
         self._sequence_parallel = False
 
     @property
-    def axes(self) -> dict[str, int]:
-        adapted = {} if self.adapter is None else self.adapter.axes
-        return self._axes | {f"adapter.{key}": axis for key, axis in adapted.items()}
+    def split_dims(self) -> dict[str, int]:
+        adapted = {} if self.adapter is None else self.adapter.split_dims
+        return self._split_dims | {f"adapter.{key}": dim for key, dim in adapted.items()}
 
     def split_over(self, tp: Axis, sequence_parallel: bool) -> None:
         self._tp, self._sequence_parallel = tp, sequence_parallel
@@ -85,14 +83,14 @@ class Splittable(nn.Module):
     @property
     def first_index(self) -> int:
         """Where this rank's share starts along the split dimension."""
-        return self._tp.rank * local(self.weight.detach()).shape[self.axes["weight"]]
+        return self._tp.rank * local(self.weight.detach()).shape[self.split_dims["weight"]]
 
     def enter(self, x: Tensor) -> Tensor:
-        """From the layout between blocks to the input of this rank's share."""
+        """From hidden states, whose tokens sequence parallelism splits, to the whole input, [tokens, features]."""
         return (collectives.gather_from_group if self._sequence_parallel else collectives.copy_to_group)(x, self._tp)
 
     def leave(self, x: Tensor) -> Tensor:
-        """From this rank's term of the output to the layout between blocks."""
+        """From this rank's term of the output, [tokens, features], to the summed hidden states."""
         return (collectives.reduce_scatter_to_group if self._sequence_parallel else collectives.reduce_from_group)(
             x, self._tp
         )
@@ -101,7 +99,7 @@ class Splittable(nn.Module):
 class Projection(Splittable):
     """A linear map of [tokens, features]. A `rowwise` one returns its whole output, a `colwise` one a rank's share.
 
-    Transforms fill its two slots, and never wrap or rename it. `adapter(x, y, projection, feed)` gets this rank's
+    Transforms fill its two slots, and never wrap or rename it. `adapter(x, y, projection, inputs)` gets this rank's
     input and its product with the weight, and returns the product to go on with.
     """
 
@@ -109,8 +107,8 @@ class Projection(Splittable):
         self, in_features: int, out_features: int, *, style: str, bias: bool = False, units: int | None = None
     ) -> None:
         rowwise = style == "rowwise"
-        axes = {"weight": 1} if rowwise else {"weight": 0, "bias": 0}
-        super().__init__(style, units or default_units(in_features if rowwise else out_features), axes)
+        split_dims = {"weight": 1} if rowwise else {"weight": 0, "bias": 0}
+        super().__init__(style, units or default_units(in_features if rowwise else out_features), split_dims)
         self.in_features = in_features
         self.out_features = out_features
         self.weight = nn.Parameter(torch.empty(out_features, in_features))
@@ -147,6 +145,7 @@ class Projection(Splittable):
         return self._tp.rank * self._local_width
 
     def forward(self, x: Tensor, inputs: ModelInputs | None = None) -> Tensor:
+        """From [tokens, in_features] to [tokens, out_features]. On the side that TP splits, this rank's share."""
         return _project(x, inputs, (self,))[0]
 
     @property
@@ -179,21 +178,11 @@ def apply_projection(projection: nn.Module, x: Tensor, inputs: ModelInputs) -> T
     return projection(x, inputs) if type(projection).forward is Projection.forward else projection(x)
 
 
-def products(x: Tensor, *weights: Tensor) -> tuple[Tensor, ...]:
-    """`x` times this rank's share of each weight, transposed."""
-    outputs = _Products.apply(x, *weights)
-    # Filled only now: a checkpoint's second pass ends once the last input is saved, and so skips the last product.
-    with torch.no_grad():
-        for weight, output in zip(weights, outputs, strict=True):
-            multiply(x, local(weight).T, out=output.detach())
-    return outputs
-
-
 def _project(x: Tensor, inputs: ModelInputs | None, projections: tuple[Projection, ...]) -> tuple[Tensor, ...]:
     rowwise = projections[0].style == "rowwise"
     x = x if rowwise else projections[0].enter(x)
     adapter = next((p.adapter for p in projections if p.adapter is not None), None)
-    adapted = None if adapter is None else adapter.shortcut(x, projections)
+    adapted = None if adapter is None else adapter.fused_products(x, projections)
     outputs = []
     for projection, y in zip(projections, adapted or _products_in_turn(x, inputs, projections), strict=True):
         y = projection.leave(y) if rowwise else y
@@ -209,73 +198,3 @@ def _products_in_turn(x: Tensor, inputs: ModelInputs | None, projections: tuple[
         y = next(plain_products) if projection._format is None else projection._format.product(x, projection)
         outputs.append(y if projection.adapter is None else projection.adapter(x, y, projection, inputs))
     return outputs
-
-
-class Embedding(Splittable):
-    """Token embeddings. Under the `vocab` style each rank holds a range of the vocabulary."""
-
-    def __init__(self, vocab_size: int, features: int) -> None:
-        super().__init__("vocab", vocab_size, {"weight": 0})
-        self.weight = nn.Parameter(torch.empty(vocab_size, features))
-
-    def forward(self, tokens: Tensor) -> Tensor:
-        own = range(self.first_index, self.first_index + len(local(self.weight.detach())))
-        if self._tp.size == 1:
-            x = self._look_up(tokens)
-        else:
-            elsewhere = (tokens < own.start) | (tokens >= own.stop)
-            x = self._look_up((tokens - own.start).masked_fill(elsewhere, 0)).masked_fill(elsewhere[:, None], 0)
-        return self.leave(x if self.adapter is None else self.adapter.in_lookup(x, tokens, own))
-
-    def _look_up(self, index: Tensor) -> Tensor:
-        # On CUDA a dense gradient costs little, and index_add_ would sum in bf16 in no fixed order.
-        return nn.functional.embedding(index, local(self.weight)) if index.is_cuda else _Rows.apply(self.weight, index)
-
-
-def gradient_so_far(weight: Tensor) -> Tensor | None:
-    """The gradient that earlier micro-batches left. Adding to it in place spares a weight-sized temporary."""
-    return local(weight.grad) if weight.is_leaf and weight.grad is not None else None
-
-
-def laid_out_like(weight: Tensor, gradient: Tensor) -> Tensor:
-    if not isinstance(weight, DTensor):
-        return gradient
-    return DTensor.from_local(
-        gradient, weight.device_mesh, weight.placements, shape=weight.shape, stride=weight.stride()
-    )
-
-
-class _Products(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, *weights: Tensor) -> tuple[Tensor, ...]:
-        ctx.weights = weights
-        ctx.save_for_backward(x if any(ctx.needs_input_grad[1:]) else None)
-        return tuple(x.new_empty(len(x), len(local(weight))) for weight in weights)
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        (x,) = ctx.saved_tensors
-        grad_x: Tensor | None = None
-        grad_weights: list[Tensor | None] = []
-        for weight, grad, needed in zip(ctx.weights, grads, ctx.needs_input_grad[1:], strict=True):
-            if ctx.needs_input_grad[0]:
-                grad_x = multiply(grad, local(weight)) if grad_x is None else add_product(grad_x, grad, local(weight))
-            so_far = gradient_so_far(weight) if needed else None
-            if so_far is not None:
-                add_product(so_far, grad.T, x)
-            grad_weights.append(laid_out_like(weight, multiply(grad.T, x)) if needed and so_far is None else None)
-        return grad_x, *grad_weights
-
-
-class _Rows(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, weight: Tensor, index: Tensor) -> Tensor:
-        ctx.weight, ctx.index = weight, index
-        return local(weight).index_select(0, index)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, None]:  # type: ignore[override]
-        if (so_far := gradient_so_far(ctx.weight)) is not None:
-            so_far.index_add_(0, ctx.index, grad)
-            return None, None
-        return laid_out_like(ctx.weight, torch.zeros_like(local(ctx.weight)).index_add_(0, ctx.index, grad)), None

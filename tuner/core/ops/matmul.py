@@ -1,8 +1,9 @@
 """The wide matrix products, in the faster library for the processor.
 
 torch gives fp32 products to MKL, which does not use AVX-512 on AMD's processors; oneDNN does, and is a tenth or more
-faster there. torch's one switch for oneDNN is leave to round to bf16, which oneDNN takes only on Intel's AMX units. So
-the switch is on only for these calls, only on such an AMD processor, and only once it is seen to round nothing.
+faster there. torch's one switch for oneDNN is a process-wide flag that also allows rounding to bf16, which oneDNN
+does only on Intel's AMX units. So the flag is on only during these calls, only on such an AMD processor, and only once
+it is seen to round nothing.
 """
 
 from collections.abc import Iterator
@@ -14,11 +15,13 @@ from torch import Tensor
 
 
 def multiply(a: Tensor, b: Tensor, out: Tensor | None = None) -> Tensor:
+    """[n, k] times [k, m]."""
     with _library(a):
         return torch.mm(a, b, out=out)
 
 
 def add_product(total: Tensor, a: Tensor, b: Tensor, overwrite: bool = False) -> Tensor:
+    """Add `a` [n, k] times `b` [k, m] to `total` [n, m], in place."""
     with _library(a):
         return total.addmm_(a, b, beta=int(not overwrite))
 

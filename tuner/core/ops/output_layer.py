@@ -1,4 +1,7 @@
-"""The output layer, a chunk of targets at a time, so that the full logits never exist."""
+"""The output layer, a chunk of targets at a time, so that the full logits never exist.
+
+`hidden` is [targets, hidden size] throughout, and `targets` has their token ids, [targets].
+"""
 
 from collections.abc import Iterator
 from typing import Any
@@ -8,8 +11,9 @@ from torch import Tensor
 
 from tuner.core.ops.collectives import all_gather, gather_replicated
 from tuner.core.ops.kernels import Kernel
-from tuner.core.ops.linear import Projection, gradient_so_far, laid_out_like
+from tuner.core.ops.linear import Projection
 from tuner.core.ops.matmul import add_product, multiply
+from tuner.core.ops.products import gradient_so_far, laid_out_like
 from tuner.core.params import local
 
 # Each chunk reads and writes the whole weight gradient, so small chunks are slow.
@@ -52,7 +56,7 @@ class OutputLayer(Projection):
         return (slice(len(hidden) * i // count, len(hidden) * (i + 1) // count) for i in range(count))
 
     def scores(self, hidden: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-        """Each target's logit and logsumexp. The backward pass computes the logits again."""
+        """Each target's logit and logsumexp, both [targets]. The backward pass computes the logits again."""
         return _Scores.apply(*self._with_bias(hidden, self.weight), targets, self)
 
     def nll_sum(self, hidden: Tensor, targets: Tensor, weights: Tensor, expected_grad: float) -> Tensor:
@@ -63,6 +67,7 @@ class OutputLayer(Projection):
         return _NllSum.apply(*self._with_bias(hidden, self.weight), targets, weights, expected_grad, self)
 
     def whole_logits(self, hidden: Tensor, weight: Tensor) -> Tensor:
+        """[targets, vocabulary] in fp32, gathered from all TP ranks."""
         hidden, weight = self._with_bias(hidden, weight)
         logits = gather_replicated(local(weight) @ hidden.T, self.tp)[: self.out_features].T.float()
         return _capped(logits, self.cap) if self.cap else logits
@@ -82,8 +87,8 @@ class OutputLayer(Projection):
         return pad(hidden, (0, 8), value=1), torch.cat([weight, pad(self.bias[:, None], (0, 7))], dim=1)
 
 
-class _Pass:
-    """One walk over the chunks with this rank's range of the vocabulary, padding left out."""
+class _ChunkedLogits:
+    """The logits of this rank's range of the vocabulary, without padding, and their gradients, chunk by chunk."""
 
     def __init__(self, layer: OutputLayer, hidden: Tensor, weight: Tensor, targets: Tensor) -> None:
         self.layer, self.hidden, self.whole = layer, hidden, local(weight)
@@ -96,9 +101,10 @@ class _Pass:
         self.grad_weight: Tensor | None = None
 
     def logits(self, chunk: slice) -> Tensor:
+        """[the chunk's targets, this rank's vocabulary]."""
         hidden, width = self.hidden[chunk], len(self.weight)
         # On CPU, rows a multiple of 1 KiB apart compete for a few sets of the cache, and lose a fifth in speed.
-        stride = width + 16 * (width % 256 == 0 and not hidden.is_cuda)
+        stride = width + 16 if width % 256 == 0 and not hidden.is_cuda else width
         logits = multiply(hidden, self.weight.T, out=hidden.new_empty_strided((len(hidden), width), (stride, 1)))
         return self.layer.capped(logits, self.layer.cap) if self.layer.cap else logits
 
@@ -137,10 +143,10 @@ class _Pass:
 class _Scores(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, layer: OutputLayer) -> tuple[Tensor, Tensor]:
-        walk = _Pass(layer, hidden, weight, targets)
+        chunked = _ChunkedLogits(layer, hidden, weight, targets)
         picked, logsumexp = (hidden.new_empty(len(hidden), dtype=torch.float32) for _ in range(2))
         for chunk in layer.chunks(hidden):
-            picked[chunk], logsumexp[chunk] = walk.scores(chunk, walk.logits(chunk))
+            picked[chunk], logsumexp[chunk] = chunked.scores(chunk, chunked.logits(chunk))
         ctx.save_for_backward(hidden, targets, logsumexp)
         ctx.layer, ctx.weight = layer, weight
         return picked, logsumexp
@@ -148,13 +154,13 @@ class _Scores(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad_picked: Tensor, grad_logsumexp: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         hidden, targets, logsumexp = ctx.saved_tensors
-        walk = _Pass(ctx.layer, hidden, ctx.weight, targets)
-        walk.start_gradients(*ctx.needs_input_grad[:2])
+        chunked = _ChunkedLogits(ctx.layer, hidden, ctx.weight, targets)
+        chunked.start_gradients(*ctx.needs_input_grad[:2])
         for chunk in ctx.layer.chunks(hidden):
             scale = grad_logsumexp[chunk].clone()  # a view would tie a compiled kernel to its offset
-            walk.add_gradients(chunk, walk.logits(chunk), logsumexp[chunk].clone(), grad_picked[chunk], scale)
-        grad_weight = None if walk.grad_weight is None else laid_out_like(ctx.weight, walk.grad_weight)
-        return walk.grad_hidden, grad_weight, None, None
+            chunked.add_gradients(chunk, chunked.logits(chunk), logsumexp[chunk].clone(), grad_picked[chunk], scale)
+        grad_weight = None if chunked.grad_weight is None else laid_out_like(ctx.weight, chunked.grad_weight)
+        return chunked.grad_hidden, grad_weight, None, None
 
 
 class _NllSum(torch.autograd.Function):
@@ -162,17 +168,17 @@ class _NllSum(torch.autograd.Function):
     def forward(
         ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, weights: Tensor, expected: float, layer: OutputLayer
     ) -> Tensor:
-        walk = _Pass(layer, hidden, weight, targets)
-        walk.start_gradients(*ctx.needs_input_grad[:2])
+        chunked = _ChunkedLogits(layer, hidden, weight, targets)
+        chunked.start_gradients(*ctx.needs_input_grad[:2])
         total = hidden.new_zeros((), dtype=torch.float32)
         for chunk in layer.chunks(hidden):
-            logits = walk.logits(chunk)
-            picked, logsumexp = walk.scores(chunk, logits)
+            logits = chunked.logits(chunk)
+            picked, logsumexp = chunked.scores(chunk, logits)
             total += ((logsumexp - picked) * weights[chunk]).sum()
             scale = weights[chunk] * expected
-            walk.add_gradients(chunk, logits, logsumexp, -scale, scale)
+            chunked.add_gradients(chunk, logits, logsumexp, -scale, scale)
             del logits  # before the next chunk's are made
-        ctx.gradients, ctx.weight, ctx.expected = (walk.grad_hidden, walk.grad_weight), weight, expected
+        ctx.gradients, ctx.weight, ctx.expected = (chunked.grad_hidden, chunked.grad_weight), weight, expected
         return total
 
     @staticmethod
