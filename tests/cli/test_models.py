@@ -113,7 +113,7 @@ def shards(folder):
 
 def test_only_what_is_needed_is_fetched_and_only_once(hub, sharded):
     source = find("acme/open")
-    assert (source.revision, source.architecture.layers) == (COMMIT, 3)
+    assert (source.revision, source.architecture.num_layers) == (COMMIT, 3)
     digest = weights_digest(source)
     assert sorted(hub.fetched) == sorted(file.name for file in sharded.glob("*.json"))
 

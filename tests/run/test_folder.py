@@ -191,7 +191,7 @@ def test_training_goes_on_during_a_save_which_holds_its_own_step(job, unbroken, 
         assert job.column("step") == [1, 2, 3] and job.saved_steps() == []
         next_save_is_near.set()
 
-    monkeypatch.setattr(async_writer, "write_boxes", slow_disk)
+    monkeypatch.setattr(async_writer, "write_chunks", slow_disk)
     job.train("save_every_n_steps=2", "keep_last_n_checkpoints=null", faults=[at_step(4, release)])
     assert job.saved_steps() == [2, 4, 6]
     for name, run in {"slow": job, "quick": unbroken}.items():
