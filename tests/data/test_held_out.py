@@ -25,7 +25,7 @@ from tests.data.helpers import (
 from tuner.data import prepare_pairs
 from tuner.data.preparation import read_data
 from tuner.errors import UserError
-from tuner.evaluation.questions import read_questions
+from tuner.evaluation.questions import Trained, read_questions
 
 SHARES = ("dataset_val.fraction=0.2", "dataset_test.fraction=0.25")
 
@@ -97,7 +97,7 @@ def test_no_held_out_answer_is_trained_in_its_context(model, tmp_path_factory, s
     assert contexts(data, "val") and contexts(data, "test")
     assert not trained & (contexts(data, "val") | contexts(data, "test"))
     texts = [text for text, _ in decoded(data)]
-    for question in read_questions(cfg, data.trained_rows):
+    for question in read_questions(cfg, Trained(data.trained_rows)):
         shown = "".join(f"<|im_start|>{m['role']}\n{m['content']}<|im_end|>\n" for m in question.prompt.messages)
         shown += "<|im_start|>assistant\n"
         # Of a pair's side, only the last answer is trained.
@@ -111,7 +111,7 @@ def test_a_conversation_and_its_prefixes_fall_on_one_side_and_all_are_used(model
     data = prepare(model, path, *SHARES)
     sides = [{answer.split()[0] for answer in answers(data, name)} for name in data.splits]
     assert all(sides) and sum(map(len, sides)) == 40 and sum(map(len, data.splits.values())) == 120
-    asked = read_questions(config_of(model, path, *SHARES), data.trained_rows)
+    asked = read_questions(config_of(model, path, *SHARES), Trained(data.trained_rows))
     assert [f"{each.expected['content']}<|im_end|>" for each in asked] == [
         ends[-1] for _, ends in decoded(data, "test")
     ]

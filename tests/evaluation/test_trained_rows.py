@@ -70,10 +70,10 @@ def test_a_second_finetuning_inherits_what_the_first_trained(command, first, tmp
     seen = next(row for row in ROWS if xxhash.xxh3_64_intdigest(row["prompt"].encode()) < 2**63)
     new = {"messages": [{"role": "user", "content": "new"}, {"role": "assistant", "content": "ok"}]}
     new["messages"].insert(0, {"role": "system", "content": "S"})
-    held = write_lines(tmp_path / "held.jsonl", [seen, new])
+    held = write_lines(tmp_path / "held.jsonl", [seen | {"completion": "another"}, new])
     rows = write_lines(tmp_path / "other.jsonl", [{"prompt": "other", "completion": "ok"}])
     second = Job(first.out / "final", rows, tmp_path / "second", first.settings)
-    second.train(f"dataset_test.path={held}", "dataset_test.system_prompt=S")
+    second.train(f"dataset_test.path={held}")  # it inherits the system prompt
     loss = transformers_loss(second.out / "final", write_lines(tmp_path / "new.jsonl", [new]))
     assert second.summary()["scores"]["test_loss"] == pytest.approx(loss, rel=1e-5)
     command("eval", second.out)

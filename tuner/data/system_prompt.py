@@ -6,6 +6,7 @@ from tuner.config.schema import Config
 from tuner.core import atomic_files
 from tuner.core.model_source import ModelSource
 from tuner.data.readers.examples import Example
+from tuner.data.readers.identity import pair_prompt_and_turns, prompt_and_turns
 from tuner.data.readers.pairs import Pair
 
 SERVING = "tune.json"  # in an export: how it must be asked
@@ -24,8 +25,16 @@ def inherited_system_prompt(cfg: Config, source: ModelSource) -> str | None:
 def with_default_system(example: Example | Pair, prompt: str) -> Example | Pair:
     """As when the export answers, a conversation keeps a system message of its own. Plain text has none."""
     if isinstance(example, Pair):
-        return example._replace(sides=[_with_system(side, prompt) for side in example.sides])
-    return _with_system(example, prompt)
+        chosen, rejected = (_with_system(side, prompt) for side in example.sides)
+        example = example._replace(sides=[chosen, rejected])
+        context, turns = pair_prompt_and_turns(chosen.messages, rejected.messages, chosen.tools)
+    elif example.messages:
+        example = _with_system(example, prompt)
+        context, turns = prompt_and_turns(example.messages, example.tools)
+    else:
+        return example
+    # Rows are told apart by what the model is shown.
+    return example._replace(identity=example.identity._replace(prompt=context), turns=turns)
 
 
 def _with_system(example: Example, prompt: str) -> Example:

@@ -13,7 +13,7 @@ from tuner.core import atomic_files, ranks
 from tuner.data.notes import RowError, counted, printable
 from tuner.data.trained_rows import TrainedRows, trained_by
 from tuner.errors import RunError, UserError
-from tuner.evaluation.questions import Question, hash_of, held_out_split, read_questions
+from tuner.evaluation.questions import Question, Trained, hash_of, held_out_split, read_questions
 from tuner.evaluation.results import Scored, check_place, write_results, write_trained
 from tuner.evaluation.scorers import Scorer
 from tuner.evaluation.settings_check import check_against_run
@@ -56,7 +56,8 @@ def evaluate(cfg: Config, names: Sequence[str], gated: bool) -> tuple[dict[str, 
     def prepare() -> tuple[list[Question], dict[str, list[_Posed]], bool]:
         trained = _trained_rows(cfg, folder, models)
         doubts.extend(trained.unknown)
-        questions = read_questions(cfg, trained.hashes)
+        systems = {model.system_prompt for model in models.values() if model.system_prompt is not None}
+        questions = read_questions(cfg, Trained(trained.hashes, systems))
         _check_held_out(questions, split, doubts, gated)
         posed = {label: _pose_all(cfg, questions, model) for label, model in models.items()}
         scorers.append(Scorer(cfg, questions, [each.expected for each in next(iter(posed.values()))]))

@@ -2,7 +2,8 @@
 
 import json
 import logging
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from itertools import compress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -41,12 +42,29 @@ def held_out_split(cfg: Config) -> str:
     return "test" if cfg.dataset_test else "val"
 
 
-def read_questions(cfg: Config, trained: np.ndarray | None = None) -> list[Question]:
-    """In file order, those among the `trained` hashes last. Rank 0 only."""
+class Trained(NamedTuple):
+    """What the models to be scored were trained on."""
+
+    hashes: np.ndarray
+    system_prompts: Collection[str] = ()  # a model may be asked with its own
+
+    def has_contexts(self, messages: list[Message], tools: Sequence[dict[str, Any]]) -> set[int]:
+        """The indices of the answers in whose context a model was trained."""
+        found = set()
+        for asked in [messages, *(with_system(messages, system) for system in self.system_prompts)]:
+            turns = turns_of(asked, tools)
+            contexts = np.array([turn.context for turn in turns.values()], np.uint64)
+            added = len(asked) - len(messages)
+            found |= {index - added for index in compress(turns, held_out.contains(self.hashes, contexts))}
+        return found
+
+
+def read_questions(cfg: Config, trained: Trained | None = None) -> list[Question]:
+    """In file order, those that were `trained` last. Rank 0 only."""
     split = held_out_split(cfg)
     key = f"dataset_{split}"
     held = getattr(cfg, key)
-    trained = held_out.distinct([]) if trained is None else trained
+    trained = trained or Trained(held_out.distinct([]))
     if not held.fraction:
         system = configured_system_prompt(cfg) if held.system_prompt is None else None
         found = _questions(SectionReader(Section(cfg, key, held), None), None, system, trained)
@@ -73,7 +91,7 @@ def hash_of(questions: Sequence[Question]) -> str:
     return xxhash.xxh3_128_hexdigest(json.dumps(content, sort_keys=True, default=str).encode())
 
 
-def _share(cfg: Config, split: str, trained: np.ndarray) -> list[Question]:
+def _share(cfg: Config, split: str, trained: Trained) -> list[Question]:
     """A row's side depends on the other rows, so the sections are read twice. Only hashes are kept in between."""
     columns = held_out.group_columns(cfg)
 
@@ -92,29 +110,28 @@ def _share(cfg: Config, split: str, trained: np.ndarray) -> list[Question]:
     return found
 
 
-def _questions(
-    reader: SectionReader, wanted: set[int] | None, system: str | None, trained: np.ndarray
-) -> list[Question]:
+def _questions(reader: SectionReader, wanted: set[int] | None, system: str | None, trained: Trained) -> list[Question]:
     """Of the examples with the `wanted` numbers, or of all."""
     section, source, notes = reader.section, reader.source, reader.notes
     questions = []
     for position, (place, row, example) in enumerate(reader.examples()):
         if wanted is not None and position not in wanted:
             continue
-        row_was_trained = held_out.was_trained(example.identity, trained)
+        row_was_trained = held_out.was_trained(example.identity, trained.hashes)
         example = example.sides[0] if isinstance(example, Pair) else example
         messages = with_system(example.messages, system) if example.messages else []
         answers = _answers(messages)
         if not answers:  # plain text, too
             notes.add(EMPTY, place)
+            continue
         plain = [{key: value for key, value in turn.items() if key != "weight"} for turn in messages]
-        turns = turns_of(messages, example.tools)
+        in_trained_context = trained.has_contexts(messages, example.tools)
         for number, index in list(enumerate(answers, 1))[-1 if section.cfg.eval.turns == "last" else 0 :]:
             where = describe_places([place], source.files) + (f", answer {number}" if len(answers) > 1 else "")
             prompt = Prompt(plain[:index], example.tools, where)
             columns = row if isinstance(row, dict) else {"messages": row}
-            seen = row_was_trained or held_out.contains(trained, np.array([turns[index].context], np.uint64))[0]
-            questions.append(Question(prompt, messages[index], columns, section.keys.on_error == "skip", bool(seen)))
+            seen = row_was_trained or index in in_trained_context
+            questions.append(Question(prompt, messages[index], columns, section.keys.on_error == "skip", seen))
     for kind, fate in ((SKIPPED, "broken, and skipped"), (EMPTY, "no answer to compare with, so left out")):
         if count := notes.count(kind):
             places = describe_places(notes[kind].places, source.files, count)

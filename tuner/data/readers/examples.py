@@ -16,7 +16,7 @@ from tuner.data.readers.identity import (
     hash_prompt,
     hash_text,
     is_trained,
-    turns_of,
+    prompt_and_turns,
 )
 from tuner.data.readers.messages import Message, read_messages, read_system, read_tools
 from tuner.data.readers.roles import is_message
@@ -98,12 +98,9 @@ class ExampleReader:
             group = hash_prompt(content_of(messages[1:last]))  # the model never sees the row's own system message
         self._apply_settings(messages, place)
         if last == 1 and len(messages) == 2 and not tools:  # most rows: one question, shown as it is written
-            prompt, turns = original, {}
-        else:
-            turns = turns_of(messages, tools)
-            trained = [index for index, turn in turns.items() if turn.trained]
-            prompt = turns.pop(trained[-1]).context if trained else original
-        return Example(Identity(prompt, answer, group, original), shape, None, messages, tools, list(turns.values()))
+            return Example(Identity(original, answer, group, original), shape, None, messages, tools, [])
+        prompt, turns = prompt_and_turns(messages, tools)
+        return Example(Identity(prompt, answer, group, original), shape, None, messages, tools, turns)
 
     def _check_one_answer(self, shape: RowFormat) -> None:
         """A list under a plural name, as SQuAD has, holds answers to choose from. It is not itself the answer."""

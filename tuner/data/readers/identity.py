@@ -78,6 +78,25 @@ def turns_of(messages: Sequence[Message], tools: Sequence[dict[str, Any]]) -> di
     return turns
 
 
+def prompt_and_turns(messages: Sequence[Message], tools: Sequence[dict[str, Any]]) -> tuple[int, list[Turn]]:
+    """The context of a conversation's last trained answer (0 if it has none), and its other answers."""
+    turns = turns_of(messages, tools)
+    trained = [index for index, turn in turns.items() if turn.trained]
+    prompt = turns.pop(trained[-1]).context if trained else 0
+    return prompt, list(turns.values())
+
+
+def pair_prompt_and_turns(
+    chosen: Sequence[Message], rejected: Sequence[Message], tools: Sequence[dict[str, Any]]
+) -> tuple[int, list[Turn]]:
+    """Likewise for a pair, whose prompt is all that comes before the first trained answer."""
+    turns = turns_of(chosen, tools)
+    first = next((index for index, turn in turns.items() if turn.trained), len(chosen))
+    prompt = turns.pop(first).context if first in turns else 0
+    later = turns_of(rejected, tools) if len(rejected) > first + 1 else {}
+    return prompt, [*turns.values(), *(turn for index, turn in later.items() if index > first)]
+
+
 def _content(message: Message) -> str:
     if "tool_calls" not in message:
         return message["content"]

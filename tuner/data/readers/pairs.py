@@ -19,7 +19,15 @@ from tuner.data.readers.columns import (
     without_tool_settings,
 )
 from tuner.data.readers.examples import Example, ExampleReader, as_messages
-from tuner.data.readers.identity import Identity, Turn, content_of, group_of, hash_prompt, hash_text, turns_of
+from tuner.data.readers.identity import (
+    Identity,
+    Turn,
+    content_of,
+    group_of,
+    hash_prompt,
+    hash_text,
+    pair_prompt_and_turns,
+)
 from tuner.data.readers.messages import Message
 from tuner.data.readers.unread_columns import refuse_media
 from tuner.data.readers.values import as_text, is_missing, parse_cell
@@ -69,16 +77,13 @@ class PairReader:
         for kind, note in self._side_notes.items():
             self._notes.add(kind, place, *note.details)
         shared = _mark_prompt(*(side.messages for side in sides))
-        chosen, rejected = (turns_of(side.messages, side.tools) for side in sides)
-        original = sides[0].identity.original
-        prompt = chosen.pop(shared).context if shared in chosen else original
-        turns = [*chosen.values(), *(turn for index, turn in rejected.items() if index > shared)]
+        prompt, turns = pair_prompt_and_turns(sides[0].messages, sides[1].messages, sides[0].tools)
         answers = hash_text("\0".join(content_of(side.messages[shared:]) for side in sides).strip())
         if self._group_by is not None:
             group = group_of(row, self._group_by)
         else:  # tools have no say in a row's share
             group = hash_prompt(content_of(sides[0].messages[:shared])) if sides[0].tools else prompt
-        return Pair(Identity(prompt, answers, group, original), shape, sides, turns)
+        return Pair(Identity(prompt, answers, group, sides[0].identity.original), shape, sides, turns)
 
     def _side(self, place: Place, values: dict[str, Any], side: str, shape: RowFormat) -> Example:
         answer, prompt = values[side], values.get("prompt")
