@@ -49,9 +49,7 @@ def main() -> None:
     with args.gsm8k.open() as file:
         questions = [json.loads(line)["question"] for line in islice(file, ANSWERS)]
     prompts = [tuner.Prompt([{"role": "user", "content": question}]) for question in questions]
-    source = tuner.find_generator(
-        load_config(None, [f"model.path={MODEL}", "dataset.path=unused", "output_dir=unused", "device=cpu"])
-    )
+    source = tuner.find_generator(load_config(None, [f"model.path={MODEL}", "device=cpu"]))
     tokens = [encode_prompt(source, prompt) for prompt in prompts]
     model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
 

@@ -1,6 +1,7 @@
 import pickle
 import re
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -8,7 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tuner.config import bundled, load_config, to_dict, to_yaml
+from tuner.config.checks import check_training
 from tuner.config.components import resolve
+from tuner.config.custom import Custom
 from tuner.config.interpolation import escape
 from tuner.config.reference_page import with_reference
 from tuner.errors import UserError
@@ -80,7 +83,6 @@ def test_overrides_alone_make_the_same_config_as_a_file():
         ),
         ("extends: my.yaml", "ends up extending itself"),
         ("tensor_parallel_dim: 2\ntensor_parallel_plan: null", "but tensor_parallel_plan is null (my.yaml, line 5)"),
-        ("sequence_parallel: true", "but tensor_parallel_dim is 1 (the default)"),
         ("data_parallel_shard_dim: 0", "Set it to -1"),
     ],
 )
@@ -96,8 +98,6 @@ def test_a_mistake_in_a_file_is_named(line, expected):
         ("max_steps=", "has no value"),
         ("a..b=1", "is not an override"),
         ("~output_dri", "Did you mean output_dir?"),
-        ("~output_dir", "output_dir is not set"),
-        ("~dataset", "dataset.path is not set"),
         ("model=some/folder", "Did you mean model.path=some/folder?"),
         ("dataset.2.path=x", "as in dataset.0.path"),
         ("optimizer.no_decay=[bias,", "must be a list"),
@@ -199,7 +199,8 @@ def test_the_later_batch_key_decides(caplog):
     assert sizes(both, world_size=2) == (8, None)
     assert sizes(both, "tensor_parallel_dim=2", world_size=4) == (8, None)
     assert not caplog.messages
-    assert "makes a step of 16 rows.\nKeep one" in refusal(both, world_size=4)
+    with pytest.raises(UserError, match=r"makes a step of 16 rows.\nKeep one"):
+        check_training(load(both, world_size=4), 4)
     assert sizes(both, "global_batch_size=6", world_size=4) == (6, None)
     assert sizes(both, "gradient_accumulation_steps=3", world_size=4) == (None, 3)
     assert sizes("extends: llama8b\ngradient_accumulation_steps: 3", world_size=1) == (None, 3)
@@ -266,8 +267,7 @@ def test_any_override_loads_or_is_refused(prefix, parts, value):
 
 @given(VALUES)
 def test_a_written_config_loads_to_the_same(value):
-    cfg = load_config(None, LEAST)
-    cfg.custom = type(cfg.custom)({"value": value})
+    cfg = replace(load_config(None, LEAST), custom=Custom({"value": value}))
     assert load(to_yaml(cfg)).custom == cfg.custom
 
 

@@ -17,7 +17,7 @@ END = 258
 
 def our_tokens(folder, prompts, most, ends, *settings):
     """Call on every rank. `most` has a limit for each prompt."""
-    cfg = load_config(None, [f"model.path={folder}", "dataset.path=unused", "output_dir=unused", *settings])
+    cfg = load_config(None, [f"model.path={folder}", *settings])
     with open_generator(find_generator(cfg)) as generator:
         requests = [Request(index, *each, ends) for index, each in enumerate(zip(prompts, most, strict=True))]
         return [answer.tokens for answer in generator._answers(requests)]

@@ -8,13 +8,13 @@ from tests.objectives.helpers import job_of
 from tuner.cli.main import _status_of
 from tuner.config import bundled, load_config
 from tuner.errors import UserError
-from tuner.launch.recipe_loader import recipe_for
+from tuner.launch.recipe_loader import with_recipe
 
 SUPERVISED = "full_finetune_distributed"
 
 
 def choose(recipe, settings):
-    return recipe_for(recipe, load_config(None, f"model.path=m dataset.path=d output_dir=o {settings}".split())).name
+    return with_recipe(recipe, load_config(None, f"model.path=m {settings} dataset.path=d".split())).recipe.name
 
 
 @pytest.mark.parametrize(
@@ -56,7 +56,7 @@ def test_the_calls_of_a_copied_recipe_refuse_it_too(student, files, tmp_path, ke
 def test_the_saved_config_of_a_run_without_dpo_keys_implies_dpo(student, files, tmp_path):
     job = job_of(student, files / "pairs_train.jsonl", tmp_path / "run", "max_steps=1")
     job.train(recipe="dpo")
-    assert recipe_for(None, load_config(job.out / "config.yaml")).name == "dpo"
+    assert with_recipe(None, load_config(job.out / "config.yaml")).recipe.name == "dpo"
 
 
 def test_tune_validate_checks_the_teacher_against_the_layout(student, capsys):

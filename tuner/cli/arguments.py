@@ -8,12 +8,12 @@ from tuner.compat.inference_keys import recipe_of
 from tuner.compat.stock_configs import stock_config
 from tuner.compat.translator import is_torchtune_config, translate
 from tuner.config import Config, bundled
-from tuner.config.generation_keys import NO_ROWS, fit_for_generating, implied_recipe
+from tuner.config.checks import check_training
 from tuner.config.layers import apply_override, read_layers
 from tuner.config.loader import config_of
 from tuner.config.tree import Node, read_yaml
 from tuner.errors import UserError
-from tuner.launch.recipe_loader import find_recipe, generates
+from tuner.launch.recipe_loader import find_recipe, with_recipe
 
 
 def add_config_arguments(parser: argparse.ArgumentParser, *, positional: bool = False) -> None:
@@ -25,25 +25,16 @@ def add_config_arguments(parser: argparse.ArgumentParser, *, positional: bool = 
     parser.add_argument("overrides", nargs="*", metavar="key=value", help="settings that win; ~key removes one")
 
 
-def config_from(
-    args: argparse.Namespace, world_size: int | None = None, *, needs_output: bool = False, needs_model: bool = True
-) -> Config:
-    """A command that only looks at a run can do without an `output_dir`."""
-    tree = tree_from(args, needs_model=needs_model)
-    if not needs_model:  # the command reads the config alone, which may be one that trains nothing
-        args.recipe = getattr(args, "recipe", None) or implied_recipe(tree)
-        fit_for_recipe(tree, args.recipe, world_size)
-    if not needs_output and "output_dir" not in tree.value:
-        apply_override(tree, "output_dir=runs/unnamed")
-    return config_of(tree, world_size)
+def config_from(args: argparse.Namespace, world_size: int | None = None, *, needs_model: bool = True) -> Config:
+    return config_of(tree_from(args, needs_model=needs_model), world_size)
 
 
-def fit_for_recipe(tree: Node, recipe: str | None, world_size: int | None) -> None:
-    """Supply the keys that only a training needs."""
-    if generates(recipe):
-        fit_for_generating(tree, world_size)
-    elif recipe == "quantize" and "dataset" not in tree.value:
-        apply_override(tree, f"dataset.path={NO_ROWS}")
+def training_config_from(args: argparse.Namespace, world_size: int | None = None) -> Config:
+    """For a command that looks at the training of `args.recipe`, and so can do without an `output_dir`."""
+    cfg = config_from(args, world_size)
+    cfg = with_recipe(args.recipe, cfg)
+    check_training(cfg, world_size)
+    return cfg
 
 
 def tree_from(args: argparse.Namespace, *, needs_model: bool = True) -> Node:

@@ -13,4 +13,4 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    print(dump(to_dict(config_from(args, needs_output=True, needs_model=False)), sort=args.sort), end="")
+    print(dump(to_dict(config_from(args, needs_model=False)), sort=args.sort), end="")

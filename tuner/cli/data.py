@@ -5,8 +5,8 @@ import io
 import logging
 import sys
 
-from tuner.cli.arguments import add_config_arguments, config_from
-from tuner.launch.recipe_loader import recipe_for
+from tuner.cli.arguments import add_config_arguments, training_config_from
+from tuner.config.objective_checks import implied_row_kind
 
 _SAMPLE_ROWS = 3
 
@@ -21,8 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    cfg = config_from(args)
-    recipe_for(args.recipe, cfg)
+    cfg = training_config_from(args)
 
     from rich.console import Console
 
@@ -30,7 +29,7 @@ def run(args: argparse.Namespace) -> None:
     from tuner.data.preparation import read_data
     from tuner.models.hub import find_model
 
-    data = read_data(cfg, find_model(cfg.model, weights=False))
+    data = read_data(cfg, find_model(cfg.model, weights=False), implied_row_kind(cfg))
     rows = None if args.rows == "all" else args.rows
     if args.json:
         for text in inspection.problems(data):

@@ -11,7 +11,7 @@ from pathlib import Path
 from tuner.cli.arguments import add_config_arguments, tree_from
 from tuner.cli.run import start
 from tuner.config import Config
-from tuner.config.generation_keys import check_generation_keys, fit_for_generating
+from tuner.config.generation_keys import check_generation_keys, for_generating
 from tuner.config.loader import config_of
 from tuner.config.schema import Recipe
 from tuner.config.tree import Node
@@ -58,9 +58,8 @@ def run(args: argparse.Namespace) -> None:
                 "output_dir is not set.\nName a run's folder, as in `tune eval runs/first`, or add output_dir=FOLDER "
                 "for the predictions."
             )
-        fit_for_generating(tree, torchrun.world_size_of(flags))
     evaluation = Evaluation(
-        __name__,
+        "eval",
         Path(__file__),
         trains=False,
         models=args.model,
@@ -68,7 +67,7 @@ def run(args: argparse.Namespace) -> None:
         json=args.json,
         other_runs=trees[1:],
     )
-    start(trees[0], flags, lambda _: evaluation)
+    start(trees[0], flags, evaluation)
 
 
 def main(cfg: Config) -> None:
@@ -79,6 +78,7 @@ def main(cfg: Config) -> None:
     asked = cfg.recipe
     assert isinstance(asked, Evaluation)
     configs = [cfg, *(config_of(tree, ranks.world_size()) for tree in asked.other_runs)]
+    configs = [for_generating(each, ranks.world_size()) for each in configs]
     for each in configs:
         check_generation_keys(each, "eval")
         if asked.fail_below is not None and asked.fail_below > 1 and not each.eval.scorer:

@@ -9,12 +9,11 @@ from copy import deepcopy
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from tuner.cli.arguments import add_config_arguments, config_from
+from tuner.cli.arguments import add_config_arguments, training_config_from
 from tuner.config import Config
 from tuner.config.layout import check_layout
 from tuner.errors import UserError
 from tuner.launch import torchrun
-from tuner.launch.recipe_loader import recipe_for
 from tuner.launch.worker import run_recipe
 
 if TYPE_CHECKING:
@@ -51,9 +50,7 @@ def run(args: argparse.Namespace) -> None:
     def load(overrides: Sequence[str]) -> Config:
         own = deepcopy(args)
         own.overrides += overrides
-        cfg = config_from(own, world_size)
-        recipe_for(own.recipe, cfg)
-        return cfg
+        return training_config_from(own, world_size)
 
     cfg = load([])
     layout = check_layout(cfg, world_size)

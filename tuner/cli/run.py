@@ -5,17 +5,13 @@ import logging
 import os
 import signal
 import sys
-from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import replace
-from functools import partial
 from types import FrameType
 from typing import NoReturn
 
-from tuner.cli.arguments import add_config_arguments, fit_for_recipe, tree_from
+from tuner.cli.arguments import add_config_arguments, tree_from
 from tuner.config import Config
-from tuner.config.generation_keys import check_generation_keys, implied_recipe, spelt_out
-from tuner.config.layout import check_layout
+from tuner.config.generation_keys import generating_recipe, spelt_out
 from tuner.config.loader import config_of
 from tuner.config.schema import Recipe
 from tuner.config.tree import Node
@@ -25,7 +21,7 @@ from tuner.launch.console import say
 from tuner.launch.exit_status import ExitStatus, interrupted, stop_signals
 from tuner.launch.job_folder import JobSpec
 from tuner.launch.launcher import launch
-from tuner.launch.recipe_loader import find_recipe, generates, recipe_for
+from tuner.launch.recipe_loader import check_bundled_job, with_recipe
 from tuner.launch.worker import start_recipe
 
 
@@ -44,33 +40,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     args.recipe, *args.overrides = (word and spelt_out(word) for word in [args.recipe, *args.overrides])
     tree, flags = tree_from(args), torchrun.flags_from(args)
-    args.recipe = args.recipe or implied_recipe(tree)
-    fit_for_recipe(tree, args.recipe, torchrun.world_size_of(flags))
-    if generates(args.recipe):
-        generating = find_recipe(args.recipe)
-        if args.smoke:
-            raise UserError(f"--smoke tries a training, and {generating.name} trains nothing. Use limit=2 instead.")
-        start(tree, flags, lambda _: replace(generating, trains=False))
-        return
-    start(tree, flags, partial(_training_recipe, args.recipe), args.smoke)
+    start(tree, flags, args.recipe, args.smoke)
 
 
-def start(tree: Node, flags: dict[str, str], recipe_of: Callable[[Config], Recipe], smoke: bool = False) -> None:
+def start(tree: Node, flags: dict[str, str], named: Recipe | str | None, smoke: bool = False) -> None:
     """Here, or with `flags` under torchrun, and then it does not return."""
     if not flags:
         _refuse_outer_launcher()
-        cfg = config_of(tree, world_size=1)
-        check_layout(cfg, 1)
-        _run_here(recipe_of(cfg), cfg, smoke)
+    recipe = _check_quietly(tree, named, torchrun.world_size_of(flags))
+    if smoke and recipe.trains is False:
+        advice = "Leave it out." if recipe.name == "quantize" else "Use limit=2 instead."
+        raise UserError(f"--smoke tries a training, and {recipe.name} trains nothing. {advice}")
+    if not flags:
+        _run_here(recipe, config_of(tree, world_size=1), smoke)
         return
-    recipe = recipe_of(_check_quietly(tree, torchrun.world_size_of(flags)))
     job = JobSpec(recipe, tree, os.getpid(), "OMP_NUM_THREADS" not in os.environ, torchrun.may_restart(flags), smoke)
     _exit(launch(job, flags))
-
-
-def _training_recipe(name: str | None, cfg: Config) -> Recipe:
-    check_generation_keys(cfg, "training")
-    return recipe_for(name, cfg)
 
 
 def _refuse_outer_launcher() -> None:
@@ -81,16 +66,17 @@ def _refuse_outer_launcher() -> None:
         )
 
 
-def _check_quietly(tree: Node, world_size: int | None) -> Config:
+def _check_quietly(tree: Node, named: Recipe | str | None, world_size: int | None) -> Recipe:
     """Rank 0 will give the notices."""
     logging.disable(logging.WARNING)
     try:
         cfg = config_of(tree, world_size)
+        cfg = with_recipe(named or generating_recipe(cfg), cfg)
+        check_bundled_job(cfg, world_size)
     finally:
         logging.disable(logging.NOTSET)
-    if world_size is not None:
-        check_layout(cfg, world_size)
-    return cfg
+    assert cfg.recipe is not None
+    return cfg.recipe
 
 
 def _run_here(recipe: Recipe, cfg: Config, smoke: bool) -> None:

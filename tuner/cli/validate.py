@@ -8,13 +8,15 @@ from typing import Any
 import tuner
 from tuner.cli.arguments import add_config_arguments, config_from
 from tuner.config import Config
+from tuner.config.checks import check_training
 from tuner.config.components import resolve
-from tuner.config.data_checks import sections
+from tuner.config.data_checks import has_rows, sections
+from tuner.config.generation_keys import for_generating, generating_recipe
 from tuner.config.layout import check_layout
 from tuner.config.schema.training import ModelConfig
 from tuner.launch import torchrun
 from tuner.launch.console import say
-from tuner.launch.recipe_loader import import_recipe, recipe_for
+from tuner.launch.recipe_loader import check_bundled_job, import_recipe, with_recipe
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,9 +31,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     flags = {name: getattr(args, name) for name in ["nproc_per_node", "nnodes"] if getattr(args, name)}
     world_size = torchrun.world_size_of(flags) if flags else None
-    cfg = config_from(args, world_size, needs_output=True, needs_model=False)
+    cfg = config_from(args, world_size, needs_model=False)
+    cfg = with_recipe(args.recipe or generating_recipe(cfg), cfg)
+    recipe = cfg.recipe
+    assert recipe is not None
+    if recipe.trains or (recipe.trains is None and has_rows(cfg)):
+        check_training(cfg, world_size)
+        _ = cfg.output_path
+    else:
+        cfg = for_generating(cfg, world_size)
+    check_bundled_job(cfg, world_size)
     layout = check_layout(cfg, world_size or _fewest_processes(cfg))
-    recipe = recipe_for(args.recipe, cfg)
 
     # Only now, so that a mistake in the config is refused without waiting for torch.
     from tuner.models.families import architecture_of

@@ -4,12 +4,11 @@ import argparse
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from tuner.cli.arguments import add_config_arguments, config_from
+from tuner.cli.arguments import add_config_arguments, training_config_from
 from tuner.config.layout import check_layout
 from tuner.errors import RunError, UserError
 from tuner.launch import torchrun
 from tuner.launch.console import say
-from tuner.launch.recipe_loader import recipe_for
 from tuner.launch.worker import run_recipe
 
 if TYPE_CHECKING:
@@ -35,9 +34,10 @@ def run(args: argparse.Namespace) -> None:
             "Give their number, as you would to tune run: --nproc_per_node 8."
         )
     assert world_size is not None
-    cfg = config_from(args, world_size)
+    cfg = training_config_from(args, world_size)
     layout = check_layout(cfg, world_size)
-    recipe = recipe_for(args.recipe, cfg)
+    recipe = cfg.recipe
+    assert recipe is not None
 
     from tuner.rehearsal.verify.spawn import warm_up
 

@@ -4,7 +4,6 @@ from dataclasses import MISSING
 from typing import Any
 
 from tuner.config import Config, to_dict
-from tuner.config.generation_keys import NO_OUTPUT, NO_ROWS
 from tuner.config.keys import keys_of, section_in
 
 # Written even at their defaults: one turns its section on, or has another default with LoRA.
@@ -13,10 +12,8 @@ _ALWAYS = {"optimizer.lr", "lora.rank", "dpo.beta", "qat.group_size", "profiler.
 
 def without_defaults(cfg: Config) -> dict[str, Any]:
     kept = _changed(to_dict(cfg), Config, "")
-    if kept["dataset"] == {"path": NO_ROWS}:  # it trains nothing
+    if not cfg.dataset:  # it trains nothing
         del kept["dataset"], kept["optimizer"]
-    if kept["output_dir"] == NO_OUTPUT:
-        del kept["output_dir"]
     return kept
 
 

@@ -1,6 +1,7 @@
 """A merged tree into the schema's dataclasses. Whatever does not fit is refused, with the nearest right word."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import is_dataclass
 from pathlib import Path
 from types import NoneType
@@ -28,22 +29,20 @@ _NO_FIT = object()
 
 
 def build(tree: Node) -> Config:
-    cfg: Config = _section(Config, tree, "")
-    _record_origins(tree, "", cfg.origins)
-    return cfg
+    return _section(Config, tree, "")
 
 
-def _record_origins(node: Node, prefix: str, origins: dict[str, str]) -> None:
+def _origins(node: Node, prefix: str) -> Iterator[tuple[str, str]]:
     """A lone section answers to both `dataset.path` and `dataset.0.path`, however it was written."""
     if isinstance(node.value, dict | list):
         for name, child in node.value.items() if isinstance(node.value, dict) else enumerate(node.value):
-            origins[f"{prefix}{name}"] = child.origin
-            _record_origins(child, f"{prefix}{name}.", origins)
+            yield f"{prefix}{name}", child.origin
+            yield from _origins(child, f"{prefix}{name}.")
             if isinstance(name, int) and len(node.value) == 1 and _holds_sections(prefix[:-1]):
-                _record_origins(child, prefix, origins)
+                yield from _origins(child, prefix)
             elif isinstance(child.value, dict) and _holds_sections(f"{prefix}{name}"):
-                origins[f"{prefix}{name}.0"] = child.origin
-                _record_origins(child, f"{prefix}{name}.0.", origins)
+                yield f"{prefix}{name}.0", child.origin
+                yield from _origins(child, f"{prefix}{name}.0.")
 
 
 def _holds_sections(name: str) -> bool:
@@ -66,7 +65,10 @@ def _section(section: Any, node: Node, prefix: str) -> Any:
     for key in keys.values():
         if key.required and key.name not in values:
             raise UserError(_not_set(prefix + key.name, key.type))
-    return section(**values)
+        if is_dataclass(key.type) and key.name not in values:
+            values[key.name] = _section(key.type, node.holding({}), f"{prefix}{key.name}.")
+    origins = {name.removeprefix(prefix): origin for name, origin in _origins(node, prefix)}
+    return section(**values, config_key=prefix.removesuffix("."), origins=origins)
 
 
 def _takes_arguments(keys: dict[str, Key], given: dict[str, Node]) -> bool:
@@ -81,8 +83,6 @@ def _setting(key: Key, node: Node, name: str) -> Any:
     if key.type is Custom:
         return Custom({} if node.value is None else convert(dict[str, Any], node, name))
     value = convert(key.type, node, name)
-    if value == [] and key.required:
-        raise UserError(_not_set(name, key.type))
     minimum, above, maximum = (key.field.metadata[bound] for bound in ["minimum", "above", "maximum"])
     for number in value if isinstance(value, list | tuple) else [value]:
         if type(number) not in (int, float):

@@ -3,8 +3,9 @@
 import logging
 from collections.abc import Callable
 
-from tuner.config.data_checks import check_data_keys
-from tuner.config.objective_checks import settle_objective
+from tuner.config.batches import check_step_size
+from tuner.config.data_checks import check_data_keys, require_rows
+from tuner.config.layout import check_layout
 from tuner.config.run_checks import check_run_keys
 from tuner.config.schema import Config
 from tuner.config.schema.training import ScheduleConfig
@@ -42,12 +43,6 @@ REFUSED: list[Rule] = [
         lambda cfg: cfg.tensor_parallel_dim > 1 and not cfg.tensor_parallel_plan,
         ["tensor_parallel_dim", "tensor_parallel_plan"],
         "{}, but {}.\nSet tensor_parallel_plan=auto or give a plan, or set tensor_parallel_dim=1.",
-    ),
-    (
-        lambda cfg: cfg.sequence_parallel and cfg.tensor_parallel_dim == 1,
-        ["sequence_parallel", "tensor_parallel_dim"],
-        "{}, which splits tokens among tensor-parallel ranks, but {}.\n"
-        "Raise tensor_parallel_dim, or set sequence_parallel=false. To split long rows, use context_parallel_dim.",
     ),
     (
         lambda cfg: cfg.data_parallel_shard_dim == 0 or cfg.data_parallel_shard_dim < -1,
@@ -93,8 +88,13 @@ def check_combinations(cfg: Config) -> None:
         if applies(cfg):
             raise UserError(message.format(*map(cfg.describe, keys)))
     check_data_keys(cfg)
-    settle_objective(cfg)
     check_run_keys(cfg)
     for applies, keys, message in WITHOUT_EFFECT:
         if applies(cfg):
             log.warning(message.format(*map(cfg.describe, keys)))
+
+
+def check_training(cfg: Config, world_size: int | None) -> None:
+    """Refuse what only a training needs: rows, and a layout and batch that suit `world_size`, where that is known."""
+    require_rows(cfg)
+    check_step_size(cfg, None if world_size is None else check_layout(cfg, world_size).dp_size)

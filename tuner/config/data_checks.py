@@ -2,8 +2,8 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import fields
 
+from tuner.config.keys import keys_of
 from tuner.config.schema import Config
 from tuner.config.schema.data import (
     COLUMN_ALIASES,
@@ -34,8 +34,6 @@ _FORMAT_COLUMNS = {
 
 def check_data_keys(cfg: Config) -> None:
     """Refuse data keys that contradict each other, or that would have no effect."""
-    if not cfg.dataset:
-        raise UserError("dataset is an empty list. Set dataset.path to a file, glob, folder or hub id.")
     for key, section in sections(cfg):
         _check_arguments(cfg, key, section)
         if isinstance(section, HeldOutConfig) and section.fraction is not None:
@@ -46,6 +44,16 @@ def check_data_keys(cfg: Config) -> None:
     _check_held_out(cfg)
     if any(not token.strip() for token in cfg.tokenizer.add_tokens):
         raise UserError(f"{cfg.describe('tokenizer.add_tokens')}, which has an empty token. Remove it.")
+
+
+def has_rows(cfg: Config) -> bool:
+    """A job that only generates needs no `dataset`, or only its `system_prompt`."""
+    return any(section.path or section._component_ for section in cfg.dataset)
+
+
+def require_rows(cfg: Config) -> None:
+    if not has_rows(cfg):
+        raise UserError("dataset.path is not set. Add it to the config, or add dataset.path=... to the command.")
 
 
 def sections(cfg: Config) -> Iterator[tuple[str, RowsConfig]]:
@@ -64,7 +72,7 @@ def shown_key(cfg: Config, key: str) -> str:
 
 def _changed(section: RowsConfig) -> list[str]:
     default = type(section)()
-    return [key.name for key in fields(section) if getattr(section, key.name) != getattr(default, key.name)]
+    return [name for name in keys_of(type(section)) if getattr(section, name) != getattr(default, name)]
 
 
 def _check_arguments(cfg: Config, key: str, section: RowsConfig) -> None:
@@ -74,7 +82,7 @@ def _check_arguments(cfg: Config, key: str, section: RowsConfig) -> None:
         if name in _ELSEWHERE:
             raise UserError(f"{opening} {_ELSEWHERE[name]}")
         if section._component_ is None:
-            raise UserError(opening + did_you_mean(name, (known.name for known in fields(section))))
+            raise UserError(opening + did_you_mean(name, keys_of(type(section))))
 
 
 def _check_fraction(cfg: Config, key: str, section: HeldOutConfig) -> None:
@@ -90,7 +98,8 @@ def _check_reading(cfg: Config, key: str, section: RowsConfig) -> None:
     def refuse(name: str, problem: str) -> UserError:
         return UserError(f"{cfg.describe(f'{key}.{name}')}, {problem}")
 
-    if not section.path and section._component_ is None:
+    may_lack_rows = key == "dataset.0" and len(cfg.dataset) == 1 and section.path is None  # see require_rows
+    if not section.path and section._component_ is None and not may_lack_rows:
         share = "" if isinstance(section, DatasetConfig) else f", or set {key}.fraction to hold out training rows"
         raise refuse("path", f"so there are no rows to read. Set it to a file, glob, folder or hub id{share}.")
     if section.split and section._component_ is None and not all(map(SPLIT.fullmatch, section.split.split("+"))):

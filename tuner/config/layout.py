@@ -53,6 +53,12 @@ _DEGREES = (
 
 def check_layout(cfg: Config, world_size: int) -> Layout:
     """The layout of `world_size` processes, or a refusal that names degrees that would fit."""
+    if cfg.sequence_parallel and cfg.tensor_parallel_dim == 1:
+        raise UserError(
+            f"{cfg.describe('sequence_parallel')}, which splits tokens among tensor-parallel ranks, but "
+            f"{cfg.describe('tensor_parallel_dim')}.\n"
+            "Raise tensor_parallel_dim, or set sequence_parallel=false. To split long rows, use context_parallel_dim."
+        )
     degrees = {key: getattr(cfg, key) for key in _DEGREES if getattr(cfg, key) > 1}
     needed = prod(degrees.values())
     takes_the_rest = cfg.data_parallel_shard_dim == -1

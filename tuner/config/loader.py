@@ -2,14 +2,19 @@
 
 import logging
 from collections.abc import Sequence
+from contextlib import suppress
 from copy import deepcopy
+from dataclasses import replace
 from pathlib import Path
 
+from tuner.config.batches import step_size_conflict
 from tuner.config.builder import build
+from tuner.config.changes import replaced
 from tuner.config.checks import check_combinations
 from tuner.config.interpolation import interpolate
 from tuner.config.layers import apply_value, read_layers
 from tuner.config.layout import check_layout
+from tuner.config.objective_checks import settle_objective
 from tuner.config.resumed_run import KEPT, recorded_defaults
 from tuner.config.schema import Config
 from tuner.config.transform_checks import settle_transform_keys
@@ -29,50 +34,48 @@ def load_config(config: str | Path | None, overrides: Sequence[str] = (), world_
 
 
 def config_of(tree: Node, world_size: int | None = None) -> Config:
-    tree = deepcopy(tree)
-    environment = interpolate(tree)
-    cfg = _checked(tree)
+    cfg, resolved = settle(tree)
+    check_combinations(cfg)
+    return _settle_step_size(cfg, resolved, world_size)
+
+
+def settle(tree: Node) -> tuple[Config, Node]:
+    """The config with the defaults that depend on other keys, and the tree with each `${...}` resolved."""
+    resolved = deepcopy(tree)
+    environment = interpolate(resolved)
+    cfg = _with_defaults(resolved)
     if kept := recorded_defaults(cfg):
         for key, value in kept.items():
-            apply_value(tree, key, value, KEPT)
-        cfg = _checked(tree)
-    _settle_step_size(cfg, tree, world_size)
-    return with_environment(cfg, environment)
+            apply_value(resolved, key, value, KEPT)
+        cfg = _with_defaults(resolved)
+    return with_environment(replace(cfg, tree=deepcopy(tree)), environment), resolved
 
 
-def _checked(tree: Node) -> Config:
-    cfg = build(tree)
-    settle_transform_keys(cfg)
-    check_combinations(cfg)
-    return cfg
+def _with_defaults(tree: Node) -> Config:
+    return settle_objective(settle_transform_keys(build(tree)))
 
 
-def _settle_step_size(cfg: Config, tree: Node, world_size: int | None) -> None:
-    """Of `global_batch_size` and `gradient_accumulation_steps`, leave the one that decides the rows in a step."""
+def _settle_step_size(cfg: Config, tree: Node, world_size: int | None) -> Config:
+    """Of `global_batch_size` and `gradient_accumulation_steps`, leave the one that decides the rows in a step.
+
+    Where one file sets both and they disagree, both stay, and a training refuses them.
+    """
     if cfg.global_batch_size is None or cfg.gradient_accumulation_steps is None:
-        return
-    rows_a_rank = (cfg.batch_size or 1) * cfg.gradient_accumulation_steps
-    dp_size = _dp_size(cfg, world_size)
-    if dp_size is not None and rows_a_rank * dp_size == cfg.global_batch_size:
-        cfg.gradient_accumulation_steps = None  # it adds nothing, and would contradict on another layout
-        return
-
-    rows = f"{rows_a_rank * dp_size} rows" if dp_size else f"{rows_a_rank} rows for each data-parallel rank"
-    conflict = (
-        f"{cfg.describe('global_batch_size')}, but {cfg.describe('gradient_accumulation_steps')}, "
-        f"which with batch_size {cfg.batch_size or 1} makes a step of {rows}."
-    )
+        return cfg
+    conflict = step_size_conflict(cfg, _dp_size(cfg, world_size))
+    if conflict is None:
+        return replace(cfg, gradient_accumulation_steps=None)  # it adds nothing, and would contradict on another layout
     earlier, later = sorted(["global_batch_size", "gradient_accumulation_steps"], key=lambda key: tree.value[key].layer)
-    if tree.value[earlier].layer != tree.value[later].layer:
-        log.warning(f"{conflict} {later} was set later, so it decides.")
-        setattr(cfg, earlier, None)
-    elif dp_size is not None or cfg.global_batch_size % rows_a_rank:
-        raise UserError(f"{conflict}\nKeep one of them. global_batch_size gives the same training on every layout.")
+    if tree.value[earlier].layer == tree.value[later].layer:
+        return cfg
+    log.warning(f"{conflict} {later} was set later, so it decides.")
+    return replaced(cfg, {earlier: None}, tree.value[later].origin)
 
 
 def _dp_size(cfg: Config, world_size: int | None) -> int | None:
     if world_size is not None:
-        return check_layout(cfg, world_size).dp_size
+        with suppress(UserError):  # only a training needs its layout to fit
+            return check_layout(cfg, world_size).dp_size
     if cfg.data_parallel_shard_dim == -1:
         return None
     return cfg.data_parallel_shard_dim * cfg.data_parallel_replicate_dim

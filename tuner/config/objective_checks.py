@@ -1,8 +1,10 @@
 """Which method a config asks for, and the keys that do not go with it."""
 
+from tuner.config.changes import replaced
 from tuner.config.data_checks import sections
+from tuner.config.keys import keys_of
 from tuner.config.schema import Config
-from tuner.config.schema.data import SIDES
+from tuner.config.schema.data import SIDES, RowKind
 from tuner.config.schema.objectives import DEFAULT_KD_RATIO, DPOConfig
 from tuner.errors import UserError
 
@@ -12,19 +14,30 @@ _NOT_WITH_PAIRS = {
 }
 
 
-def settle_objective(cfg: Config) -> None:
+class PairsWanted(UserError):
+    """The recipe trains on pairs, and the config says that its rows have another format."""
+
+
+def settle_objective(cfg: Config) -> Config:
     """Fill in the defaults of the method that is asked for, so that the saved config implies its recipe."""
     if cfg.dpo or _key_of_pairs(cfg):
-        use_pairs(cfg)
+        cfg = with_pairs(cfg)
     if cfg.kd_ratio is not None and cfg.teacher is None:
         raise UserError(f"{cfg.describe('kd_ratio')}, but there is no teacher.\nSet teacher.path, or kd_ratio=null.")
     if cfg.teacher and cfg.kd_ratio is None:
-        cfg.kd_ratio = DEFAULT_KD_RATIO
+        cfg = replaced(cfg, {"kd_ratio": DEFAULT_KD_RATIO})
+    return cfg
 
 
-def use_pairs(cfg: Config) -> None:
-    """From here on, the config's rows are preference pairs."""
-    cfg.dpo = cfg.dpo or DPOConfig()
+def implied_row_kind(cfg: Config) -> RowKind:
+    """For a command that reads the rows without a recipe, such as `tune eval`."""
+    return "pair" if cfg.dpo else "single"
+
+
+def with_pairs(cfg: Config) -> Config:
+    """The config of a training on preference pairs: with that method's defaults, and no key that it would ignore."""
+    if cfg.dpo is None:
+        cfg = replaced(cfg, {"dpo": DPOConfig()})
     if cfg.teacher:
         raise UserError(
             f"{cfg.describe('teacher.path')}, but this run is DPO, whose reference is the model that it starts from.\n"
@@ -35,15 +48,16 @@ def use_pairs(cfg: Config) -> None:
             if getattr(section, name, False):
                 raise UserError(f"{cfg.describe(f'{key}.{name}')}, but {reason}.\nSet it to false.")
         if section.format not in (None, "preference"):
-            raise UserError(
+            raise PairsWanted(
                 f"{cfg.describe(f'{key}.format')}, but DPO trains on pairs.\nRemove it, or set it to preference."
             )
+    return cfg
 
 
 def refuse_pairs(cfg: Config) -> None:
     """For a recipe that reads single rows."""
     if cfg.dpo:
-        changed = [name for name, value in vars(cfg.dpo).items() if value != getattr(DPOConfig, name)]
+        changed = [name for name in keys_of(DPOConfig) if getattr(cfg.dpo, name) != getattr(DPOConfig, name)]
         key = _key_of_pairs(cfg) or f"dpo.{(changed or ['beta'])[0]}"
         raise UserError(
             f"{cfg.describe(key)}, but {_recipe(cfg)} does not train on preference pairs.\n"

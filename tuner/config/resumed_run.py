@@ -53,9 +53,11 @@ def recorded_lora_layers(cfg: Config) -> set[str]:
 
 
 def _resumed_identity(cfg: Config) -> dict[str, Any]:
-    run = Path(cfg.output_dir).expanduser()
     if named := _named_checkpoint(cfg):
         return named.get("identity", {})
+    if cfg.output_dir is None:
+        return {}
+    run = cfg.output_path
     if cfg.resume_from_checkpoint is not False and (_resumed_checkpoint(cfg) or (run / "final").is_dir()):
         return _read(run / "run.json").get("identity", {})
     return {}
@@ -65,7 +67,9 @@ def _resumed_checkpoint(cfg: Config) -> dict[str, Any]:
     """The manifest of the checkpoint that is named, or else of one in the run's folder."""
     if cfg.resume_from_checkpoint is False:
         return {}
-    manifests = map(_read, Path(cfg.output_dir).expanduser().glob("checkpoints/step_*/checkpoint.json"))
+    if cfg.output_dir is None:
+        return _named_checkpoint(cfg)
+    manifests = map(_read, cfg.output_path.glob("checkpoints/step_*/checkpoint.json"))
     return _named_checkpoint(cfg) or next(filter(None, manifests), {})
 
 

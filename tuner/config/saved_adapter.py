@@ -8,6 +8,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from tuner.config.changes import replaced
 from tuner.config.schema import Config
 from tuner.errors import UserError
 
@@ -132,16 +133,16 @@ class SavedAdapter:
         return [key for key, values in _PLAIN_VALUES.items() if self.settings.get(key) in values]
 
 
-def adopt_adapter_settings(cfg: Config) -> None:
+def adopt_adapter_settings(cfg: Config) -> Config:
     """A key that is set may widen the targets or change the dropout. Any other change would give another model."""
     if not cfg.lora or cfg.lora.adapter is None:
-        return
-    adapter = SavedAdapter(cfg)
+        return cfg
+    adapter, adopted = SavedAdapter(cfg), {}
     for key, value in adapter.as_keys().items():
         if f"lora.{key}" not in cfg.origins or getattr(cfg.lora, key) is None:
-            setattr(cfg.lora, key, value)
-            cfg.origins[f"lora.{key}"] = f"{cfg.lora.adapter}/{SETTINGS_FILE}"
+            adopted[f"lora.{key}"] = value
         elif key not in ("dropout", "targets") and getattr(cfg.lora, key) != value:
             raise adapter.refuse(
                 f"has {key} {json.dumps(value)}, but {cfg.describe(f'lora.{key}')}.\nRemove that with ~lora.{key}"
             )
+    return replaced(cfg, adopted, f"{cfg.lora.adapter}/{SETTINGS_FILE}")

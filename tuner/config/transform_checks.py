@@ -1,5 +1,8 @@
 """Defaults and checks across the keys for adapters and quantisation. Nothing here imports torch."""
 
+from dataclasses import replace
+
+from tuner.config.changes import replaced
 from tuner.config.saved_adapter import adopt_adapter_settings
 from tuner.config.schema import Config
 from tuner.errors import UserError
@@ -7,14 +10,13 @@ from tuner.errors import UserError
 _LORA_LR = 2e-4
 
 
-def settle_transform_keys(cfg: Config) -> None:
-    cfg.qat = cfg.quantization if cfg.qat else None
+def settle_transform_keys(cfg: Config) -> Config:
+    cfg = adopt_adapter_settings(replace(cfg, qat=cfg.quantization if cfg.qat else None))
     if cfg.lora:
-        adopt_adapter_settings(cfg)
         if not cfg.lora.targets:
             raise UserError(f"{cfg.describe('lora.targets')}, so nothing would train. Name a layer, such as q_proj.")
         if "optimizer.lr" not in cfg.origins:
-            cfg.optimizer.lr = _LORA_LR
+            cfg = replaced(cfg, {"optimizer.lr": _LORA_LR})
     elif cfg.save_adapter_weights_only:
         raise UserError(
             f"{cfg.describe('save_adapter_weights_only')}, but LoRA is off, so there is no adapter.\n"
@@ -35,3 +37,4 @@ def settle_transform_keys(cfg: Config) -> None:
                 f"{cfg.describe(f'lora.{key}')} and {cfg.describe('qat')}, which rounds the plain sum of a weight and "
                 f"its adapter.\nSet lora.{key}={off}."
             )
+    return cfg

@@ -9,9 +9,11 @@ from typing import Any
 import numpy as np
 
 from tuner.config.batches import rows_per_step
+from tuner.config.data_checks import require_rows
 from tuner.config.layout import check_layout
-from tuner.config.objective_checks import refuse_pairs, use_pairs
+from tuner.config.objective_checks import refuse_pairs, with_pairs
 from tuner.config.schema import Config
+from tuner.config.schema.data import RowKind
 from tuner.core.architecture import Architecture
 from tuner.core.model_source import ModelSource, TokenizerFiles
 from tuner.core.ranks import on_rank_zero, world_size
@@ -34,6 +36,7 @@ class Data:
     """A run's tokenised rows, the same on every rank."""
 
     splits: dict[str, Split]  # "train", and "val" and "test" where the config has them
+    row_kind: RowKind = "single"
     architecture: Architecture
     tokenizer_files: TokenizerFiles
     max_length: int
@@ -61,21 +64,21 @@ class Data:
 def prepare_data(cfg: Config, source: ModelSource) -> Data:
     """Read, check and tokenise every data set of the config, or take them from the cache. Every rank must call this."""
     refuse_pairs(cfg)
-    return _prepare(cfg, source)
+    return _prepare(cfg, source, "single")
 
 
 def prepare_pairs(cfg: Config, source: ModelSource) -> Data:
     """`prepare_data` for preference pairs. Each row is two sequences: chosen, then rejected."""
-    use_pairs(cfg)
-    return _prepare(cfg, source)
+    return _prepare(with_pairs(cfg), source, "pair")
 
 
-def _prepare(cfg: Config, source: ModelSource) -> Data:
+def _prepare(cfg: Config, source: ModelSource, row_kind: RowKind) -> Data:
+    require_rows(cfg)
     trained_rows = None
 
     def work() -> Data:
         nonlocal trained_rows
-        data = read_data(cfg, source)
+        data = read_data(cfg, source, row_kind)
         _announce(data)
         _check_one_whole_step(cfg, data)
         trained_rows = data.trained_rows
@@ -101,7 +104,7 @@ def _check_one_whole_step(cfg: Config, data: Data) -> None:
         )
 
 
-def read_data(cfg: Config, source: ModelSource) -> Data:
+def read_data(cfg: Config, source: ModelSource, row_kind: RowKind = "single") -> Data:
     """What rank 0 does, without the messages about the rows."""
     tokenizer = Tokenizer(cfg, source)
     limit = source.architecture.max_positions
@@ -120,6 +123,7 @@ def read_data(cfg: Config, source: ModelSource) -> Data:
     trained, tokens = (sum(each.weight * each.total(field) for each in training) for field in ("trained", "length"))
     return Data(
         splits=splits,
+        row_kind=row_kind,
         architecture=source.architecture,
         tokenizer_files=export_files(tokenizer, _end_tokens(training)),
         max_length=max_length,

@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tuner.config import load_config
-from tuner.config.generation_keys import NO_ROWS
 from tuner.config.schema import Config
 from tuner.config.schema.data import DatasetConfig
 from tuner.core import atomic_files
@@ -51,7 +50,7 @@ def trained_by(models: Iterable[str | Path], cfg: Config, followed: tuple[Path, 
 def trained_before(cfg: Config) -> TrainedRows:
     """What the weights that this run starts from have seen."""
     models = _starting_models(cfg)
-    if atomic_files.read_json(Path(cfg.output_dir).expanduser() / "run.json").get("origin"):
+    if cfg.output_dir and atomic_files.read_json(cfg.output_path / "run.json").get("origin"):
         models.append(cfg.output_dir)  # it was continued from a checkpoint, which may have had other rows
     return trained_by(models, cfg)
 
@@ -122,7 +121,7 @@ def _open_again(ran: Config, index: int, group_by: str | None, files: list[str],
     if (keys.transform or keys._component_) and _code(keys) not in map(_code, cfg.dataset):
         raise UserError(f"It has no record, and read them with {keys._component_ or keys.transform}.")
     readers = {}
-    for path in dict.fromkeys([keys.path, *(each.path for each in cfg.dataset if each.path != NO_ROWS)]):
+    for path in dict.fromkeys([keys.path, *(each.path for each in cfg.dataset if each.path)]):
         with suppress(UserError):
             readers[path] = SectionReader(Section(ran, f"dataset.{index}", replace(keys, path=path)), group_by)
             if readers[path].source.hashes == files:

@@ -41,7 +41,7 @@ class _Posed(NamedTuple):
 
 def evaluate(cfg: Config, names: Sequence[str], gated: bool) -> tuple[dict[str, Any], list[Scored]] | None:
     """Call it on all ranks. Rank 0 gets the scores, and each model's predictions for the rows that were held out."""
-    split, folder = held_out_split(cfg), RunFolder(Path(cfg.output_dir).expanduser())
+    split, folder = held_out_split(cfg), RunFolder(cfg.output_path)
     labelled = ranks.on_rank_zero(lambda: _choose_models(cfg, folder, names, gated))
     ranks.on_rank_zero(lambda: check_against_run(cfg, folder, list(labelled.values())))
     stamp = atomic_files.read_json(folder.final / STAMP)

@@ -11,7 +11,7 @@ from lm_eval.api.model import TemplateLM
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 from torch import Tensor
 
-from tuner.config.generation_keys import NO_ROWS
+from tuner.config.data_checks import has_rows
 from tuner.config.tree import OVERRIDE
 from tuner.core.batch import Batch, Row, TokenSequence
 from tuner.core.head import Head
@@ -33,7 +33,7 @@ class HarnessModel(TemplateLM):
         self._generator, self._encoder, self._cfg = generator, generator._encoder, generator._found.cfg
         self.max_length, cfg = generator._max_length, self._cfg
         # The length that a training cut its rows to must not cut a benchmark's questions.
-        if cfg.dataset[0].path == NO_ROWS or cfg.origins.get("tokenizer.max_seq_len") == OVERRIDE:
+        if not has_rows(cfg) or cfg.origins.get("tokenizer.max_seq_len") == OVERRIDE:
             self.max_length = min(self.max_length, cfg.tokenizer.max_seq_len or self.max_length)
 
     @property

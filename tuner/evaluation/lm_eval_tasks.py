@@ -7,7 +7,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from tuner.config.generation_keys import NO_OUTPUT, check_generation_keys
+from tuner.config.generation_keys import check_generation_keys
 from tuner.config.schema import Config
 from tuner.core import atomic_files, ranks
 from tuner.data.notes import printable
@@ -30,8 +30,8 @@ def load_tasks(cfg: Config, source: GeneratorSource) -> list[Any]:
         raise UserError("eleuther_eval needs lm-eval.\nInstall that with `pip install 'tune-finetuning[lm-eval]'`.")
     if cfg.apply_chat_template:
         source.encoder.tokenizer.chat()  # refuses a model that has none
-    if cfg.output_dir != NO_OUTPUT:
-        ranks.on_rank_zero(lambda: check_place(cfg, RunFolder(Path(cfg.output_dir)), [source.source.folder]))
+    if cfg.output_dir is not None:
+        ranks.on_rank_zero(lambda: check_place(cfg, RunFolder(cfg.output_path), [source.source.folder]))
     return ranks.on_every_rank(lambda: _load(cfg))
 
 
@@ -57,8 +57,8 @@ def score_tasks(generator: Generator, tasks: list[Any], cfg: Config) -> None:
     if ranks.rank() > 0 or not results:
         return
     _print(results["results"])
-    if cfg.output_dir != NO_OUTPUT:
-        folder = RunFolder(Path(cfg.output_dir)).evaluation
+    if cfg.output_dir is not None:
+        folder = RunFolder(cfg.output_path).evaluation
         names = ("lm_eval.json" if number == 1 else f"lm_eval_{number}.json" for number in count(1))
         path = next(folder / name for name in names if not (folder / name).exists())
         with atomic_files.writing(path):

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import xxhash
 
-from tuner.config.generation_keys import NO_ROWS
+from tuner.config.data_checks import has_rows
 from tuner.config.schema import Config
 from tuner.data import held_out
 from tuner.data.notes import EMPTY, SKIPPED, counted, describe_places
@@ -68,7 +68,7 @@ def read_questions(cfg: Config, trained: Trained | None = None) -> list[Question
     if not held.fraction:
         system = configured_system_prompt(cfg) if held.system_prompt is None else None
         found = _questions(SectionReader(Section(cfg, key, held), None), None, system, trained)
-    elif cfg.dataset[0].path == NO_ROWS:
+    elif not has_rows(cfg):
         raise UserError(f"{cfg.describe(f'{key}.fraction')}, but dataset.path is not set. Set it as in the training.")
     else:
         found = _share(cfg, split, trained)

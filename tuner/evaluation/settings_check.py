@@ -5,7 +5,6 @@ import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
-from tuner.config.generation_keys import NO_ROWS
 from tuner.config.schema import Config
 from tuner.config.schema.data import HeldOutConfig
 from tuner.data.notes import printable
@@ -33,7 +32,7 @@ def check_against_run(cfg: Config, folder: RunFolder, names: Sequence[str]) -> N
         warn("model.path", f"started from {start}")
     if (cfg.dataset_test or cfg.dataset_val or HeldOutConfig()).fraction:
         for index, section in enumerate(cfg.dataset):
-            if section.path not in (None, NO_ROWS) and _place(str(section.path)) not in trained:
+            if section.path is not None and _place(str(section.path)) not in trained:
                 warn(f"dataset.{index}.path", f"was trained on {sections[0].get('path') or 'other rows'}")
 
 

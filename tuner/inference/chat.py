@@ -116,7 +116,7 @@ def _read_file(cfg: Config, keys: PromptConfig) -> list[Prompt]:
     rows = DatasetConfig(path=keys.path, **{name: getattr(keys, name) for name in PROMPT_FILE_KEYS})
     _check_reading(cfg, "prompt", rows)
     _check_column_map(cfg, "prompt", rows)
-    if cfg.dataset[0].column_map and not keys.column_map:
+    if any(section.column_map for section in cfg.dataset) and not keys.column_map:
         log.info("dataset.column_map does not apply to prompt.path; prompt.column_map does.")
     notes = Notes()
     source = open_rows(Section(cfg, "prompt", rows))

@@ -12,6 +12,8 @@ from tuner import hub_client
 from tuner.assembly.build import check_tp_plan
 from tuner.checkpoint.adapters import ADAPTER
 from tuner.checkpoint.checkpoint_format import MANIFEST
+from tuner.config.changes import replaced
+from tuner.config.generation_keys import for_generating
 from tuner.config.layout import Layout, check_layout
 from tuner.config.saved_adapter import SETTINGS_FILE, adapter_folder, adopt_adapter_settings
 from tuner.config.schema import Config
@@ -61,6 +63,7 @@ def find_generator(cfg: Config) -> GeneratorSource:
 
 def find_named(cfg: Config, name: str, named_by: str, *, fair: bool = False) -> GeneratorSource:
     """With `fair`, a model keeps its own chat template where the config's has tokens that it has never seen."""
+    cfg = for_generating(cfg, ranks.world_size())
     trained = check_layout(cfg, ranks.world_size())
     layout = Layout(dp_replicate=trained.world_size // trained.tp, tp=trained.tp)
     with about(named_by):
@@ -126,7 +129,7 @@ def about(named_by: str) -> Iterator[None]:
 
 
 def _is_in_run(cfg: Config, name: str) -> bool:
-    return Path(name).expanduser().resolve().is_relative_to(Path(cfg.output_dir).expanduser().resolve())
+    return cfg.output_dir is not None and Path(name).expanduser().resolve().is_relative_to(cfg.output_path.resolve())
 
 
 def _config_for(cfg: Config, name: str) -> tuple[Config, Path | None]:
@@ -146,17 +149,17 @@ def _config_for(cfg: Config, name: str) -> tuple[Config, Path | None]:
     )
     adapter = _adapter_in(Path(name).expanduser())
     if adapter is not None:
-        own.model = cfg.model if _is_in_run(cfg, name) and not is_base else _base_of(adapter, cfg, is_base)
+        own = replace(
+            own, model=cfg.model if _is_in_run(cfg, name) and not is_base else _base_of(adapter, cfg, is_base)
+        )
     elif is_base and cfg.lora and cfg.lora.adapter:  # the run starts from there
         adapter = adapter_folder(cfg.lora.adapter)
     else:
         return own, None
     configured = bool(cfg.lora and cfg.lora.quantize_base and (is_base or _is_in_run(cfg, name)))
     rounded = configured or _trained_on(adapter).quantized
-    own.lora = LoraConfig(adapter=str(adapter), quantize_base=rounded, tokens=[])
-    own.origins["lora.adapter"] = "an adapter"
-    adopt_adapter_settings(own)
-    return own, adapter
+    own = replace(own, lora=LoraConfig(quantize_base=rounded, tokens=[]))
+    return adopt_adapter_settings(replaced(own, {"lora.adapter": str(adapter)}, "an adapter")), adapter
 
 
 def _adapter_in(folder: Path) -> Path | None:

@@ -1,7 +1,7 @@
 """Finding and importing a recipe."""
 
-import re
 import sys
+from dataclasses import replace
 from importlib.machinery import SourceFileLoader
 from importlib.util import find_spec, module_from_spec, spec_from_loader
 from pathlib import Path
@@ -9,39 +9,61 @@ from types import ModuleType
 
 from tuner.compat.recipe_names import ALIASES, check_alias, our_recipe, refuse_torchtunes_code
 from tuner.config import bundled
+from tuner.config.checks import check_training
 from tuner.config.components import import_user_module, see_working_folder
-from tuner.config.objective_checks import refuse_pairs, refuse_teacher, require_teacher, use_pairs
+from tuner.config.generation_keys import for_generating, refuse_unread_overrides
+from tuner.config.layout import check_layout
+from tuner.config.objective_checks import refuse_pairs, refuse_teacher, require_teacher, with_pairs
 from tuner.config.schema import Config, Recipe
 from tuner.errors import UserError, did_you_mean
 
 DEFAULT_RECIPE = "full_finetune_distributed"
+_WITHOUT_TRAINING = ("generate", "eleuther_eval", "quantize")
 
 
-def recipe_for(name: str | None, cfg: Config) -> Recipe:
-    """The named recipe, or the one that the config implies, once the two are known to suit each other.
+def with_recipe(recipe: Recipe | str | None, cfg: Config) -> Config:
+    """The config as that recipe receives it. None stands for the training that the config implies.
 
-    Its calls show what it trains. Where they do not, the calls themselves refuse a key that they would ignore.
+    A bundled recipe is known by its name, so a key that it would ignore is refused here. In any other recipe, each
+    call refuses what it would ignore.
     """
-    cfg.recipe = find_recipe(name or ("dpo" if cfg.dpo else "distill" if cfg.teacher else None))
-    if name in ALIASES and cfg.recipe.path in bundled.recipes().values():
-        check_alias(name, cfg)
-    calls = calls_of(cfg.recipe)
-    if "prepare_pairs" in calls and "prepare_data" not in calls:
-        use_pairs(cfg)
-    if "prepare_data" in calls and "prepare_pairs" not in calls:
+    found = recipe if isinstance(recipe, Recipe) else find_recipe(recipe or training_recipe(cfg))
+    cfg = replace(cfg, recipe=found)
+    if not found.trains:
+        return cfg
+    if isinstance(recipe, str) and recipe in ALIASES:
+        check_alias(recipe, cfg)
+    if found.name == "dpo":
+        cfg = with_pairs(cfg)
+    else:
         refuse_pairs(cfg)
-    if cfg.recipe.path in bundled.recipes().values():
-        (require_teacher if "find_teacher" in calls else refuse_teacher)(cfg)
-    return cfg.recipe
+    if found.name == "distill":
+        require_teacher(cfg)
+    else:
+        refuse_teacher(cfg)
+    return cfg
 
 
-def generates(name: str | None) -> bool:
-    return name is not None and "open_generator" in calls_of(find_recipe(name))
+def training_recipe(cfg: Config) -> str:
+    if cfg.dpo:
+        return "dpo"
+    return "distill" if cfg.teacher else DEFAULT_RECIPE
 
 
-def calls_of(recipe: Recipe) -> set[str]:
-    """The public names that its text calls as `tuner.NAME(...)`."""
-    return set(re.findall(r"^[^#\n]*?\btuner\.(\w+)\(", recipe.path.read_text("utf-8", "replace"), re.MULTILINE))
+def check_bundled_job(cfg: Config, world_size: int | None) -> None:
+    """Refuse what a bundled recipe's calls would, without waiting for torch or torchrun."""
+    assert cfg.recipe is not None
+    if cfg.recipe.trains is None:
+        return
+    if cfg.recipe.trains:
+        check_training(cfg, world_size)
+        refuse_unread_overrides(cfg, "training")
+    elif cfg.recipe.name != "quantize":
+        refuse_unread_overrides(cfg, cfg.recipe.name)
+        if world_size is not None:
+            check_layout(for_generating(cfg, world_size), world_size)
+    if cfg.recipe.trains or cfg.recipe.name == "quantize":
+        _ = cfg.output_path
 
 
 def find_recipe(name: str | None) -> Recipe:
@@ -50,7 +72,7 @@ def find_recipe(name: str | None) -> Recipe:
     path = Path(name).expanduser()
     name = name if path.is_file() else our_recipe(name)
     if name in bundled.recipes():
-        return Recipe(name, bundled.recipes()[name])
+        return Recipe(name, bundled.recipes()[name], trains=name not in _WITHOUT_TRAINING)
     if source := path.absolute() if path.is_file() else _module_file(name):
         refuse_torchtunes_code(source)
         return Recipe(path.stem if path.is_file() else name, source)
@@ -63,7 +85,9 @@ def find_recipe(name: str | None) -> Recipe:
 
 def import_recipe(recipe: Recipe) -> ModuleType:
     see_working_folder()
-    if _module_file(recipe.name) == recipe.path:
+    if type(recipe) is not Recipe:  # a job such as `tune eval`, which carries its arguments
+        module = sys.modules[type(recipe).__module__]
+    elif _module_file(recipe.name) == recipe.path:
         module = import_user_module(recipe.name, f"The recipe is {recipe.name}")
     else:
         module = _import_file(recipe.path)

@@ -24,7 +24,7 @@ from tuner.errors import UserError
 from tuner.launch.console import prepare_to_exit, say, set_up_logging
 from tuner.launch.exit_status import ExitStatus, Kind, done, exit_status_of, stop_signals
 from tuner.launch.job_folder import JobFolder, JobSpec, Worker
-from tuner.launch.recipe_loader import calls_of, import_recipe, recipe_for
+from tuner.launch.recipe_loader import import_recipe, with_recipe
 from tuner.launch.start_up import end_start_up, hold_garbage_collection
 
 # The other ranks wait while rank 0 downloads a model or tokenises data. Hung steps have a watchdog of their own.
@@ -37,9 +37,10 @@ def run_recipe(recipe: Recipe | str | None, cfg: Config) -> None:
     import numpy
     import torch
 
-    cfg.recipe = recipe if isinstance(recipe, Recipe) else recipe_for(recipe, cfg)
+    cfg = with_recipe(recipe, cfg)
+    assert cfg.recipe is not None
     module = import_recipe(cfg.recipe)
-    if "build_optimizer" in calls_of(cfg.recipe):  # that call comes only once the weights are loaded
+    if cfg.recipe.trains:  # claim_output would too, but only once the rows are tokenised
         from tuner.core.ranks import world_size
         from tuner.optim.optimizer import check_optimizer
 
@@ -68,7 +69,7 @@ def start_recipe(recipe: Recipe, cfg: Config, smoke: bool) -> None:
     """What `tune run` does on each rank."""
     from tuner.rehearsal.plan.fit_check import warn_if_too_large
 
-    cfg.recipe = recipe
+    cfg = with_recipe(recipe, cfg)
     # With the bundled recipe that the config implies: a user's own may do things that must not happen twice.
     warn_if_too_large(partial(run_recipe, None), cfg)
     if smoke:

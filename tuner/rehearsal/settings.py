@@ -1,7 +1,5 @@
 """A user's config with some settings replaced for a rehearsal."""
 
-from collections.abc import Mapping
-from copy import deepcopy
 from functools import reduce
 from typing import Any
 
@@ -20,14 +18,3 @@ ONE_PROCESS = {
 
 def value_of(cfg: Config, key: str) -> Any:
     return reduce(getattr, key.split("."), cfg)
-
-
-def replaced(cfg: Config, changes: Mapping[str, Any], origin: str) -> Config:
-    """A copy with those dotted keys changed. Messages about them will name `origin`."""
-    cfg = deepcopy(cfg)
-    for key, value in changes.items():
-        *sections, name = key.split(".")
-        setattr(reduce(getattr, sections, cfg), name, value)
-        cfg.origins = {other: at for other, at in cfg.origins.items() if not other.startswith(f"{key}.")}
-        cfg.origins[key] = origin
-    return cfg

@@ -15,12 +15,12 @@ import numpy as np
 
 from tuner import _public
 from tuner.config import Config
+from tuner.config.changes import replaced
 from tuner.core import atomic_files, ranks
 from tuner.data import Sampler
 from tuner.data.splits import Split
 from tuner.errors import Stopped, UserError
 from tuner.rehearsal.plan.fit_check import GIB, memory_here
-from tuner.rehearsal.settings import replaced
 from tuner.rehearsal.tables import print_table
 from tuner.run.metrics.history import peak_memory_gib
 from tuner.run.output import disk_space
@@ -36,8 +36,6 @@ _OFF = dict.fromkeys(["metric_logger", "profiler", "max_time", "early_stopping_p
 
 def smoke_test(run_recipe: Callable[[Config], None], cfg: Config) -> None:
     """Call it on every rank, in place of the recipe."""
-    if cfg.recipe and cfg.recipe.name == "quantize":
-        raise UserError("--smoke tries a few steps of training, and the recipe quantize has none. Leave it out.")
     scratch = ranks.on_rank_zero(lambda: _scratch_beside(cfg))
     log.info(f"Smoke test: {_STEPS} steps in {scratch}, which is removed afterwards.")
     # The config keeps its length, so that the disk is checked and kernels are chosen as for the real run.
@@ -54,7 +52,7 @@ def smoke_test(run_recipe: Callable[[Config], None], cfg: Config) -> None:
 
 def _scratch_beside(cfg: Config) -> Path:
     """On the disk that the run will write to, which all its machines share."""
-    wanted = Path(cfg.output_dir).expanduser().resolve()
+    wanted = cfg.output_path.resolve()
     parent = wanted if wanted.is_mount() else next(folder for folder in wanted.parents if folder.exists())
     with atomic_files.writing(parent, UserError):
         return Path(tempfile.mkdtemp(prefix=f"{wanted.name}.smoke-", dir=parent))

@@ -1,10 +1,11 @@
 """Keys that say which rows are trained, and in which steps."""
 
-from dataclasses import dataclass
 from typing import Any, Literal
 
 from tuner.config.schema.fields import setting
+from tuner.config.schema.settings import Settings, found_at, section
 
+RowKind = Literal["single", "pair"]  # a conversation or a text; or a chosen and a rejected answer
 SIDES = ("chosen", "rejected")  # of a preference pair, in the order of its sequences
 # The names that `column_map` gives to a row's columns.
 COLUMNS = ("messages", "prompt", "input", "completion", "reasoning", "system", "history", "tools", "text", *SIDES)
@@ -21,8 +22,9 @@ COLUMN_ALIASES = {
 }
 
 
-@dataclass(kw_only=True)
-class TokenizerConfig:
+@section
+class TokenizerConfig(Settings):
+    config_key: str = found_at("tokenizer")
     path: str | None = setting(None, doc="Hub id or folder of the tokenizer. Unset: the model's own.", trains=False)
     max_seq_len: int | None = setting(None, doc="Most tokens in a sequence. Unset: the model's limit.", minimum=2)
     chat_template: str | None = setting(
@@ -41,8 +43,8 @@ class TokenizerConfig:
     add_tokens: list[str] = setting(factory=list, doc="Special tokens to add. The embedding grows to hold them.")
 
 
-@dataclass(kw_only=True)
-class RowsConfig:
+@section
+class RowsConfig(Settings):
     """Where rows come from and how they are read: what training and held-out sections share."""
 
     path: str | None = setting(None, doc="A file, glob, folder or hub id.", trains=False)
@@ -106,7 +108,7 @@ class RowsConfig:
     )
 
 
-@dataclass(kw_only=True)
+@section
 class DatasetConfig(RowsConfig):
     weight: float = setting(
         1.0,
@@ -119,17 +121,19 @@ class DatasetConfig(RowsConfig):
     )
 
 
-@dataclass(kw_only=True)
+@section
 class HeldOutConfig(RowsConfig):
     fraction: float | None = setting(
         None, doc="Instead of a path: hold out this share of `dataset`, chosen by hash.", above=0, maximum=1
     )
 
 
-@dataclass(kw_only=True)
+@section
 class DataKeys:
     tokenizer: TokenizerConfig = setting(factory=TokenizerConfig, doc="How text becomes tokens.")
-    dataset: list[DatasetConfig] = setting(doc="The training rows: one section, or a list of sections to mix.")
+    dataset: list[DatasetConfig] = setting(
+        factory=list, doc="The training rows: one section, or a list of sections to mix."
+    )
     dataset_val: HeldOutConfig | None = setting(None, doc="Rows to validate on.")
     dataset_test: HeldOutConfig | None = setting(None, doc="Rows scored once, on the best model.")
     global_batch_size: int | None = setting(

@@ -1,16 +1,16 @@
 """Keys for generating answers and scoring them. None of them changes a training."""
 
-from dataclasses import dataclass
 from typing import Literal
 
 from tuner.config.schema.fields import setting
+from tuner.config.schema.settings import Settings, section
 
 # The keys of `prompt` that say how its file is read.
 PROMPT_FILE_KEYS = ("column_map", "columns", "encoding", "allow_garbled_text", "delimiter", "quoting")
 
 
-@dataclass(kw_only=True)
-class PromptConfig:
+@section
+class PromptConfig(Settings):
     user: str | None = setting(None, doc="The one prompt to answer. `tune run` takes `prompt=TEXT` for this.")
     system: str | None = setting(
         None, doc="The system message. Unset: `dataset.system_prompt`, or the one that the export records."
@@ -24,8 +24,8 @@ class PromptConfig:
     quoting: bool | None = setting(None, doc="As `dataset.quoting`, for `prompt.path`.")
 
 
-@dataclass(kw_only=True)
-class EvalConfig:
+@section
+class EvalConfig(Settings):
     metric: str | None = setting(
         None, doc="The score that makes an answer right, and that `--fail-below` reads. Unset: yours, or `exact_match`."
     )
@@ -35,7 +35,7 @@ class EvalConfig:
     turns: Literal["last", "all"] = setting("last", doc="Which of a conversation's answers are generated and scored.")
 
 
-@dataclass(kw_only=True)
+@section
 class GenerationKeys:
     prompt: PromptConfig | None = setting(
         None, doc="What the recipe `generate` answers. Any of its keys implies that recipe.", trains=False

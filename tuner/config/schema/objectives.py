@@ -1,27 +1,27 @@
 """Keys that choose another loss than the next token's: DPO, or distillation."""
 
-from dataclasses import dataclass
-
 from tuner.config.schema.fields import setting
+from tuner.config.schema.settings import Settings, found_at, section
 
 DEFAULT_KD_RATIO = 0.5
 
 
-@dataclass(kw_only=True)
-class DPOConfig:
+@section
+class DPOConfig(Settings):
+    config_key: str = found_at("dpo")
     beta: float = setting(0.1, doc="Scales the rewards. Higher keeps the model nearer to where it started.", above=0)
     label_smoothing: float = setting(
         0.0, doc="The share of pairs whose preference is taken to be the wrong way round.", minimum=0, maximum=0.5
     )
 
 
-@dataclass(kw_only=True)
-class TeacherConfig:
+@section
+class TeacherConfig(Settings):
     path: str = setting(doc="A hub id or a folder. Its tokens must be the model's.", trains=False)
     revision: str | None = setting(None, doc="Branch, tag or commit of a hub model. Unset: main.", trains=False)
 
 
-@dataclass(kw_only=True)
+@section
 class ObjectiveKeys:
     dpo: DPOConfig | None = setting(None, doc="Train on preference pairs. Any of its keys implies the recipe `dpo`.")
     teacher: TeacherConfig | None = setting(None, doc="The model to distil from. It implies the recipe `distill`.")

@@ -1,15 +1,15 @@
 """Keys that say where a run writes, and when it saves, validates and reports."""
 
-from dataclasses import dataclass
 from typing import Any, Literal
 
 from tuner.config.schema.fields import setting
+from tuner.config.schema.settings import Settings, section
 
 Tracker = Literal["tensorboard", "wandb", "mlflow"]
 
 
-@dataclass(kw_only=True)
-class MetricLoggerConfig:
+@section
+class MetricLoggerConfig(Settings):
     name: Tracker | list[Tracker] = setting(doc="Where metrics go besides metrics.jsonl: one name, or a list.")
     project: str | None = setting(None, doc="The W&B project or MLflow experiment. Unset: `tune`.")
     run_name: str | None = setting(None, doc="The run's name in W&B or MLflow. Unset: the name of `output_dir`.")
@@ -23,8 +23,8 @@ class MetricLoggerConfig:
         return list(dict.fromkeys(self.name)) if isinstance(self.name, list) else [self.name]
 
 
-@dataclass(kw_only=True)
-class ProfilerConfig:
+@section
+class ProfilerConfig(Settings):
     enabled: bool = setting(True, doc="Any `profiler` key turns the torch profiler on, unless this is false.")
     wait_steps: int = setting(2, doc="Steps to let pass after each launch, before recording.", minimum=0)
     active_steps: int = setting(2, doc="Steps to record.", minimum=1)
@@ -33,9 +33,11 @@ class ProfilerConfig:
     with_stack: bool = setting(False, doc="Record Python stacks.")
 
 
-@dataclass(kw_only=True)
+@section
 class RunKeys:
-    output_dir: str = setting(doc="Folder for the logs, checkpoints and export.", trains=False)
+    output_dir: str | None = setting(
+        None, doc="Folder for the logs, checkpoints and export. A training needs it.", trains=False
+    )
     resume_from_checkpoint: bool | Literal["auto"] | str = setting(
         "auto",
         doc="`auto` continues from the newest whole checkpoint, if there is one. True refuses to start without one, "

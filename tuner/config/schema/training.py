@@ -1,19 +1,20 @@
 """Keys that say which model trains, with which optimizer, and on which devices."""
 
-from dataclasses import dataclass
 from typing import Any, Literal
 
 from tuner.config.schema.fields import setting
+from tuner.config.schema.settings import Settings, found_at, section
 
 
-@dataclass(kw_only=True)
-class ModelConfig:
+@section
+class ModelConfig(Settings):
+    config_key: str = found_at("model")
     path: str = setting(doc="A hub id or a folder.", trains=False)
     revision: str | None = setting(None, doc="Branch, tag or commit of a hub model. Unset: main.", trains=False)
 
 
-@dataclass(kw_only=True)
-class OptimizerConfig:
+@section
+class OptimizerConfig(Settings):
     _component_: str = setting("torch.optim.AdamW", doc="Dotted name of any importable optimizer.")
     lr: float = setting(2e-5, doc="Peak learning rate. With LoRA the default is 2e-4.", minimum=0)
     no_decay: list[str] = setting(factory=list, doc="Patterns of parameter names that get no weight decay.")
@@ -22,8 +23,8 @@ class OptimizerConfig:
     )
 
 
-@dataclass(kw_only=True)
-class ScheduleConfig:
+@section
+class ScheduleConfig(Settings):
     name: Literal["constant", "linear", "cosine", "wsd"] = setting(
         "cosine", doc="Shape after warm-up. `wsd` holds the peak, then falls linearly over the last fifth of the run."
     )
@@ -34,7 +35,7 @@ class ScheduleConfig:
     cycles: float = setting(0.5, doc="Periods of `cosine` after warm-up. Half of one ends at 0.", above=0)
 
 
-@dataclass(kw_only=True)
+@section
 class TrainingKeys:
     model: ModelConfig = setting(doc="The model to start from.")
     seed: int = setting(0, doc="Seeds the order of rows, dropout, rounding and new weights.", minimum=0)
@@ -88,7 +89,7 @@ class TrainingKeys:
     )
 
 
-@dataclass(kw_only=True)
+@section
 class ParallelKeys:
     data_parallel_shard_dim: int = setting(
         -1, doc="Ranks that shard the weights and split the rows (FSDP); -1 takes the ranks left.", trains=False

@@ -1,15 +1,16 @@
 """Keys for adapters and quantisation."""
 
-from dataclasses import dataclass
 from typing import Literal
 
 from tuner.config.schema.fields import setting
+from tuner.config.schema.settings import Settings, found_at, section
 
 ALL_LINEARS = "all-linear"
 
 
-@dataclass(kw_only=True)
-class LoraConfig:
+@section
+class LoraConfig(Settings):
+    config_key: str = found_at("lora")
     rank: int = setting(16, doc="Rank of each adapter.", minimum=1)
     alpha: float | None = setting(None, doc="Adapters are scaled by alpha / rank. Unset: twice the rank.", above=0)
     dropout: float = setting(0.0, doc="Dropout on the adapters' inputs.", minimum=0, maximum=0.99)
@@ -35,14 +36,15 @@ class LoraConfig:
         return 2.0 if self.alpha is None else self.alpha / self.rank
 
 
-@dataclass(kw_only=True)
-class QatConfig:
+@section
+class QatConfig(Settings):
+    config_key: str = found_at("qat")
     weight_bits: Literal[4, 8] = setting(4, doc="Bits of each weight of the linear layers, the head excepted.")
     group_size: int = setting(32, doc="Consecutive weights of a row that share a scale.", minimum=2)
     int8_activations: bool = setting(False, doc="Also round those layers' inputs to 8 bits, with a scale a token.")
 
 
-@dataclass(kw_only=True)
+@section
 class TransformKeys:
     lora: LoraConfig | None = setting(None, doc="Freeze the model and train adapters. Any of its keys turns it on.")
     save_adapter_weights_only: bool = setting(

@@ -13,6 +13,7 @@ import psutil
 import torch
 
 from tuner.config import Config
+from tuner.config.data_checks import has_rows
 from tuner.config.layout import Layout, check_layout
 from tuner.config.schema.training import ModelConfig
 from tuner.core import ranks
@@ -40,7 +41,7 @@ def memory_here(device: str, per_node: int) -> int:
 
 def warn_if_too_large(run_recipe: Callable[[Config], None], cfg: Config) -> None:
     """Call it before the recipe. What it can't work out is left for the run itself to find."""
-    if ranks.rank() > 0 or (cfg.recipe and (cfg.recipe.name == "quantize" or not cfg.recipe.trains)):
+    if ranks.rank() > 0 or not has_rows(cfg) or (cfg.recipe and cfg.recipe.trains is False):
         return
     with suppress(UserError, subprocess.SubprocessError):
         device, layout = resolve_device(cfg), check_layout(cfg, ranks.world_size())

@@ -10,6 +10,7 @@ from typing import Any
 from tuner.assembly.build import unsupported_axes
 from tuner.config import Config
 from tuner.config.batches import rows_per_step
+from tuner.config.changes import replaced
 from tuner.config.layout import Layout, check_layout
 from tuner.core.devices import resolve_device, resolve_dtype
 from tuner.errors import UserError
@@ -17,7 +18,7 @@ from tuner.rehearsal.job import Job
 from tuner.rehearsal.plan.heuristic import guess_peak
 from tuner.rehearsal.plan.memory_estimate import Estimate, estimate
 from tuner.rehearsal.plan.stubs import quiet
-from tuner.rehearsal.settings import replaced, value_of
+from tuner.rehearsal.settings import value_of
 
 LoadConfig = Callable[[Sequence[str]], Config]  # the user's config, with further overrides
 _ROW_STEP = 256

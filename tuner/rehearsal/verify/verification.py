@@ -13,6 +13,7 @@ import torch
 from tuner.assembly.build import check_tp_plan
 from tuner.config import Config
 from tuner.config.batches import rows_per_step
+from tuner.config.changes import replaced
 from tuner.config.layout import Layout
 from tuner.config.schema.data import DatasetConfig, HeldOutConfig
 from tuner.config.schema.transforms import QatConfig
@@ -21,7 +22,7 @@ from tuner.core.architecture import Architecture
 from tuner.errors import UserError
 from tuner.models.families import architecture_of
 from tuner.rehearsal.job import models_of
-from tuner.rehearsal.settings import ONE_PROCESS, replaced, value_of
+from tuner.rehearsal.settings import ONE_PROCESS, value_of
 from tuner.rehearsal.verify import tiny_model
 from tuner.rehearsal.verify.observer import LEAST_EPS, observe
 from tuner.rehearsal.verify.spawn import CpuJob, run_jobs

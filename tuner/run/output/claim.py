@@ -13,14 +13,17 @@ import filelock
 import numpy as np
 
 from tuner.config import Config, to_yaml
+from tuner.config.checks import check_training
+from tuner.config.generation_keys import check_generation_keys
 from tuner.config.layout import check_layout
-from tuner.config.objective_checks import refuse_teacher
+from tuner.config.objective_checks import refuse_teacher, with_pairs
 from tuner.core import atomic_files, ranks
 from tuner.core.model_source import ModelSource
 from tuner.core.out_of_memory import failed_allocation, memory_advice
 from tuner.data import Data, Sampler
 from tuner.data.trained_rows import write_trained_rows
 from tuner.errors import RunError, UserError
+from tuner.optim.optimizer import check_optimizer
 from tuner.run.metrics.loggers import Loggers
 from tuner.run.output import disk_space
 from tuner.run.output.few_steps import warn_of_few_steps
@@ -93,8 +96,13 @@ def claim_output(cfg: Config, source: ModelSource, data: Data, *, teacher: Model
     """Lock `output_dir`, check that this training may use it, and choose the checkpoint to resume. Collective."""
     if teacher is None:
         refuse_teacher(cfg)
-    folder = RunFolder(Path(cfg.output_dir).expanduser())
-    dp_size = check_layout(cfg, ranks.world_size()).dp_size
+    if data.row_kind == "pair":  # so that the saved config implies its recipe
+        cfg = with_pairs(cfg)
+    check_training(cfg, ranks.world_size())
+    check_generation_keys(cfg, "training")
+    layout = check_layout(cfg, ranks.world_size())
+    check_optimizer(cfg, layout)  # build_optimizer comes only once the weights are loaded
+    folder, dp_size = RunFolder(cfg.output_path), layout.dp_size
     # Without max_steps, about which each sampler would warn again.
     sampler = Sampler(data, replace(cfg, max_steps=None), dp_rank=0, dp_size=dp_size)
     beginning = sampler.position(0)

@@ -20,7 +20,9 @@ def latest_model(cfg: Config) -> ModelConfig:
     """`final/` where `output_dir` holds a run that started from `model.path`, else that model. Call it on all ranks."""
 
     def choose() -> ModelConfig:
-        folder = RunFolder(Path(cfg.output_dir).expanduser())
+        if cfg.output_dir is None:
+            return cfg.model
+        folder = RunFolder(cfg.output_path)
         start = run_config(folder).get("model", {}).get("path")
         if start is None or Path(start).expanduser().resolve() != Path(cfg.model.path).expanduser().resolve():
             return cfg.model

@@ -37,7 +37,7 @@ def _export(source: ModelSource, cfg: Config) -> None:
         write_quantized_files,
     )
 
-    folder, qat = Path(cfg.output_dir).expanduser() / _QUANTIZED, cfg.quantization
+    folder, qat = cfg.output_path / _QUANTIZED, cfg.quantization
     if folder.exists():
         raise UserError(f"{folder} already exists. Move it away, or set another output_dir.")
     if folder.resolve().is_relative_to(source.folder.resolve()):
