@@ -11,6 +11,7 @@ from tests.support.command import ROOT
 from tests.support.depth import ALL
 from tuner.cli.main import main
 from tuner.config import bundled, load_config
+from tuner.core.hardware import Hardware
 from tuner.launch.worker import run_recipe
 from tuner.rehearsal.plan import fit_check
 
@@ -130,6 +131,12 @@ def test_a_run_is_warned_only_if_it_cannot_fit(deep_model, monkeypatch, caplog):
     caplog.set_level("INFO", "tuner")
     fit_check.warn_if_too_large(partial(run_recipe, None), cfg)
     assert not caplog.messages  # not even that it is tracing
-    monkeypatch.setattr(fit_check, "memory_here", lambda *_: 2**24)
+    monkeypatch.setattr(Hardware, "memory", lambda *_: 2**24)
     fit_check.warn_if_too_large(partial(run_recipe, None), cfg)
     assert "will not fit if its rows reach 512 tokens" in caplog.messages[-1]
+
+
+def test_no_code_asks_a_tensor_whether_it_is_on_cuda():
+    """A plan's tensors say no, so it would trace the CPU's branch in place of the GPU's."""
+    asking = [file.name for file in (ROOT / "tuner").rglob("*.py") if re.search(r"\.is_cuda\b(?!\()", file.read_text())]
+    assert asking == ["hardware.py"]

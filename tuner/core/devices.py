@@ -4,6 +4,7 @@ import torch
 
 from tuner.config.schema import Config
 from tuner.core.architecture import Architecture
+from tuner.core.hardware import hardware
 from tuner.errors import UserError
 
 _CPU_MICRO_BATCH_TOKENS = 1024
@@ -13,8 +14,8 @@ _CUDA_HIDDEN_VALUES = 2**29  # tokens x hidden size x layers: about 20 GiB of ac
 def resolve_device(cfg: Config) -> str:
     """`cpu` or `cuda`."""
     if cfg.device == "auto":
-        return "cuda" if torch.cuda.is_available() else "cpu"
-    if cfg.device == "cuda" and not torch.cuda.is_available():
+        return "cuda" if hardware().has_gpu() else "cpu"
+    if cfg.device == "cuda" and not hardware().has_gpu():
         raise UserError(
             f"{cfg.describe('device')}, but torch {torch.__version__} finds no GPU.\n"
             "Set device=cpu, or install a CUDA build of torch on a machine with a GPU."
@@ -26,7 +27,7 @@ def resolve_dtype(cfg: Config) -> str:
     """`fp32`, `bf16` or `mixed`. Most processors multiply bf16 far more slowly than fp32, so `auto` avoids it there."""
     if cfg.dtype != "auto":
         return cfg.dtype
-    return "mixed" if resolve_device(cfg) == "cuda" and torch.cuda.is_bf16_supported(False) else "fp32"
+    return "mixed" if resolve_device(cfg) == "cuda" and hardware().gpu_has_bf16() else "fp32"
 
 
 def auto_micro_batch_tokens(cfg: Config, architecture: Architecture, prefix: int = 0) -> int:

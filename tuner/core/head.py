@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from tuner.core.hardware import hardware
 from tuner.core.model_inputs import ModelInputs
 from tuner.core.ops.collectives import reduce_from_group
 from tuner.core.ops.output_layer import OutputLayer
@@ -24,7 +25,8 @@ class Head:
         self._layer = layer
         self._inputs = inputs
         hidden, index = layer.enter(hidden), inputs.target_positions
-        repeats = hidden.is_cuda and len(inputs.batch.target_positions.unique()) < inputs.batch.target_count
+        on_cuda = hardware().is_cuda(hidden)
+        repeats = on_cuda and len(inputs.batch.target_positions.unique()) < inputs.batch.target_count
         self._hidden = picked(hidden, index) if repeats else hidden.index_select(0, index)
 
     @cached_property

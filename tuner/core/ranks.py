@@ -22,8 +22,8 @@ def world_size() -> int:
 
 def from_all_ranks(value: T) -> list[T]:
     """Every rank's value, in rank order."""
-    if world_size() == 1:
-        return [value]
+    if _answers_for_all():
+        return [value] * world_size()
     values: list[Any] = [None] * world_size()
     dist.all_gather_object(values, value)
     return values
@@ -31,7 +31,7 @@ def from_all_ranks(value: T) -> list[T]:
 
 def on_rank_zero(work: Callable[[], T]) -> T:
     """Do the work on rank 0 alone; every rank gets its result, or raises its refusal."""
-    if world_size() == 1:
+    if _answers_for_all():
         return work()
     outcome: list[Any] = [_attempt(work) if rank() == 0 else None]
     received = list(outcome)
@@ -49,6 +49,11 @@ def on_every_rank(work: Callable[[], T]) -> T:
         if first is not None:
             raise first
     return result
+
+
+def _answers_for_all() -> bool:
+    """Whether this is the job's only rank, or the one that `tune plan` traces in torch's fake group."""
+    return world_size() == 1 or dist.get_backend() == "fake"
 
 
 def _attempt(work: Callable[[], Any]) -> tuple[Any, Exception | None]:

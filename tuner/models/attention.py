@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from tuner.core.dropout import Dropout
+from tuner.core.hardware import hardware
 from tuner.core.layer_spec import Feature, LinearSpec, MixerSpec, Shrinker
 from tuner.core.model_inputs import ModelInputs
 from tuner.core.ops.collectives import gather_from_group
@@ -133,7 +134,7 @@ class Attention(nn.Module):
             mixed = self._mix(q, k, v, inputs)
         else:  # the collective stays outside the checkpoint, which only some ranks may take
             pairs = gather_from_group(torch.stack([k, v], dim=1), inputs.cp)
-            if len(index) > _MOST_KEYS_KEPT[q.device.type] * len(pairs):
+            if len(index) > _MOST_KEYS_KEPT[hardware().kind(q.device)] * len(pairs):
                 mixed = checkpoint(
                     self._pick_and_mix, q, pairs, index, inputs, use_reentrant=False, preserve_rng_state=False
                 )

@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.attention.bias import causal_lower_right
 from torch.nn.attention.varlen import varlen_attn
 from torch.utils.checkpoint import checkpoint
 
+from tuner.core.hardware import hardware
 from tuner.core.model_inputs import Spans
 from tuner.models.short_attention import attend_short, suits
 
@@ -48,7 +48,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, spans: Spans, scale: float, window: 
         return varlen_attn(q, k, v, *bounds, scale=scale, window_size=((window or 0) - 1, 0), **_GROUPED)  # type: ignore[return-value,arg-type]
     if not window and suits(q, spans):
         return attend_short(q, k, v, spans, scale)
-    if q.is_cuda:  # the memory-efficient kernel takes no grouped heads
+    if on_cuda := hardware().is_cuda(q):  # the memory-efficient kernel takes no grouped heads
         k, v = _ungrouped(k, q), _ungrouped(v, q)
     outputs = []
     for tile in _tiles(q, k, v, spans, window, _QUERIES_AT_ONCE if window else len(q)):
@@ -56,7 +56,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, spans: Spans, scale: float, window: 
         if window and columns > window:
             mask: Tensor | None = tile.visible(window)
         else:  # is_causal aligns the first query with the first key, which is wrong where keys come before the queries
-            mask = None if rows == columns else causal_lower_right(rows, columns)
+            mask = hardware().causal_mask(rows, columns)
         mixed = nn.functional.scaled_dot_product_attention(
             tile.queries[None],
             tile.keys[None],
@@ -64,7 +64,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, spans: Spans, scale: float, window: 
             attn_mask=mask,
             is_causal=mask is None,
             scale=scale,
-            enable_gqa=not q.is_cuda,
+            enable_gqa=not on_cuda,
         )
         outputs.append(mixed.squeeze(0).transpose(0, 1))
     return torch.cat(outputs)
@@ -102,7 +102,7 @@ def eager_attention(
 
 def _has_flash_kernel(q: Tensor) -> bool:
     fits = q.dtype == torch.bfloat16 and q.shape[2] % 8 == 0 and q.shape[2] <= 256
-    return q.is_cuda and fits and torch.cuda.get_device_capability(q.device) >= (8, 0)
+    return fits and hardware().cuda_capability(q) >= (8, 0)
 
 
 def _ungrouped(x: Tensor, q: Tensor) -> Tensor:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from tuner.core.hardware import hardware
 from tuner.core.ops.kernels import Kernel
 
 
@@ -15,9 +16,9 @@ class NormSpec(NamedTuple):
 
 def _rms_norm(x: Tensor, weight: Tensor, eps: float, offset: float) -> Tensor:
     if not offset:
-        return nn.functional.rms_norm(x, weight.shape, weight, eps)
+        return hardware().rms_norm(x, weight, eps)
     # In fp32: in bf16, adding the offset would round most of a small weight away.
-    return nn.functional.rms_norm(x.float(), weight.shape, weight.float() + offset, eps).to(x.dtype)
+    return hardware().rms_norm(x.float(), weight.float() + offset, eps).to(x.dtype)
 
 
 class RMSNorm(nn.Module):

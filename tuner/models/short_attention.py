@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tuner.core.hardware import hardware
 from tuner.core.model_inputs import Spans
 
 _QUERIES_AT_ONCE = 96
@@ -18,7 +19,7 @@ _MOST_KEYS = 256  # for the mean query. The kept weights are then a fifth of a b
 
 def suits(q: Tensor, spans: Spans) -> bool:
     pairs = sum(n * (keys - n // 2) for n, keys in zip(spans.query_lengths, spans.key_lengths, strict=True))
-    return not q.is_cuda and q.dtype == torch.float32 and pairs <= _MOST_KEYS * len(q)
+    return not hardware().is_cuda(q) and q.dtype == torch.float32 and pairs <= _MOST_KEYS * len(q)
 
 
 def attend_short(q: Tensor, k: Tensor, v: Tensor, spans: Spans, scale: float) -> Tensor:

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from tuner.config.schema import Config
+from tuner.core.hardware import hardware
 from tuner.core.ops.kernels import Kernel
 from tuner.core.ops.linear import Projection
 from tuner.core.params import BlockState, Shard
@@ -115,7 +116,7 @@ def _chunks(shard: Shard, tensors: list[Tensor]) -> Iterator[tuple[list[Tensor],
     shape, row_length = shard.spec.shape, math.prod(shard.spec.shape[1:])
     first = sum(offset * math.prod(shape[dim + 1 :]) for dim, offset in enumerate(shard.offsets))
     matrices = [tensor.view(len(tensor), -1) for tensor in tensors]
-    rows = max(1, _CHUNK[tensors[0].device.type] // matrices[0].shape[1])
+    rows = max(1, _CHUNK[hardware().kind(tensors[0].device)] // matrices[0].shape[1])
     for start in range(0, len(matrices[0]), rows):
         # `.data` is no view, so a compiled kernel is not tied to where in its base a chunk lies.
         yield [matrix[start : start + rows].data for matrix in matrices], first + start * row_length, row_length

@@ -5,6 +5,8 @@ import weakref
 import torch
 from torch import Tensor, nn
 
+from tuner.core.hardware import hardware
+
 _SMALLEST_BYTES = 1024
 _COPIES_IN_FLIGHT = 8  # a tensor's memory is not free until its copy is done, so the host must not run far ahead
 
@@ -39,7 +41,7 @@ class Offloader(torch.autograd.graph.saved_tensors_hooks):
         if isinstance(saved, Tensor):
             return saved
         if self._stream is None:
-            return saved.host
+            return hardware().reload(saved.host)
         tensor, arrived = saved.fetched or self._fetch(saved)
         saved.fetched = None
         if saved.earlier and (earlier := saved.earlier()) and earlier.fetched is None:
@@ -49,7 +51,7 @@ class Offloader(torch.autograd.graph.saved_tensors_hooks):
 
     def _to_host(self, tensor: Tensor) -> Tensor:
         if self._stream is None:
-            return tensor.clone()
+            return hardware().offload(tensor)
         if len(self._copies) == _COPIES_IN_FLIGHT:
             self._copies.pop(0).synchronize()
         host = torch.empty_like(tensor, device="cpu", pin_memory=True)

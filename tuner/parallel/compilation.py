@@ -1,12 +1,9 @@
 """When to compile a model's kernels."""
 
 import logging
-import os
-import shutil
-import sysconfig
-from pathlib import Path
 
 from tuner.config.schema import Config
+from tuner.core.hardware import hardware
 from tuner.core.ops.kernels import Kernel
 from tuner.core.stage import Stages
 from tuner.errors import UserError
@@ -20,10 +17,10 @@ def apply_compile(stages: Stages, cfg: Config) -> None:
     """Fuse the norms, rotations, activations and loss. They compile at first use, once for all blocks and lengths."""
     stages.record("apply_compile")
     if cfg.compile is True:
-        if lacking := _lacking(stages):
+        if lacking := hardware().why_no_compiler(stages.mesh.device):
             raise UserError(f"{cfg.describe('compile')}, but {lacking}, or set compile=false.")
         _compile(stages)
-    elif stages.mesh.device.type == "cuda":  # from the config alone, so that `tune plan` knows it too
+    elif hardware().kind(stages.mesh.device) == "cuda":  # from the config alone, so that `tune plan` knows it too
         _compile_if(stages, cfg, cfg.max_steps is None or cfg.max_steps >= _STEPS_THAT_REPAY_ON_CUDA)
 
 
@@ -34,19 +31,9 @@ def compile_for_length(stages: Stages, cfg: Config, step: int, flops: float) -> 
 
 
 def _compile_if(stages: Stages, cfg: Config, long_enough: bool) -> None:
-    if cfg.compile == "auto" and long_enough and not _lacking(stages):
+    if cfg.compile == "auto" and long_enough and not hardware().why_no_compiler(stages.mesh.device):
         stages.compiling_may_fail = True
         _compile(stages)
-
-
-def _lacking(stages: Stages) -> str | None:
-    variable, default = ("CC", "gcc") if stages.mesh.device.type == "cuda" else ("CXX", "g++")
-    compiler = os.environ.get(variable, default)
-    if not shutil.which(compiler):
-        return f"the compiler {compiler} is not on the PATH.\nInstall it, name another in {variable}"
-    if not Path(sysconfig.get_path("include"), "Python.h").exists():
-        return "Python's headers are missing.\nInstall them (python3-dev on Debian and Ubuntu)"
-    return None
 
 
 def _compile(stages: Stages) -> None:

@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from tuner.core import ranks
+from tuner.core.hardware import hardware
 from tuner.core.mesh import Axis
 from tuner.core.params import Shard, local
 from tuner.core.placement import Reduction, Replicate
@@ -33,7 +34,7 @@ def complete_gradients(shards: Sequence[Shard]) -> None:
 def partial_norms(shards: Iterable[Shard]) -> list[Tensor]:
     """The norms of the gradients that this rank answers for, so that each value is counted on one rank."""
     owned = [gradient for gradient in local_gradients(s for s in shards if s.owner) if gradient.numel()]
-    if owned and owned[0].is_cuda:
+    if owned and hardware().is_cuda(owned[0]):
         return [torch.stack(torch._foreach_norm(owned, 2, torch.float32))]
     # By rows: on CPU, a norm over millions of values at once is off in the fourth digit.
     return [torch.linalg.vector_norm(gradient, dim=-1, dtype=torch.float32).flatten() for gradient in owned]
@@ -52,7 +53,8 @@ def local_gradients(shards: Iterable[Shard]) -> list[Tensor]:
 def _sum(tensors: list[Tensor], axis: Axis) -> None:
     small = [tensor for tensor in tensors if tensor.numel() < _SMALL or not tensor.is_contiguous()]
     large = [tensor for tensor in tensors if tensor.numel() >= _SMALL and tensor.is_contiguous()]
-    flat = [torch.cat([tensor.flatten().float() for tensor in small])] if small else []
+    with hardware().communicating():
+        flat = [torch.cat([tensor.flatten().float() for tensor in small])] if small else []
     for work in [dist.all_reduce(tensor, group=axis.group, async_op=True) for tensor in large + flat]:
         work.wait()
     for joined in flat:

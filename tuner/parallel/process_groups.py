@@ -17,6 +17,7 @@ from tuner.config.run_checks import group_timeout
 from tuner.config.schema import Config
 from tuner.core import ranks
 from tuner.core.devices import resolve_device, resolve_dtype
+from tuner.core.hardware import hardware
 from tuner.core.mesh import Axis, Mesh
 from tuner.errors import UserError
 from tuner.parallel.host import share_cores_politely, tune_allocator
@@ -45,10 +46,10 @@ def open_mesh(layout: Layout, cfg: Config) -> Iterator[Mesh]:
     own_default_group = needs_groups and not dist.is_initialized()
     if own_default_group:
         dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-    if device.type == "cpu":
+    if device.type == "cpu" and hardware().is_real:
         tune_allocator(lean=bool(cfg.enable_activation_checkpointing))
-    if device.type == "cpu" and layout.world_size > 1:
-        share_cores_politely()
+        if layout.world_size > 1:
+            share_cores_politely()
     groups = _Groups(device, group_timeout(cfg), enabled=needs_groups)
     grid = torch.arange(layout.world_size).view(layout.pp, layout.dp_replicate, layout.dp_shard * layout.cp, layout.tp)
     pp, dp_replicate, fsdp, tp = (groups.along(grid, dim) for dim in range(4))
@@ -80,7 +81,7 @@ def open_mesh(layout: Layout, cfg: Config) -> Iterator[Mesh]:
 
 
 def _claim_device(cfg: Config) -> torch.device:
-    if resolve_device(cfg) == "cpu":
+    if resolve_device(cfg) == "cpu" or not hardware().is_real:
         return torch.device("cpu")
     local_rank, gpus = int(os.environ.get("LOCAL_RANK", 0)), torch.cuda.device_count()
     if local_rank >= gpus:
@@ -94,8 +95,7 @@ def _claim_device(cfg: Config) -> torch.device:
 
 class _Groups:
     def __init__(self, device: torch.device, timeout: timedelta, enabled: bool) -> None:
-        # Offloaded gradients are summed on the host, so CUDA groups have gloo too.
-        self._backend = "cuda:nccl,cpu:gloo" if device.type == "cuda" else "gloo"
+        self._backend = hardware().group_backend(device)
         self._timeout = timeout
         self._enabled = enabled
 

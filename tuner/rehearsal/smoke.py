@@ -17,10 +17,11 @@ from tuner import _public
 from tuner.config import Config
 from tuner.config.changes import replaced
 from tuner.core import atomic_files, ranks
+from tuner.core.hardware import hardware
 from tuner.data import Sampler
 from tuner.data.splits import Split
 from tuner.errors import Stopped, UserError
-from tuner.rehearsal.plan.fit_check import GIB, memory_here
+from tuner.rehearsal.plan.fit_check import GIB
 from tuner.rehearsal.tables import print_table
 from tuner.run.metrics.history import peak_memory_gib
 from tuner.run.output import disk_space
@@ -131,7 +132,7 @@ class _SmokeRun(Run):
         step_seconds, steps = self._history.series("step_time_s"), sampler.real_steps
         per_token = sum(map(step_seconds.__getitem__, _ORDINARY_STEPS)) / sum(map(sampler.tokens_of, _ORDINARY_STEPS))
         total = training = per_token * sampler.real_tokens()
-        room = f" of {memory_here(device, 1) / GIB:.1f}" if device == "cuda" else ""
+        room = f" of {hardware().memory(device, 1) / GIB:.1f}" if device == "cuda" else ""
         rows = [
             ("peak memory", f"{peak_gib:.2f}{room} GiB, on the fullest rank"),
             ("longest row", f"{sampler.lengths['train'].max():,} tokens"),

@@ -26,6 +26,7 @@ from tuner.optim.lr_scheduler import lr_factor
 from tuner.optim.optimizer_step import Update, UpdateInBackward
 from tuner.parallel.executors import executor_for
 from tuner.training.forward_pass import forward_only, inference, is_reporting_rank, with_dummy_batches
+from tuner.training.step_observer import STEP_OBSERVER
 from tuner.training.teacher import Teacher
 
 
@@ -59,6 +60,7 @@ class Engine:
         self.held_out_metrics: dict[str, float] = {}  # likewise, in the last `evaluate`
         self.skipped = False  # the last step was not finite, and did not reach the weights
         self._cfg = cfg
+        self._observer = STEP_OBSERVER.current
         self._peak_lrs = [float(group["lr"]) for group in optimizer.param_groups]
         self._step_key = key_of(cfg.seed, 0)
         self._loss = 0.0
@@ -90,8 +92,10 @@ class Engine:
 
     def update_weights(self) -> float:
         """Clip, and step the optimizer unless something is not finite. Returns the norm before clipping."""
+        self._observer.before_update(self.stages, self.optimizer)
         norm = self._update.finish(loss_is_finite=math.isfinite(self._loss))
         self.skipped = not (math.isfinite(norm) and math.isfinite(self._loss))
+        self._observer.after_update(tokens=self.tokens, loss=self._loss, grad_norm=norm)
         return norm
 
     def evaluate(self, rounds: Iterable[Sequence[Batch]]) -> float:
@@ -106,7 +110,9 @@ class Engine:
                 _add(totals, self._sum_over_ranks(sums))
                 count += counts["divisor"]
         self.held_out_metrics = {name: total / count if count else math.nan for name, total in totals.items()}
-        return self.held_out_metrics.pop("loss")
+        loss = self.held_out_metrics.pop("loss")
+        self._observer.after_evaluation(loss)
+        return loss
 
     def _utilisation(self, seconds: float) -> dict[str, float]:
         """Of the last step, for its line of metrics."""
@@ -158,7 +164,7 @@ class Engine:
 
     def _sum_over_ranks(self, sums: Mapping[str, Tensor]) -> dict[str, float]:
         own = {name: total.item() for name, total in sums.items()} if is_reporting_rank(self.stages) else {}
-        totals: dict[str, float] = {}
+        totals = {"loss": 0.0}
         for report in ranks.from_all_ranks(own):
             _add(totals, report)
         return totals

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from tuner.core.hardware import hardware
 from tuner.core.mesh import Axis
 from tuner.core.ops.kernels import Kernel
 from tuner.core.ops.linear import Projection, WeightFormat
@@ -58,7 +59,7 @@ class Float8(WeightFormat):
 
 def _has_kernel(left: Tensor, right: Tensor) -> bool:
     fits = left.dtype == torch.bfloat16 and all(size % 16 == 0 for size in right.shape)
-    return left.is_cuda and fits and torch.cuda.get_device_capability(left.device) >= (8, 9)
+    return fits and hardware().cuda_capability(left) >= (8, 9)
 
 
 class _Product(torch.autograd.Function):

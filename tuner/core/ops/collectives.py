@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from tuner.core.hardware import hardware
 from tuner.core.mesh import Axis
 
 _Operation = Callable[[Tensor, Axis], Tensor]
@@ -47,9 +48,10 @@ def own_rows(x: Tensor, axis: Axis) -> Tensor:
 
 def all_gather(x: Tensor, axis: Axis) -> Tensor:
     """Every rank's rows, outside autograd."""
-    whole = x.new_empty(len(x) * axis.size, *x.shape[1:])
-    # gloo reads a non-contiguous tensor wrongly, and says nothing.
-    _all_gather_single(whole, x.contiguous(), group=axis.group)
+    with hardware().communicating():
+        whole = x.new_empty(len(x) * axis.size, *x.shape[1:])
+        # gloo reads a non-contiguous tensor wrongly, and says nothing.
+        _all_gather_single(whole, x.contiguous(), group=axis.group)
     return whole
 
 
@@ -63,14 +65,16 @@ def _identity(x: Tensor, axis: Axis) -> Tensor:
 
 
 def _all_reduce(x: Tensor, axis: Axis) -> Tensor:
-    total = x.clone(memory_format=torch.contiguous_format)
+    with hardware().communicating():
+        total = x.clone(memory_format=torch.contiguous_format)
     dist.all_reduce(total, group=axis.group)
     return total
 
 
 def _reduce_scatter(x: Tensor, axis: Axis) -> Tensor:
-    part = x.new_empty(len(x) // axis.size, *x.shape[1:])
-    _reduce_scatter_single(part, x.contiguous(), group=axis.group)
+    with hardware().communicating():
+        part = x.new_empty(len(x) // axis.size, *x.shape[1:])
+        _reduce_scatter_single(part, x.contiguous(), group=axis.group)
     return part
 
 

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from tuner.core.hardware import hardware
 from tuner.core.ops.linear import Splittable
 from tuner.core.ops.products import gradient_so_far, laid_out_like
 from tuner.core.params import local
@@ -29,7 +30,9 @@ class Embedding(Splittable):
 
     def _look_up(self, index: Tensor) -> Tensor:
         # On CUDA a dense gradient costs little, and index_add_ would sum in bf16 in no fixed order.
-        return nn.functional.embedding(index, local(self.weight)) if index.is_cuda else _Rows.apply(self.weight, index)
+        if hardware().is_cuda(index):
+            return nn.functional.embedding(index, local(self.weight))
+        return _Rows.apply(self.weight, index)
 
 
 class _Rows(torch.autograd.Function):

@@ -5,11 +5,12 @@ and lengths, and is the same under every layout and every change that a recipe m
 """
 
 from collections.abc import Callable
-from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from tuner.core.hardware import hardware
 
 # A kernel is compiled for each width and type that it meets: the optimizer's meets one for each kind of matrix.
 _RECOMPILE_LIMIT = 64
@@ -26,7 +27,7 @@ class Kernel:
 
     def __call__(self, *args: Any) -> Any:
         if not self.compiled or len(args[0]) < 2:  # torch would compile again for lengths 0 and 1
-            return self.function(*args)
+            return hardware().run_kernel(self.function, args, compiled=False)
         for tensor in args[: self.varying]:
             if isinstance(tensor, Tensor):
                 torch._dynamo.maybe_mark_dynamic(tensor, 0)
@@ -35,7 +36,7 @@ class Kernel:
         before = config.suppress_errors, config.recompile_limit
         config.suppress_errors, config.recompile_limit = before[0] or self.may_fail, max(before[1], _RECOMPILE_LIMIT)
         try:
-            return _compiled(self.function)(*args)
+            return hardware().run_kernel(self.function, args, compiled=True)
         finally:
             config.suppress_errors, config.recompile_limit = before
 
@@ -44,8 +45,3 @@ class Kernel:
 
     def __hash__(self) -> int:
         return hash(self.function)
-
-
-@cache
-def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    return torch.compile(function, dynamic=False)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tuner.core.hardware import hardware
 from tuner.core.ops.collectives import all_gather, gather_replicated
 from tuner.core.ops.kernels import Kernel
 from tuner.core.ops.linear import Projection
@@ -52,7 +53,7 @@ class OutputLayer(Projection):
         """Even slices of the targets, the same on every TP rank."""
         # What a user makes of whole logits takes several fp32 copies of them, and autograd keeps most.
         width = 4 * self.out_features if whole_vocabulary else self.out_features // self.tp.size
-        count = min(len(hidden), -(-len(hidden) * width // _CHUNK_LOGITS[hidden.device.type]))
+        count = min(len(hidden), -(-len(hidden) * width // _CHUNK_LOGITS[hardware().kind(hidden.device)]))
         return (slice(len(hidden) * i // count, len(hidden) * (i + 1) // count) for i in range(count))
 
     def scores(self, hidden: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
@@ -104,7 +105,7 @@ class _ChunkedLogits:
         """[the chunk's targets, this rank's vocabulary]."""
         hidden, width = self.hidden[chunk], len(self.weight)
         # On CPU, rows a multiple of 1 KiB apart compete for a few sets of the cache, and lose a fifth in speed.
-        stride = width + 16 if width % 256 == 0 and not hidden.is_cuda else width
+        stride = width + 16 if width % 256 == 0 and not hardware().is_cuda(hidden) else width
         logits = multiply(hidden, self.weight.T, out=hidden.new_empty_strided((len(hidden), width), (stride, 1)))
         return self.layer.capped(logits, self.layer.cap) if self.layer.cap else logits
 

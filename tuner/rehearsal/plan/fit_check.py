@@ -9,15 +9,13 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
-import psutil
-import torch
-
 from tuner.config import Config
 from tuner.config.data_checks import has_rows
 from tuner.config.layout import Layout, check_layout
 from tuner.config.schema.training import ModelConfig
 from tuner.core import ranks
 from tuner.core.devices import resolve_device
+from tuner.core.hardware import hardware
 from tuner.errors import UserError
 from tuner.models.families import architecture_of
 from tuner.models.hub import describe_model, description_at_hand
@@ -32,13 +30,6 @@ _PATIENCE_S = 120
 _CHILD = "import pickle, sys; sys.path[:] = pickle.load(sys.stdin.buffer); print(pickle.load(sys.stdin.buffer)())"
 
 
-def memory_here(device: str, per_node: int) -> int:
-    """A rank's share of this machine, in bytes."""
-    if device == "cuda":
-        return torch.cuda.get_device_properties(0).total_memory
-    return psutil.virtual_memory().total // per_node
-
-
 def warn_if_too_large(run_recipe: Callable[[Config], None], cfg: Config) -> None:
     """Call it before the recipe. What it can't work out is left for the run itself to find."""
     if ranks.rank() > 0 or not has_rows(cfg) or (cfg.recipe and cfg.recipe.trains is False):
@@ -51,7 +42,7 @@ def warn_if_too_large(run_recipe: Callable[[Config], None], cfg: Config) -> None
             return
         architecture = architecture_of(config, cfg.model.path)
         row, per_node = row_tokens(cfg, architecture), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-        memory = memory_here(device, per_node)
+        memory = hardware().memory(device, per_node)
         guess = guess_peak(cfg, architecture, layout, row)
         if cfg.teacher and (teacher := describe(ModelConfig(path=cfg.teacher.path, revision=cfg.teacher.revision))):
             sharers = layout.world_size // layout.dp_replicate
@@ -67,7 +58,7 @@ def warn_if_too_large(run_recipe: Callable[[Config], None], cfg: Config) -> None
         peak = int(child.stdout.split()[-1])
         if peak > USABLE * memory:
             nodes = layout.world_size // per_node
-            flags = f"--nproc_per_node {per_node}" + f" --nnodes {nodes}" * (nodes > 1)
+            flags = f"--nproc_per_node {per_node}" + (f" --nnodes {nodes}" if nodes > 1 else "")
             log.warning(
                 f"This job will not fit if its rows reach {row:,} tokens: a rank would need {peak / GIB:.1f} GiB, and "
                 f"has {memory / GIB:.1f} GiB, of which {USABLE * memory / GIB:.1f} can hold tensors.\n"

@@ -4,16 +4,14 @@ import gc
 from contextlib import nullcontext
 from dataclasses import dataclass
 
-import torch
-
 from tuner.core.devices import resolve_dtype
+from tuner.core.hardware import HARDWARE, hardware
 from tuner.rehearsal.job import Job
-from tuner.rehearsal.plan import fake_cuda, layout_search
-from tuner.rehearsal.plan.fit_check import GIB, USABLE, memory_here
+from tuner.rehearsal.plan import layout_search
+from tuner.rehearsal.plan.fit_check import USABLE
 from tuner.rehearsal.plan.footprint import Footprint, footprint
 from tuner.rehearsal.plan.memory_estimate import Estimate, estimate
-
-_USUAL_GPU = 80 * GIB
+from tuner.rehearsal.plan.planned_hardware import AssumedGpu
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,10 +39,9 @@ def make_plan(
 ) -> Plan:
     """For GPUs, whether or not this machine has any, unless the config says `device: cpu`."""
     device = "cpu" if job.cfg.device == "cpu" else "cuda"
-    if memory is None:
-        memory = memory_here(device, per_node) if device == "cpu" or torch.cuda.is_available() else _USUAL_GPU
     gc.freeze()  # or the collection after each trace would walk through all of torch
-    with fake_cuda.seeing_a_gpu() if device == "cuda" else nullcontext():
+    with HARDWARE.supplied(AssumedGpu()) if device == "cuda" else nullcontext():
+        memory = memory or hardware().memory(device, per_node)
         own = estimate(job, every_layer=every_layer)
         return Plan(
             job=job,

@@ -4,7 +4,6 @@ import gc
 import io
 import json
 import logging
-import sys
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext, redirect_stdout
@@ -12,59 +11,25 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
-import torch.distributed as dist
-import torch.distributed._tools.fake_collectives  # lets collectives take fake tensors
-from torch.nn.attention.bias import CausalBias, causal_lower_right
-from torch.testing._internal.distributed.fake_pg import FakeStore
-from torch.utils._python_dispatch import _disable_current_modes
 
 from tuner import _public
 from tuner.assembly import build, model_transforms
 from tuner.assembly.model_edits import unchanged_model
 from tuner.config import Config
 from tuner.config.layout import Layout
-from tuner.core import ranks
 from tuner.core.architecture import Architecture
 from tuner.core.stage import Provenance, Stage, Stages
 from tuner.data import Data, Sampler
-from tuner.models import attention_kernels
 from tuner.objectives.dpo import REFERENCE
-from tuner.parallel import process_groups
 from tuner.rehearsal.job import Job
-from tuner.rehearsal.plan import fake_cuda
 from tuner.rehearsal.plan.synthetic_data import fullest_data
+from tuner.rehearsal.plan.torch_internals import real_tensors
 from tuner.training import teacher
 from tuner.training.engine import Engine
 
 # Building a large model takes as long as tracing a few of its layers, and these are only read.
 _models_to_check_against: dict[str, Stage] = {}
 _tp_plans: dict[str, Mapping[str, str]] = {}
-
-
-@contextmanager
-def other_ranks(rank: int, world_size: int) -> Iterator[None]:
-    new_group = dist.new_group
-
-    def echo(values: list[Any], own: Any, *_: object, **__: object) -> None:
-        # The engine's named sums come from the last stage, which may not be the one that is traced.
-        values[:] = [{"loss": 1.0} if isinstance(own, dict) and not own else own] * len(values)
-
-    with patch.object(sys, "excepthook", sys.excepthook):  # torch would put a rank before each line of a traceback
-        dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=world_size)
-    try:
-        with (
-            patch.multiple(
-                dist,
-                new_group=lambda members, **_: new_group(members, backend="fake"),
-                all_gather_object=echo,
-            ),
-            patch.object(ranks, "on_rank_zero", lambda work: work()),
-            patch.object(process_groups, "_claim_device", lambda _: torch.device("cpu")),
-            patch.multiple(process_groups, share_cores_politely=_nothing, tune_allocator=_nothing),
-        ):
-            yield
-    finally:
-        dist.destroy_process_group()
 
 
 @contextmanager
@@ -83,7 +48,7 @@ def files_and_rows(job: Job) -> Iterator[None]:
         return teacher.TeacherSource(**vars(job.teacher), tp_plan=plan, width=width)
 
     def on_meta(*args: Any) -> Stages:
-        with _disable_current_modes():  # the student is allocated by now, and a mesh's own tensors must be real
+        with real_tensors():  # the student is allocated by now, and a mesh's own tensors must be real
             return teacher_stages(*args)
 
     def model(provenance: Provenance) -> Stage:
@@ -104,13 +69,11 @@ def files_and_rows(job: Job) -> Iterator[None]:
             prepare_pairs=data,
             find_teacher=find_teacher,
             claim_output=lambda *_, **__: nullcontext(),
-            apply_compile=fake_cuda.apply_compile,
             compute_reference=_compute_reference,
         ),
         patch.multiple(build, unchanged_model=model, read_weights=_nothing, check_loaded=_nothing),
         patch.object(model_transforms, "_new_tokens", lambda *_: set()),  # a few rows, which the data would decide
-        patch.object(attention_kernels, "causal_lower_right", _causal_lower_right),
-        patch.multiple(teacher, teacher_stages=on_meta, apply_compile=fake_cuda.apply_compile),
+        patch.multiple(teacher, teacher_stages=on_meta),
     ):
         yield
 
@@ -147,14 +110,6 @@ def _compute_reference(engine: Engine, sampler: Sampler, output: object) -> None
     """Its forward passes need less than a step does."""
     engine.stages.record("compute_reference", before="Run")
     sampler.columns[REFERENCE] = lambda split, batch: torch.zeros(batch.sequence_count, dtype=torch.float64)
-
-
-def _causal_lower_right(queries: int, keys: int) -> CausalBias:
-    """Its class can't be made of a fake tensor, and a real one would be as large as the mask."""
-    with _disable_current_modes():
-        bias = causal_lower_right(1, 1)
-    bias.seq_len_q, bias.seq_len_kv = queries, keys
-    return bias
 
 
 def _nothing(*args: object, **kwargs: object) -> None:

@@ -15,7 +15,6 @@ from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
-from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
 
 from tuner import _public
 from tuner.assembly import build
@@ -23,6 +22,7 @@ from tuner.config import Config
 from tuner.config.layout import Layout
 from tuner.core.batch import Batch
 from tuner.core.devices import resolve_device
+from tuner.core.hardware import HARDWARE
 from tuner.core.layer_spec import Feature
 from tuner.core.mesh import Mesh
 from tuner.core.params import BlockState, local
@@ -31,8 +31,10 @@ from tuner.data import Sampler
 from tuner.errors import UserError
 from tuner.parallel.pipeline_split import balanced_cuts
 from tuner.rehearsal.job import Job
-from tuner.rehearsal.plan import fake_cuda, stubs
+from tuner.rehearsal.plan import stubs
 from tuner.rehearsal.plan.memory_tracker import HOST, RECEIVED, MemoryTracker
+from tuner.rehearsal.plan.planned_hardware import WORKSPACES, TracedHardware
+from tuner.rehearsal.plan.torch_internals import NEEDS_VALUES, fake_process_group
 from tuner.training.engine import Engine
 
 _TEACHER_BLOCKS = 2
@@ -62,10 +64,9 @@ def trace(job: Job, pipeline_rank: int, blocks_kept: Callable[[int], int] | None
         for context in [
             stubs.quiet(),
             stubs.no_collection(),
-            stubs.other_ranks(pipeline_rank * job.layout.world_size // job.layout.pp, job.layout.world_size),
+            fake_process_group(pipeline_rank * job.layout.world_size // job.layout.pp, job.layout.world_size),
             stubs.files_and_rows(job),
-            fake_cuda.kernels_uncompiled(tracer.tracker),
-            fake_cuda.cuda_paths(tracer.tracker) if on_cuda else nullcontext(),
+            HARDWARE.supplied(TracedHardware(resolve_device(job.cfg), tracer.tracker)),
             patch.multiple(build, own_stages=tracer.own_stages, allocate=tracer.allocate),
             patch.object(_public, "Run", tracer.run),
         ]:
@@ -74,7 +75,7 @@ def trace(job: Job, pipeline_rank: int, blocks_kept: Callable[[int], int] | None
             job.run_recipe(deepcopy(job.cfg))
         except _Traced:
             pass
-        except (DataDependentOutputException, DynamicOutputShapeException) as error:
+        except NEEDS_VALUES as error:
             raise UserError(
                 f"The model or the recipe calls {error.func}, whose result depends on values that a plan does not "
                 "have.\nMeasure it instead, with `tune run --smoke`."
@@ -98,7 +99,7 @@ class _Tracer:
     """It also stands in for the recipe's `Run`."""
 
     def __init__(self, job: Job, blocks_kept: Callable[[int], int] | None, stack: ExitStack) -> None:
-        self.tracker = MemoryTracker(fake_cuda.WORKSPACES[resolve_device(job.cfg)])
+        self.tracker = MemoryTracker(WORKSPACES[resolve_device(job.cfg)])
         self.result = Trace({})
         self.step = 0
         self.untraced_factor = 1.0  # the step's micro-batches, over those traced
