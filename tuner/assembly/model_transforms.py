@@ -63,7 +63,7 @@ def check_adapter_stands_alone(model: Stage, specs: Mapping[str, ParamSpec]) -> 
 
 def _new_tokens(model: Stage, data: Data) -> set[int]:
     listed = json.loads(data.tokenizer_files.files["tokenizer_config.json"])["added_tokens_decoder"]
-    used = np.zeros(data.vocab_size, bool)
+    used = np.zeros(data.tokenizer_files.vocab_size, bool)
     for selection in data.splits["train"].selections:
         tokens = selection.corpus.tokens
         for first in range(0, len(tokens), _TOKENS_AT_A_TIME):

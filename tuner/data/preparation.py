@@ -26,12 +26,13 @@ from tuner.data.row_selection import select_rows
 from tuner.data.splits import Selection, Split
 from tuner.data.tokenizer import Tokenizer
 from tuner.data.tokenizer_export import export_files
+from tuner.data.vocabulary import needed_vocab_size
 from tuner.errors import UserError
 
 log = logging.getLogger("tuner")
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(kw_only=True)
 class Data:
     """A run's tokenised rows, the same on every rank."""
 
@@ -39,6 +40,7 @@ class Data:
     row_kind: RowKind = "single"
     architecture: Architecture
     tokenizer_files: TokenizerFiles
+    vocab_size: int  # a model with fewer embeddings must grow; `claim_output` raises it to a resumed run's
     max_length: int
     trained_share: float  # of the training tokens
     fingerprint: dict[str, str]  # of each split's tokens and masks; no path enters it
@@ -46,11 +48,6 @@ class Data:
     split_notes: list[str] = field(default_factory=list)  # on rows that were moved or left out
     trained_rows: np.ndarray | None = None  # on rank 0 alone: hashes of all that the model will have been trained on
     inherited_system_prompt: str | None = None  # of the export that the run starts from
-
-    @property
-    def vocab_size(self) -> int:
-        """The tokenizer's highest id + 1. A model with fewer rows must grow."""
-        return self.tokenizer_files.vocab_size
 
     def has_split(self, name: str) -> bool:
         return name in self.splits
@@ -121,11 +118,13 @@ def read_data(cfg: Config, source: ModelSource, row_kind: RowKind = "single") ->
             *(cfg.describe("tokenizer.max_seq_len"), f"{longest:,}", f"{limit:,}"),
         )
     trained, tokens = (sum(each.weight * each.total(field) for each in training) for field in ("trained", "length"))
+    corpora = (selection.corpus for split in splits.values() for selection in split.selections)
     return Data(
         splits=splits,
         row_kind=row_kind,
         architecture=source.architecture,
         tokenizer_files=export_files(tokenizer, _end_tokens(training)),
+        vocab_size=needed_vocab_size(cfg, tokenizer, source.architecture.vocab_size, corpora),
         max_length=max_length,
         trained_share=trained / tokens,
         fingerprint={name: split.fingerprint(tokenizer.reads_clock) for name, split in splits.items()},

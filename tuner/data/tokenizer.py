@@ -66,6 +66,11 @@ class Tokenizer:
     def vocab_size(self) -> int:
         return max(self.backend.get_vocab().values()) + 1
 
+    @property
+    def requested(self) -> list[str]:
+        """The tokens that were added, and those that the config asks for and the tokenizer already had."""
+        return [*self.added, *self._cfg.tokenizer.add_tokens]
+
     @cached_property
     def digest(self) -> str:
         tokens = sorted((index, repr(token)) for index, token in self.backend.get_added_tokens_decoder().items())

@@ -232,6 +232,8 @@ def _pose(cfg: Config, question: Question, model: GeneratorSource, system: str |
     try:
         text = model.encoder.text_of(prompt)
         length = len(model.encoder.encode(text))
+        if model.encoder.chats:  # an end token that the row spells is not a part of the answer
+            expected = model.encoder.tokenizer.chat().markers.without_end(question.expected)["content"].strip()
         if question.expected.keys() & {"tool_calls", "reasoning_content"}:
             expected = model.encoder.answer_text(prompt, question.expected)
         expected_tokens = len(model.encoder.encode(expected))

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from tuner.data.escaping import Escaper
 from tuner.data.notes import RowError
 from tuner.data.readers.messages import Message
 from tuner.data.tokenizer import Tokenizer
@@ -28,7 +29,9 @@ def with_system(messages: list[Message], system: str | None) -> list[Message]:
 class PromptEncoder:
     """Every rank holds one, so it pickles: without the compiled templates, which are made again on use."""
 
-    def __init__(self, tokenizer: Tokenizer, eos_token_ids: Sequence[int]) -> None:
+    def __init__(self, tokenizer: Tokenizer, eos_token_ids: Sequence[int], vocab_size: int | None = None) -> None:
+        """With `vocab_size`, the model has embeddings only for the tokens below it."""
+        self.vocab_size = vocab_size or tokenizer.vocab_size
         self.tokenizer = tokenizer
         self.eos_token_ids = set(eos_token_ids)
         if self.chats:
@@ -72,7 +75,22 @@ class PromptEncoder:
             text.encode()
         except UnicodeEncodeError:
             raise RowError("The text has bytes that are not in its encoding, or half of a character.") from None
-        return self.tokenizer.encode([text])[0].tokens.tolist()
+        tokens = self.tokenizer.encode([text])[0].tokens
+        if tokens.max(initial=0) >= self.vocab_size:
+            unknown, every = self._escapers
+            tokens = every.encode([unknown.escape(text)], self.tokenizer.encode)[0].tokens
+        if (highest := int(tokens.max(initial=0))) >= self.vocab_size:
+            raise RowError(f"The text has the token {self.decode([highest])!r}, for which the model has no embedding.")
+        return tokens.tolist()
+
+    @cached_property
+    def _escapers(self) -> tuple[Escaper, Escaper]:
+        """For the added tokens that the model lacks, which stay text; and for those and the turn markers together."""
+        backend = self.tokenizer.backend
+        added = backend.get_added_tokens_decoder()
+        unknown = {token.content for index, token in added.items() if index >= self.vocab_size}
+        markers = self.tokenizer.chat().markers.escaper.tokens if self.chats else ()
+        return Escaper(backend, unknown), Escaper(backend, unknown.union(markers))
 
     def decode(self, tokens: Sequence[int]) -> str:
         """Special tokens stay, since some mark tool calls or reasoning."""

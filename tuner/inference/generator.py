@@ -23,7 +23,7 @@ def open_generator(source: GeneratorSource) -> Iterator[Generator]:
     cfg = source.cfg
     try:
         with open_mesh(source.layout, cfg) as mesh:
-            model = build_meta_model(source.source, vocab_size=source.encoder.tokenizer.vocab_size)
+            model = build_meta_model(source.source, vocab_size=source.encoder.vocab_size)
             with _without_notices():  # they speak of training
                 apply_transforms(model, cfg)
             stages = parallelize(model, mesh, cfg, source.tp_plan, "generating")

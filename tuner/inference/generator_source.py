@@ -25,6 +25,7 @@ from tuner.core import atomic_files, ranks
 from tuner.core.devices import resolve_dtype
 from tuner.core.model_source import ModelSource
 from tuner.data.tokenizer import Tokenizer
+from tuner.data.vocabulary import needed_vocab_size
 from tuner.errors import UserError
 from tuner.generation.prompt import PromptEncoder
 from tuner.models import model_folder
@@ -216,7 +217,8 @@ def _read_wording(
     # An export's adapter lies one folder below its record.
     places = [folders[0], *([adapter.parent] if adapter and adapter.name == ADAPTER else [])]
     record = next((model_folder.read_json(at / SERVING) for at in places if (at / SERVING).exists()), {})
-    return PromptEncoder(tokenizer, eos_token_ids), record.get("system_prompt")
+    vocab_size = needed_vocab_size(own, tokenizer, source.architecture.vocab_size)
+    return PromptEncoder(tokenizer, eos_token_ids, vocab_size), record.get("system_prompt")
 
 
 def _ids(value: int | list[int] | None) -> list[int]:

@@ -37,7 +37,7 @@ class TurnMarkers:
         self, messages: list[Message], tools: Tools, note: Callable[[str], None] = lambda _: None
     ) -> tuple[list[Message], Tools]:
         """The conversation as the template should get it."""
-        shortened = [self._without_end(message) for message in messages]
+        shortened = [self.without_end(message) for message in messages]
         if shortened != messages:
             note(END_WRITTEN_TWICE)
         if not self.escaper.spelt.search(repr((shortened, tools))):  # far quicker than a walk
@@ -45,7 +45,7 @@ class TurnMarkers:
         note(MARKER_AS_TEXT)
         return self.escaper.escape(shortened), self.escaper.escape(tools)
 
-    def _without_end(self, message: Message) -> Message:
+    def without_end(self, message: Message) -> Message:
         """The template ends every answer, so an end token that the row put there would be trained twice."""
         if message["role"] != "assistant" or "tool_calls" in message:
             return message

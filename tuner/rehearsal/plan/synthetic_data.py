@@ -52,6 +52,7 @@ def fullest_data(cfg: Config, architecture: Architecture, layout: Layout, longes
             splits={"train": _Rows(2 * rows_per_step(cfg, layout.dp_size), tokens, sequences)},  # type: ignore[dict-item]
             architecture=architecture,
             tokenizer_files=TokenizerFiles(files={}, vocab_size=architecture.vocab_size, end_token_ids=()),
+            vocab_size=architecture.vocab_size,
             max_length=longest,
             trained_share=1.0,
             fingerprint={"train": ""},

@@ -143,6 +143,7 @@ def claim_output(cfg: Config, source: ModelSource, data: Data, *, teacher: Model
         _check_shared(cfg, folder)
         start = choose_start(cfg, folder, identity, total_steps)
         start = ranks.on_rank_zero(lambda: start)  # a new run's id is rank 0's
+        _settle_vocab_size(data, start)
         ranks.on_rank_zero(prepare)
         return Output(
             cfg=cfg,
@@ -155,6 +156,14 @@ def claim_output(cfg: Config, source: ModelSource, data: Data, *, teacher: Model
             held=held.pop_all(),
             trained_rows=data.trained_rows,
         )
+
+
+def _settle_vocab_size(data: Data, start: Start) -> None:
+    """A resumed run keeps its embedding. One that records no size grew it for every token of the tokenizer."""
+    if start.checkpoint:
+        saved = start.checkpoint.manifest["identity"].get("vocab_size", data.tokenizer_files.vocab_size)
+        data.vocab_size = max(data.vocab_size, saved)
+    start.record["identity"]["vocab_size"] = data.vocab_size
 
 
 def _check_place(cfg: Config, folder: RunFolder, source: ModelSource, role: str) -> None:
