@@ -27,7 +27,7 @@ from tuner.cli.main import main as tune
 from tuner.config import load_config
 from tuner.core import ranks
 from tuner.launch.worker import run_recipe
-from tuner.parallel import process_groups
+from tuner.parallel import host
 from tuner.rehearsal.verify.spawn import CpuJob, run_jobs, warm_up
 from tuner.run.run import Run
 
@@ -101,7 +101,7 @@ def measured(processes: int, overrides: list[str], folder: Path) -> float:
 
 def _train(overrides: list[str]) -> None:
     # Between the profiler's records, memory that is kept for reuse splinters into several times the tensors' size.
-    with patch.object(Run, "export"), patch.object(process_groups, "tune_allocator"):
+    with patch.object(Run, "export"), patch.object(host, "tune_allocator"):
         run_recipe(None, load_config(None, overrides, ranks.world_size()))
 
 

@@ -3,6 +3,7 @@
 import json
 import shutil
 import sys
+from dataclasses import asdict
 
 import pytest
 import torch
@@ -92,10 +93,10 @@ def test_absent_keys_mean_what_they_do_in_transformers(model_type):
     full = AutoConfig.for_model(model_type).to_dict()
     sizes = ["vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads"]
     bare = {key: full[key] for key in ["model_type", *([] if model_type in ("gemma2", "gemma3_text") else sizes)]}
-    ours, theirs = (vars(architecture_of(config, "m")) for config in (bare, full))
-    assert ours | {"rope": {"partial_rotary_factor": 1.0} | ours["rope"]} == theirs | {
-        "rope": {"partial_rotary_factor": 1.0} | theirs["rope"]
-    }
+    ours, theirs = (asdict(architecture_of(config, "m")) for config in (bare, full))
+    for layer in (*ours["layers"], *theirs["layers"]):
+        layer["mixer"]["rope"]["parameters"].setdefault("partial_rotary_factor", 1.0)
+    assert ours == theirs
 
 
 @pytest.mark.parametrize("model_type", sorted(FAMILIES.keys() - {"gemma3"}))

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tuner.core.prefixes import Paths, Sharing, apart
+from tuner.core.prefixes import Paths, Sharing, unshared_paths
 
 
 class TokenSequence(NamedTuple):
@@ -68,7 +68,7 @@ class Batch:
         """Lay rows end to end; with `sharing`, a common beginning only once. No rows give an empty batch."""
         sequences = [sequence for row in rows for sequence in row.sequences]
         inputs = [sequence.inputs for sequence in sequences]
-        paths = (sharing and sharing.paths(inputs)) or apart(inputs)
+        paths = (sharing and sharing.paths(inputs)) or unshared_paths(inputs)
         segments, slots = _laid_out(paths, [int(sequence.id) for sequence in sequences])
         own = [path[-1] for path in paths.values()]
         predictors = [np.flatnonzero(sequence.loss_mask[1:]) for sequence in sequences]

@@ -11,7 +11,7 @@ from tuner.core.hardware import hardware
 from tuner.core.model_inputs import ModelInputs
 from tuner.core.ops.collectives import reduce_from_group
 from tuner.core.ops.output_layer import OutputLayer
-from tuner.core.ops.row_gather import picked
+from tuner.core.ops.row_gather import gather_rows
 
 
 class Head:
@@ -27,7 +27,7 @@ class Head:
         hidden, index = layer.enter(hidden), inputs.target_positions
         on_cuda = hardware().is_cuda(hidden)
         repeats = on_cuda and len(inputs.batch.target_positions.unique()) < inputs.batch.target_count
-        self._hidden = picked(hidden, index) if repeats else hidden.index_select(0, index)
+        self._hidden = gather_rows(hidden, index) if repeats else hidden.index_select(0, index)
 
     @cached_property
     def tokens(self) -> Tensor:
@@ -58,7 +58,7 @@ class Head:
         if weights is None:
             weights = torch.ones_like(self.tokens, dtype=torch.float32)
         context = self._inputs.context
-        # The short cut holds a gradient as large as the head until the backward pass.
+        # The faster way holds a gradient as large as the head until the backward pass.
         if context.holds_graph or not torch.is_grad_enabled() or weights.requires_grad or "_scores" in vars(self):
             return -(weights * self.log_probs()).sum()
         own = self._inputs.own_targets

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-_LEAST_SAVING = 1 / 32  # of the tokens; gathering the shared keys costs about as much
+_MIN_SAVING = 1 / 32  # of the tokens; gathering the shared keys costs about as much
 
 
 class Stretch(NamedTuple):
@@ -35,14 +35,14 @@ class Sharing:
         for index in sorted(range(len(sequences)), key=keys.__getitem__):
             common, path = 0, []
             if before is not None and keys[before][0] == keys[index][0]:
-                common = _agreement(sequences[before], sequences[index])
+                common = _common_prefix_length(sequences[before], sequences[index])
                 path = [s._replace(stop=min(s.stop, common)) for s in paths[before] if s.start < common]
             paths[index] = [*path, Stretch(index, common, len(sequences[index]))]
             before, saved = index, saved + common
-        return paths if saved > _LEAST_SAVING * sum(map(len, sequences)) else None
+        return paths if saved > _MIN_SAVING * sum(map(len, sequences)) else None
 
 
-def apart(sequences: Sequence[np.ndarray]) -> Paths:
+def unshared_paths(sequences: Sequence[np.ndarray]) -> Paths:
     return {index: [Stretch(index, 0, len(tokens))] for index, tokens in enumerate(sequences)}
 
 
@@ -51,7 +51,7 @@ def common_length(paths: Paths) -> int:
     return min(path[-1].start for path in list(paths.values())[1:])
 
 
-def _agreement(a: np.ndarray, b: np.ndarray) -> int:
+def _common_prefix_length(a: np.ndarray, b: np.ndarray) -> int:
     length = min(len(a), len(b))
     differing = np.flatnonzero(a[:length] != b[:length])
     return int(differing[0]) if len(differing) else length

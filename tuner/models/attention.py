@@ -15,14 +15,14 @@ from tuner.core.model_inputs import ModelInputs
 from tuner.core.ops.collectives import gather_from_group
 from tuner.core.ops.kernels import Kernel
 from tuner.core.ops.linear import Projection, apply_projection, project_together
-from tuner.core.ops.row_gather import picked
+from tuner.core.ops.row_gather import gather_rows
 from tuner.models.attention_kernels import AttentionDropout, attend, eager_attention
 from tuner.models.norm import HeadNorm, NormSpec
 from tuner.models.rope import RopeSpec, rotate, rotation
 
-# For each token. Past this, a shared prefix's keys are picked again in the backward pass. A GPU must stay within
+# For each token. Past this, a shared prefix's keys are gathered again in the backward pass. A GPU must stay within
 # its plan; on CPU that would cost more time than the memory is worth.
-_MOST_KEYS_KEPT = {"cuda": 1.5, "cpu": 4}
+_MAX_KEYS_KEPT = {"cuda": 1.5, "cpu": 4}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -131,23 +131,23 @@ class Attention(nn.Module):
         if inputs.context.cache is not None:
             mixed = inputs.context.cache.attend(self, q, k, v)
         elif (index := inputs.spans.key_index) is None:
-            mixed = self._mix(q, k, v, inputs)
+            mixed = self._attend(q, k, v, inputs)
         else:  # the collective stays outside the checkpoint, which only some ranks may take
             pairs = gather_from_group(torch.stack([k, v], dim=1), inputs.cp)
-            if len(index) > _MOST_KEYS_KEPT[hardware().kind(q.device)] * len(pairs):
+            if len(index) > _MAX_KEYS_KEPT[hardware().kind(q.device)] * len(pairs):
                 mixed = checkpoint(
-                    self._pick_and_mix, q, pairs, index, inputs, use_reentrant=False, preserve_rng_state=False
+                    self._gather_and_attend, q, pairs, index, inputs, use_reentrant=False, preserve_rng_state=False
                 )
             else:
-                mixed = self._pick_and_mix(q, pairs, index, inputs)
+                mixed = self._gather_and_attend(q, pairs, index, inputs)
         return apply_projection(self.o_proj, mixed.flatten(1), inputs)
 
-    def _pick_and_mix(self, q: Tensor, pairs: Tensor, index: Tensor, inputs: ModelInputs) -> Tensor:
+    def _gather_and_attend(self, q: Tensor, pairs: Tensor, index: Tensor, inputs: ModelInputs) -> Tensor:
         """`pairs` is [all ranks' tokens, 2, KV heads, head_dim], and `index` picks each span's keys from it."""
-        k, v = picked(pairs, index).unbind(1)
-        return self._mix(q, k, v, inputs)
+        k, v = gather_rows(pairs, index).unbind(1)
+        return self._attend(q, k, v, inputs)
 
-    def _mix(self, q: Tensor, k: Tensor, v: Tensor, inputs: ModelInputs) -> Tensor:
+    def _attend(self, q: Tensor, k: Tensor, v: Tensor, inputs: ModelInputs) -> Tensor:
         cap = self.spec.softcap
         attention_dropout = self._attention_dropout(q.shape[1], inputs) if self.training and self.dropout.p else None
         if attention_dropout or cap:

@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 from tuner.core.hardware import hardware
 from tuner.core.model_inputs import Spans
-from tuner.models.short_attention import attend_short, suits
+from tuner.models.short_attention import attend_short, is_short
 
 # torch 2.11 takes grouped KV heads without being asked, and has no such argument.
 _GROUPED = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
@@ -46,7 +46,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, spans: Spans, scale: float, window: 
     if _has_flash_kernel(q):
         bounds = spans.cu_seqlens_q, spans.cu_seqlens_k, max(spans.query_lengths), max(spans.key_lengths)
         return varlen_attn(q, k, v, *bounds, scale=scale, window_size=((window or 0) - 1, 0), **_GROUPED)  # type: ignore[return-value,arg-type]
-    if not window and suits(q, spans):
+    if not window and is_short(q, spans):
         return attend_short(q, k, v, spans, scale)
     if on_cuda := hardware().is_cuda(q):  # the memory-efficient kernel takes no grouped heads
         k, v = _ungrouped(k, q), _ungrouped(v, q)
@@ -109,13 +109,13 @@ def _ungrouped(x: Tensor, q: Tensor) -> Tensor:
     return x.repeat_interleave(q.shape[1] // x.shape[1], dim=1)
 
 
-def _tiles(q: Tensor, k: Tensor, v: Tensor, spans: Spans, window: int | None, most_queries: int) -> Iterator[_Tile]:
+def _tiles(q: Tensor, k: Tensor, v: Tensor, spans: Spans, window: int | None, max_queries: int) -> Iterator[_Tile]:
     token = 0
     for span, keys, values in zip(
         q.split(spans.query_lengths), k.split(spans.key_lengths), v.split(spans.key_lengths), strict=True
     ):
         position = len(keys) - len(span)  # of the next query, among the span's keys
-        for queries in span.split(most_queries) if len(span) > most_queries else [span]:
+        for queries in span.split(max_queries) if len(span) > max_queries else [span]:
             seen = slice(max(0, position - window + 1) if window else 0, position + len(queries))
             parts = (queries, keys, values) if seen == slice(0, len(keys)) else (queries, keys[seen], values[seen])
             a, b, c = (x.transpose(0, 1) for x in parts)

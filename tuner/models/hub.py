@@ -11,6 +11,7 @@ from tuner import hub_client
 from tuner.config.saved_adapter import SETTINGS_FILE
 from tuner.config.schema.training import ModelConfig
 from tuner.core.model_source import ModelSource
+from tuner.core.ranks import on_rank_zero
 from tuner.errors import UserError
 from tuner.models import model_folder
 from tuner.models.families import architecture_of
@@ -26,8 +27,6 @@ def find_model(model: ModelConfig, *, weights: bool = True) -> ModelSource:
     For a hub model this fetches the config and the tokenizer, and checks that the weights can be had and have room on
     the disk. With `weights=False` that check is left out.
     """
-    from tuner.core.ranks import on_rank_zero  # imports torch, which the rest of this file does without
-
     return on_rank_zero(lambda: _find(model, weights))
 
 

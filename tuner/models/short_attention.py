@@ -14,15 +14,16 @@ from tuner.core.hardware import hardware
 from tuner.core.model_inputs import Spans
 
 _QUERIES_AT_ONCE = 96
-_MOST_KEYS = 256  # for the mean query. The kept weights are then a fifth of a block's activations at most
+_MAX_KEYS = 256  # for the mean query. The kept weights are then a fifth of a block's activations at most
 
 
-def suits(q: Tensor, spans: Spans) -> bool:
+def is_short(q: Tensor, spans: Spans) -> bool:
     pairs = sum(n * (keys - n // 2) for n, keys in zip(spans.query_lengths, spans.key_lengths, strict=True))
-    return not hardware().is_cuda(q) and q.dtype == torch.float32 and pairs <= _MOST_KEYS * len(q)
+    return not hardware().is_cuda(q) and q.dtype == torch.float32 and pairs <= _MAX_KEYS * len(q)
 
 
 def attend_short(q: Tensor, k: Tensor, v: Tensor, spans: Spans, scale: float) -> Tensor:
+    """`q` and the result are [queries, heads, head_dim]; `k` and `v` are [keys, KV heads, head_dim]."""
     return _Attention.apply(q, k, v, list(_tiles(spans)), scale)
 
 

@@ -61,7 +61,7 @@ def check_optimizer(cfg: Config, layout: Layout) -> tuple[type[Optimizer], dict[
         )
     if (bits := _bits(kind)) and "AdamW" not in kind.__name__ and arguments["weight_decay"]:
         raise UserError(f"{cfg.describe('optimizer.weight_decay')}, so use torchao.optim.AdamW{bits}bit instead.")
-    if _is_lean(kind, cfg):
+    if _needs_low_bit_adamw(kind, cfg):
         check_arguments(arguments, cfg)
     return kind, arguments
 
@@ -70,7 +70,7 @@ def _bits(kind: type[Optimizer]) -> int | None:
     return _LOW_BIT.get(kind.__name__) if kind.__module__.startswith("torchao.") else None
 
 
-def _is_lean(kind: type[Optimizer], cfg: Config) -> bool:
+def _needs_low_bit_adamw(kind: type[Optimizer], cfg: Config) -> bool:
     return bool(_bits(kind)) or (cfg.dtype == "bf16" and kind is torch.optim.AdamW)
 
 
@@ -85,7 +85,7 @@ def build_optimizer(stages: Stages, cfg: Config) -> Optimizer:
         raise UserError("The recipe calls tuner.build_optimizer before tuner.load_weights. Move it after that call.")
     kind, arguments = check_optimizer(cfg, stages.mesh.layout)
     groups = _groups(stages, cfg)
-    if _is_lean(kind, cfg):
+    if _needs_low_bit_adamw(kind, cfg):
         return LowBitAdamW(groups, stages, cfg.seed, arguments, _bits(kind))
     if cfg.dtype == "bf16":
         log.warning(

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -20,7 +20,7 @@ from tuner.core.devices import resolve_device, resolve_dtype
 from tuner.core.hardware import hardware
 from tuner.core.mesh import Axis, Mesh
 from tuner.errors import UserError
-from tuner.parallel.host import share_cores_politely, tune_allocator
+from tuner.parallel.host import cpu_training_settings
 
 # Axes with the same ranks share a group, for each has threads and buffers. By default group, then backend and ranks.
 _OPENED: WeakKeyDictionary[Any, dict[tuple[object, ...], dist.ProcessGroup]] = WeakKeyDictionary()
@@ -28,7 +28,10 @@ _OPENED: WeakKeyDictionary[Any, dict[tuple[object, ...], dist.ProcessGroup]] = W
 
 @contextmanager
 def open_mesh(layout: Layout, cfg: Config) -> Iterator[Mesh]:
-    """This rank's device and groups. The groups last as long as the default group."""
+    """This rank's device and groups. The groups last as long as the default group.
+
+    Training seeds torch's random generators and tunes the host. Both are put back on leaving, after an error too.
+    """
     if layout.world_size != ranks.world_size():
         raise UserError(
             f"The recipe opens a layout of {layout.world_size} processes in a job of {ranks.world_size()}.\n"
@@ -43,25 +46,30 @@ def open_mesh(layout: Layout, cfg: Config) -> Iterator[Mesh]:
     precision = resolve_dtype(cfg)
     # FSDP keeps the master weights and does the offloading, so even one process needs a group for those.
     needs_groups = layout.world_size > 1 or precision == "mixed" or cfg.fsdp_cpu_offload
-    own_default_group = needs_groups and not dist.is_initialized()
-    if own_default_group:
-        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-    if device.type == "cpu" and hardware().is_real:
-        tune_allocator(lean=bool(cfg.enable_activation_checkpointing))
-        if layout.world_size > 1:
-            share_cores_politely()
-    groups = _Groups(device, group_timeout(cfg), enabled=needs_groups)
+    with ExitStack() as undo:
+        undo.enter_context(torch.random.fork_rng(devices=[device] if device.type == "cuda" else []))
+        if needs_groups and not dist.is_initialized():
+            dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+            undo.callback(dist.destroy_process_group)
+        if device.type == "cpu" and hardware().is_real:
+            undo.enter_context(cpu_training_settings(bool(cfg.enable_activation_checkpointing), layout.world_size > 1))
+        yield _build_mesh(layout, device, precision, _Groups(device, group_timeout(cfg), enabled=needs_groups))
+        if layout.world_size > 1:  # a rank that left early would cut off what it is still sending
+            dist.barrier()
+
+
+def _build_mesh(layout: Layout, device: torch.device, precision: str, groups: "_Groups") -> Mesh:
     grid = torch.arange(layout.world_size).view(layout.pp, layout.dp_replicate, layout.dp_shard * layout.cp, layout.tp)
     pp, dp_replicate, fsdp, tp = (groups.along(grid, dim) for dim in range(4))
     device_mesh = None
-    if needs_groups:
+    if groups.enabled:
         device_mesh = DeviceMesh.from_group(
             [axis.group for axis in (dp_replicate, fsdp, tp) if axis.group is not None],
             device.type,
             mesh=grid[pp.rank],
             mesh_dim_names=("dp_replicate", "fsdp", "tp"),
         )
-    yield Mesh(
+    return Mesh(
         layout=layout,
         device=device,
         precision=precision,
@@ -74,10 +82,6 @@ def open_mesh(layout: Layout, cfg: Config) -> Iterator[Mesh]:
         world=groups.along(grid.flatten(), 0) if layout.world_size > 1 else Axis(),
         device_mesh=device_mesh,
     )
-    if layout.world_size > 1:  # a rank that left early would cut off what it is still sending
-        dist.barrier()
-    if own_default_group:
-        dist.destroy_process_group()
 
 
 def _claim_device(cfg: Config) -> torch.device:
@@ -85,8 +89,9 @@ def _claim_device(cfg: Config) -> torch.device:
         return torch.device("cpu")
     local_rank, gpus = int(os.environ.get("LOCAL_RANK", 0)), torch.cuda.device_count()
     if local_rank >= gpus:
+        found = f"{gpus} GPUs" if gpus > 1 else f"{gpus} GPU"
         raise UserError(
-            f"This machine has {gpus} GPU{'s' * (gpus > 1)} for {os.environ.get('LOCAL_WORLD_SIZE')} processes.\n"
+            f"This machine has {found} for {os.environ.get('LOCAL_WORLD_SIZE')} processes.\n"
             f"Launch with --nproc_per_node {gpus}, or set device=cpu."
         )
     torch.cuda.set_device(local_rank)
@@ -97,12 +102,12 @@ class _Groups:
     def __init__(self, device: torch.device, timeout: timedelta, enabled: bool) -> None:
         self._backend = hardware().group_backend(device)
         self._timeout = timeout
-        self._enabled = enabled
+        self.enabled = enabled
 
     def along(self, grid: Tensor, dim: int) -> Axis:
         """Every rank must open every group, its own or not, in the same order."""
         mine = Axis()
-        lines = grid.movedim(dim, -1).reshape(-1, grid.shape[dim]).tolist() if self._enabled else []
+        lines = grid.movedim(dim, -1).reshape(-1, grid.shape[dim]).tolist() if self.enabled else []
         for members in lines:
             opened, key = _OPENED.setdefault(dist.group.WORLD, {}), (self._backend, *members)
             if key not in opened:

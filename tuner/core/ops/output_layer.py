@@ -110,11 +110,11 @@ class _ChunkedLogits:
         return self.layer.capped(logits, self.layer.cap) if self.layer.cap else logits
 
     def scores(self, chunk: slice, logits: Tensor) -> tuple[Tensor, Tensor]:
-        picked = logits.gather(1, self.index[chunk])[:, 0].float().where(self.is_here[chunk], 0)
+        target_logit = logits.gather(1, self.index[chunk])[:, 0].float().where(self.is_here[chunk], 0)
         logsumexp = self.layer.logsumexp(logits)
         if self.layer.tp.size == 1:
-            return picked, logsumexp
-        by_rank = all_gather(torch.stack([picked, logsumexp])[None], self.layer.tp)
+            return target_logit, logsumexp
+        by_rank = all_gather(torch.stack([target_logit, logsumexp])[None], self.layer.tp)
         return by_rank[:, 0].sum(0), by_rank[:, 1].logsumexp(0)
 
     def start_gradients(self, of_hidden: bool, of_weight: bool) -> None:
@@ -124,15 +124,15 @@ class _ChunkedLogits:
             self.grad_weight[len(self.weight) if len(self.hidden) else 0 :] = 0  # the first chunk overwrites the rest
 
     def add_gradients(
-        self, chunk: slice, logits: Tensor, logsumexp: Tensor, grad_picked: Tensor, grad_logsumexp: Tensor
+        self, chunk: slice, logits: Tensor, logsumexp: Tensor, grad_target: Tensor, grad_logsumexp: Tensor
     ) -> None:
         """Turns `logits` into their gradient."""
         index = self.index[chunk]
         # In fp32: in bf16, a probability near 1 less 1 would round to nothing.
-        picked, cap = logits.gather(1, index)[:, 0].float(), self.layer.cap
-        at_target = (picked - logsumexp).exp() * grad_logsumexp + grad_picked * self.is_here[chunk]
+        target_logit, cap = logits.gather(1, index)[:, 0].float(), self.layer.cap
+        at_target = (target_logit - logsumexp).exp() * grad_logsumexp + grad_target * self.is_here[chunk]
         if cap:
-            at_target *= _slope(picked, cap)
+            at_target *= _slope(target_logit, cap)
         self.layer.to_scaled_probabilities(logits, logsumexp, grad_logsumexp, cap)
         grad = logits.scatter_(1, index, at_target[:, None].to(logits.dtype))
         if self.grad_hidden is not None:
@@ -145,21 +145,21 @@ class _Scores(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, layer: OutputLayer) -> tuple[Tensor, Tensor]:
         chunked = _ChunkedLogits(layer, hidden, weight, targets)
-        picked, logsumexp = (hidden.new_empty(len(hidden), dtype=torch.float32) for _ in range(2))
+        target_logit, logsumexp = (hidden.new_empty(len(hidden), dtype=torch.float32) for _ in range(2))
         for chunk in layer.chunks(hidden):
-            picked[chunk], logsumexp[chunk] = chunked.scores(chunk, chunked.logits(chunk))
+            target_logit[chunk], logsumexp[chunk] = chunked.scores(chunk, chunked.logits(chunk))
         ctx.save_for_backward(hidden, targets, logsumexp)
         ctx.layer, ctx.weight = layer, weight
-        return picked, logsumexp
+        return target_logit, logsumexp
 
     @staticmethod
-    def backward(ctx: Any, grad_picked: Tensor, grad_logsumexp: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, grad_target: Tensor, grad_logsumexp: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         hidden, targets, logsumexp = ctx.saved_tensors
         chunked = _ChunkedLogits(ctx.layer, hidden, ctx.weight, targets)
         chunked.start_gradients(*ctx.needs_input_grad[:2])
         for chunk in ctx.layer.chunks(hidden):
             scale = grad_logsumexp[chunk].clone()  # a view would tie a compiled kernel to its offset
-            chunked.add_gradients(chunk, chunked.logits(chunk), logsumexp[chunk].clone(), grad_picked[chunk], scale)
+            chunked.add_gradients(chunk, chunked.logits(chunk), logsumexp[chunk].clone(), grad_target[chunk], scale)
         grad_weight = None if chunked.grad_weight is None else laid_out_like(ctx.weight, chunked.grad_weight)
         return chunked.grad_hidden, grad_weight, None, None
 
@@ -174,8 +174,8 @@ class _NllSum(torch.autograd.Function):
         total = hidden.new_zeros((), dtype=torch.float32)
         for chunk in layer.chunks(hidden):
             logits = chunked.logits(chunk)
-            picked, logsumexp = chunked.scores(chunk, logits)
-            total += ((logsumexp - picked) * weights[chunk]).sum()
+            target_logit, logsumexp = chunked.scores(chunk, logits)
+            total += ((logsumexp - target_logit) * weights[chunk]).sum()
             scale = weights[chunk] * expected
             chunked.add_gradients(chunk, logits, logsumexp, -scale, scale)
             del logits  # before the next chunk's are made

@@ -6,12 +6,12 @@ import torch
 from torch import Tensor
 
 
-def picked(x: Tensor, index: Tensor) -> Tensor:
-    """`index_select`, but a row sums its gradients in fp32. CUDA would add them one at a time in the row's own type."""
-    return _Picked.apply(x, index)
+def gather_rows(x: Tensor, index: Tensor) -> Tensor:
+    """`x[index]`, [len(index), ...]. A row sums its gradients in fp32, where CUDA would add them in the row's type."""
+    return _GatherRows.apply(x, index)
 
 
-class _Picked(torch.autograd.Function):
+class _GatherRows(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, index: Tensor) -> Tensor:
         ctx.index, ctx.shape = index, x.shape
