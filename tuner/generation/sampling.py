@@ -10,6 +10,7 @@ from tuner.core.randomness import key_of, mix
 from tuner.errors import UserError
 
 _BELOW_ONE = 1 - 2**-24  # in fp32
+_NOISE_AT_ONCE = {"cpu": 2**17, "cuda": 2**25}  # values. On CPU they then stay in the cache
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,7 @@ class Sampling:
         broken = ~logits.amax(-1).isfinite()
         if self.temperature:
             logits = self.warp(logits)
-            tokens = (logits + self._noise(keys, logits)).argmax(-1)
+            tokens = self._draw(logits, keys)
         else:
             tokens = logits.argmax(-1)
         log_probs = logits.gather(1, tokens[:, None])[:, 0] - logits.logsumexp(-1)
@@ -56,10 +57,15 @@ class Sampling:
             logits = logits.where(torch.zeros_like(logits, dtype=torch.bool).scatter(1, order, kept), -torch.inf)
         return logits
 
-    def _noise(self, keys: Sequence[tuple[int, int, int]], logits: Tensor) -> Tensor:
-        """Gumbel noise, [rows, vocabulary], from random bits that are the same on every device."""
+    def _draw(self, logits: Tensor, keys: Sequence[tuple[int, int, int]]) -> Tensor:
+        """The noise is made of random bits that are the same on every device."""
         row_keys = torch.tensor([key_of("sample", self.seed, self.step, *key) for key in keys], device=logits.device)
-        bits = mix(row_keys[:, None], torch.arange(logits.shape[1], device=logits.device))
-        uniform = bits.float().add_(0.5).mul_(2**-32).clamp_(max=_BELOW_ONE)
-        # The highest noise comes from values near 0, where fp32 is finest.
-        return uniform.neg_().log1p_().neg_().log_().neg_()
+        token_ids = torch.arange(logits.shape[1], device=logits.device)
+        rows = max(1, _NOISE_AT_ONCE[logits.device.type] // len(token_ids))
+        tokens = []
+        for chunk, chunk_keys in zip(logits.split(rows), row_keys.split(rows), strict=True):
+            uniform = mix(chunk_keys[:, None], token_ids).float().add_(0.5).mul_(2**-32 * _BELOW_ONE)
+            # The highest noise comes from uniform values near 0, where fp32 is finest.
+            gumbel = uniform.neg_().log1p_().neg_().log_().neg_()
+            tokens.append(gumbel.add_(chunk).argmax(-1))
+        return torch.cat(tokens)
