@@ -5,6 +5,7 @@ import json
 import pytest
 
 from tests.objectives.helpers import job_of
+from tests.run.harness import Job, assert_same_weights
 from tuner.cli.main import _status_of
 from tuner.config import bundled, load_config
 from tuner.errors import UserError
@@ -57,6 +58,30 @@ def test_the_saved_config_of_a_run_without_dpo_keys_implies_dpo(student, files, 
     job = job_of(student, files / "pairs_train.jsonl", tmp_path / "run", "max_steps=1")
     job.train(recipe="dpo")
     assert with_recipe(None, load_config(job.out / "config.yaml")).recipe.name == "dpo"
+
+
+@pytest.mark.parametrize(
+    ("recipe", "settings", "rate"),
+    [
+        ("dpo", "", 5e-7),
+        (None, "dpo.beta=0.1 lora.rank=2", 5e-6),
+        ("dpo", "optimizer.lr=2e-5", 2e-5),
+        (None, "lora.rank=2", 2e-4),
+    ],
+)
+def test_each_method_has_its_own_default_rate(recipe, settings, rate):
+    cfg = load_config(None, f"model.path=m {settings} dataset.path=d".split())
+    assert with_recipe(recipe, cfg).optimizer.lr == rate
+
+
+def test_a_copy_of_the_dpo_recipe_trains_at_that_rate_too(student, files, tmp_path):
+    (tmp_path / "mine.py").write_text(bundled.recipes()["dpo"].read_text())
+    job = Job(student, files / "pairs_train.jsonl", tmp_path / "copy", ("device=cpu", "max_steps=1"))
+    job = job.plus("lr_scheduler.name=constant", "save_at_end=false")
+    job.train(recipe=tmp_path / "mine.py")
+    job.at(tmp_path / "explicit").train("optimizer.lr=5e-7", recipe="dpo")
+    assert job.column("lr") == [5e-7] and load_config(job.out / "config.yaml").optimizer.lr == 5e-7
+    assert_same_weights(job.out / "final", tmp_path / "explicit" / "final")
 
 
 def test_tune_validate_checks_the_teacher_against_the_layout(student, capsys):

@@ -108,11 +108,7 @@ def test_the_export_is_the_model_that_was_validated_and_its_adapter_trains_furth
     assert job.column("val_loss")[-1] == pytest.approx(loss, rel=1e-5)
     assert_same_weights(job.out / "best" / "adapter", job.out / "final" / "adapter")
 
-    further = (
-        replace(job, data=held_out)
-        .at(tmp_path / "further")
-        .plus(f"lora.adapter={job.out}/final/adapter", "lora.quantize_base=true")
-    )
+    further = replace(job, data=held_out).at(tmp_path / "further").plus(f"lora.adapter={job.out}/final/adapter")
     further.train("global_batch_size=24", "max_steps=1")
     assert further.column("loss") == [pytest.approx(loss, rel=1e-5)]
 

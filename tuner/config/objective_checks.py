@@ -6,8 +6,11 @@ from tuner.config.keys import keys_of
 from tuner.config.schema import Config
 from tuner.config.schema.data import SIDES, RowKind
 from tuner.config.schema.objectives import DEFAULT_KD_RATIO, DPOConfig
+from tuner.config.schema.training import OptimizerConfig
+from tuner.config.transform_checks import LORA_LR
 from tuner.errors import UserError
 
+_DPO_LR, _DPO_LORA_LR = 5e-7, 5e-6
 _NOT_WITH_PAIRS = {
     "packed": "a pair is always a row of its own; pairs are never padded, so packing would save nothing",
     "train_on_input": "DPO compares the two answers, and the prompt is the same in both",
@@ -38,6 +41,9 @@ def with_pairs(cfg: Config) -> Config:
     """The config of a training on preference pairs: with that method's defaults, and no key that it would ignore."""
     if cfg.dpo is None:
         cfg = replaced(cfg, {"dpo": DPOConfig()})
+    supervised_rate, own_rate = (LORA_LR, _DPO_LORA_LR) if cfg.lora else (OptimizerConfig.lr, _DPO_LR)
+    if "optimizer.lr" not in cfg.origins and cfg.optimizer.lr == supervised_rate:  # a recipe may have set another
+        cfg = replaced(cfg, {"optimizer.lr": own_rate})
     if cfg.teacher:
         raise UserError(
             f"{cfg.describe('teacher.path')}, but this run is DPO, whose reference is the model that it starts from.\n"

@@ -113,6 +113,7 @@ class SavedAdapter:
             "use_dora": bool(self.settings.get("use_dora")),
             "dropout": float(self.settings.get("lora_dropout") or 0),
             "targets": sorted(adapted),
+            **({"quantize_base": True} if self._was_trained_on_rounded_weights() else {}),
         }
 
     def rename_modules(self, rename: Callable[[str], str]) -> None:
@@ -129,19 +130,26 @@ class SavedAdapter:
     def refuse(self, problem: str) -> UserError:
         return UserError(f"{self._described}, which {problem}.")
 
+    def _was_trained_on_rounded_weights(self) -> bool:
+        """peft's files do not say so; the tune.json beside them does."""
+        try:
+            return json.loads(self.weights.with_name("tune.json").read_bytes())["base"]["quantized"] is True
+        except (OSError, ValueError, LookupError, TypeError):
+            return False
+
     def _plain_keys(self) -> list[str]:
         return [key for key, values in _PLAIN_VALUES.items() if self.settings.get(key) in values]
 
 
 def adopt_adapter_settings(cfg: Config) -> Config:
-    """A key that is set may widen the targets or change the dropout. Any other change would give another model."""
+    """A key that is set may change the targets, the dropout or QLoRA. Any other change would give another model."""
     if not cfg.lora or cfg.lora.adapter is None:
         return cfg
     adapter, adopted = SavedAdapter(cfg), {}
     for key, value in adapter.as_keys().items():
         if f"lora.{key}" not in cfg.origins or getattr(cfg.lora, key) is None:
             adopted[f"lora.{key}"] = value
-        elif key not in ("dropout", "targets") and getattr(cfg.lora, key) != value:
+        elif key not in ("dropout", "targets", "quantize_base") and getattr(cfg.lora, key) != value:
             raise adapter.refuse(
                 f"has {key} {json.dumps(value)}, but {cfg.describe(f'lora.{key}')}.\nRemove that with ~lora.{key}"
             )

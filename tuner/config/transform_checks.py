@@ -7,7 +7,7 @@ from tuner.config.saved_adapter import adopt_adapter_settings
 from tuner.config.schema import Config
 from tuner.errors import UserError
 
-_LORA_LR = 2e-4
+LORA_LR = 2e-4
 
 
 def settle_transform_keys(cfg: Config) -> Config:
@@ -16,7 +16,7 @@ def settle_transform_keys(cfg: Config) -> Config:
         if not cfg.lora.targets:
             raise UserError(f"{cfg.describe('lora.targets')}, so nothing would train. Name a layer, such as q_proj.")
         if "optimizer.lr" not in cfg.origins:
-            cfg = replaced(cfg, {"optimizer.lr": _LORA_LR})
+            cfg = replaced(cfg, {"optimizer.lr": LORA_LR})
     elif cfg.save_adapter_weights_only:
         raise UserError(
             f"{cfg.describe('save_adapter_weights_only')}, but LoRA is off, so there is no adapter.\n"

@@ -48,6 +48,9 @@ class Run:
         """The step in progress, from 1; between steps, the last one done."""
         self._cfg, self._engine, self._sampler, self._output = cfg, engine, sampler, output
         self._folder = output.folder
+        # Where only its rows made a copied recipe DPO, it built its optimizer before DPO's default rate applied.
+        if output.cfg.dpo and not cfg.dpo and output.cfg.optimizer.lr != cfg.optimizer.lr:
+            engine.change_peak_lr(output.cfg.optimizer.lr)
         limit_sharing(sampler, engine.stages, engine.teacher.stages if engine.teacher else None)
         checkpoint = output.start.checkpoint
         earlier = (checkpoint.folder / METRICS).read_bytes() if checkpoint and ranks.rank() == 0 else b""

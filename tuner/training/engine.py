@@ -61,16 +61,22 @@ class Engine:
         self.skipped = False  # the last step was not finite, and did not reach the weights
         self._cfg = cfg
         self._observer = STEP_OBSERVER.current
+        self._peak_lr = cfg.optimizer.lr
         self._peak_lrs = [float(group["lr"]) for group in optimizer.param_groups]
         self._step_key = key_of(cfg.seed, 0)
         self._loss = 0.0
         self._executor = executor_for(stages, keep_weights=not cfg.fsdp_reshard_after_forward)
         self._update = (UpdateInBackward if cfg.optimizer_in_bwd else Update)(stages, optimizer, cfg.clip_grad_norm)
 
+    def change_peak_lr(self, lr: float) -> None:
+        """In place of `optimizer.lr`. A parameter group to which the recipe gave another rate keeps that."""
+        self._peak_lrs = [lr if math.isclose(peak, self._peak_lr, rel_tol=1e-6) else peak for peak in self._peak_lrs]
+        self._peak_lr = lr
+
     def begin_step(self, step: int, total_steps: int) -> None:
         """Set the learning rate and all randomness from the step's number alone."""
         factor = lr_factor(self._cfg.lr_scheduler, step, total_steps)
-        self.lr = self._cfg.optimizer.lr * factor
+        self.lr = self._peak_lr * factor
         for group, peak in zip(self.optimizer.param_groups, self._peak_lrs, strict=True):
             if isinstance(group["lr"], Tensor):  # compiled optimizers keep it in one
                 group["lr"].fill_(peak * factor)

@@ -16,7 +16,11 @@ class ModelConfig(Settings):
 @section
 class OptimizerConfig(Settings):
     _component_: str = setting("torch.optim.AdamW", doc="Dotted name of any importable optimizer.")
-    lr: float = setting(2e-5, doc="Peak learning rate. With LoRA the default is 2e-4.", minimum=0)
+    lr: float = setting(
+        2e-5,
+        doc="Peak learning rate. The default is 2e-4 with LoRA, 5e-7 for DPO, and 5e-6 for DPO with LoRA.",
+        minimum=0,
+    )
     no_decay: list[str] = setting(factory=list, doc="Patterns of parameter names that get no weight decay.")
     arguments: dict[str, Any] = setting(
         factory=dict, doc="Any other key is an argument of the optimizer. `weight_decay` is 0 unless set.", rest=True
