@@ -27,6 +27,7 @@ def low_limits(monkeypatch):
         ("wide.csv", f"{','.join(WIDE)}\n" * 2, "more than 100 columns"),
         ("wide.jsonl", json.dumps(dict.fromkeys(WIDE, "x")), "more than 100 columns"),
         ("open.csv", 'q,a\nx,y\nx,"y' + "\n" * 200, "more than 100 lines"),
+        ("items.jsonl", json.dumps({"input": [{"type": "function_call", "call_id": "a"}] * 2001}), "2,000 messages"),
         ("cell.jsonl", json.dumps({"messages": repr(["x"] * 50)}), "100 characters at most"),
         ("cell.csv", "messages\n" + "[" * 101 + "1" + "]" * 101, "more than 100 levels"),
     ],
@@ -46,5 +47,7 @@ def test_a_file_that_unpacks_without_end_is_refused(model, tmp_path):
     (tmp_path / "a.txt.gz").write_bytes(gzip.compress(b"\n" * (4 << 20)))
     table = pyarrow.table({"text": ["x" * (2 << 20)]})
     pyarrow.parquet.write_table(table, tmp_path / "a.parquet", compression="zstd")
-    for name in ("a.txt.gz", "a.parquet"):
+    nulls = pyarrow.ListArray.from_arrays([0, 200_000], pyarrow.nulls(200_000, pyarrow.int8()))
+    pyarrow.parquet.write_table(pyarrow.table({"text": nulls}), tmp_path / "b.parquet")
+    for name in ("a.txt.gz", "a.parquet", "b.parquet"):
         assert "more than 500 times its size" in refusal(model, tmp_path / name)

@@ -7,6 +7,7 @@ from typing import Any
 
 from tuner.config.schema.data import RowsConfig
 from tuner.data.notes import RowError, excerpt
+from tuner.data.readers import limits
 from tuner.data.readers.content_blocks import result_text
 from tuner.data.readers.roles import is_message
 from tuner.data.readers.values import as_list, as_text
@@ -39,8 +40,9 @@ def _is_responses_row(row: dict[str, Any]) -> bool:
     items = [item for name in ("input", "output") if isinstance(row.get(name), list) for item in row[name]]
     if "input" in row and any(isinstance(item, dict) and _is_item(item) for item in items):
         return True
-    is_chat = isinstance(asked, list) and bool(asked) and is_message(asked[0])
-    return is_chat and "instructions" in row and ("output" in row or asked[-1].get("role") == "assistant")
+    if not (isinstance(asked, list) and asked and is_message(asked[0]) and "instructions" in row):
+        return False
+    return "output" in row or is_message(asked[-1])
 
 
 def _is_item(item: dict[str, Any]) -> bool:
@@ -49,6 +51,8 @@ def _is_item(item: dict[str, Any]) -> bool:
 
 def _as_chat(items: list[Any]) -> list[Any]:
     """Reasoning, words and calls are items of their own there, and one message of the assistant's here."""
+    if len(items) > limits.MAX_MESSAGES:
+        raise limits.too_many_messages()
     messages: list[Any] = []
     is_open = False  # whether the last message is the assistant's, and may go on
 

@@ -84,8 +84,8 @@ def _parquet_rows(file: Any) -> Iterator[dict[str, Any]]:
         group = file.metadata.row_group(index)
         columns = [group.column(number) for number in range(group.num_columns)]
         packed = sum(column.total_compressed_size for column in columns)
-        # A run of equal values takes next to no room, even before it is compressed.
-        unpacked = sum(max(column.total_uncompressed_size, column.num_values) for column in columns)
+        # A run of equal values takes next to no room in the file, but 8 bytes each in Python.
+        unpacked = sum(max(column.total_uncompressed_size, 8 * column.num_values) for column in columns)
         limits.check_compression(packed, unpacked, "If that is right, save it as JSONL.")
         if unpacked > 4 * limits.MAX_CHARACTERS * max(1, group.num_rows):  # a character has up to 4 bytes
             raise UnreadableFile(str(limits.too_long()))

@@ -80,6 +80,8 @@ class Columns:
     def recognises(self, names: Iterable[str]) -> bool:
         """Whether these look like a header, even one that is ambiguous."""
         names = tuple(names)
+        if len(names) > limits.MAX_COLUMNS:
+            return False
         known = {part for name in names for part, synonyms in NAMES.items() if plain_name(name) in synonyms}
         if self._format == "preference" or self._mapped.keys() & SIDES or known.issuperset(SIDES):
             return all(side in known or find_column(self._mapped.get(side, side), names) for side in SIDES)

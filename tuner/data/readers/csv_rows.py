@@ -5,7 +5,7 @@ import io
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
-from typing import IO, NamedTuple
+from typing import IO, Any, NamedTuple
 
 from tuner.data.notes import RowError, counted
 from tuner.data.readers import limits
@@ -14,6 +14,7 @@ from tuner.data.readers.text import Rows, lines
 
 _DELIMITERS = ",;\t|"
 _SAMPLE_ROWS = 40
+_LINES_AFTER_STRAY_QUOTE = 100_000  # in which a quoted cell is still looked for
 _UNCLOSED = 'A cell opens with a quote and does not end with one. Inside a quoted cell, write " as "".'
 
 
@@ -27,7 +28,7 @@ class Header(NamedTuple):
 class Record(NamedTuple):
     line: int  # on which it starts
     cells: list[str] | RowError
-    written: list[str]  # its lines, as the file has them
+    written: list[tuple[int, Any]]  # its numbered lines, as the file has them
 
 
 def find_header(head: str, delimiters: str | None, recognises: Callable[[Iterable[str]], bool]) -> Header | None:
@@ -39,7 +40,7 @@ def find_header(head: str, delimiters: str | None, recognises: Callable[[Iterabl
             if isinstance(cells, list):
                 rows.append((line, cells))
             elif delimiter == "\t":  # it may have no quoting
-                rows.append((line, _trimmed(written[0].split("\t"))))
+                rows.append((line, _trimmed(str(written[0][1]).split("\t"))))
         if not rows:
             continue
         widths = Counter(_filled(cells) for _, cells in rows)
@@ -102,8 +103,15 @@ def _quotes_cells(text: IO[str], width: int) -> bool:
     One program wrote the whole file, so a quote that no quoting would leave decides for every row.
     """
     start = text.tell()
+    has_quotes = any('"' in block for block in iter(lambda: text.read(1 << 20), ""))
+    text.seek(start)
+    if not has_quotes:
+        return True
     stray = quoted = ambiguous = None  # the first line that shows each
-    for line, cells, written in _records(text, "\t"):
+    for line, cells, numbered in _records(text, "\t"):
+        written = [str(each) for _, each in numbered]
+        if stray and line > stray + _LINES_AFTER_STRAY_QUOTE:
+            break
         if '"' not in written[0]:
             continue
         if isinstance(cells, RowError):
@@ -148,7 +156,7 @@ def _filled(cells: list[str]) -> int:
 def _records(text: IO[str], delimiter: str, quoting: bool = True) -> Iterator[Record]:
     """Each record that is not blank. After a broken one, reading goes on from its second line."""
     csv.field_size_limit(max(csv.field_size_limit(), limits.MAX_CHARACTERS))
-    quotes = csv.QUOTE_MINIMAL if quoting else csv.QUOTE_NONE
+    quotes: Any = csv.QUOTE_MINIMAL if quoting else csv.QUOTE_NONE
     source = lines(text)
     again: list[tuple[int, str | RowError]] = []  # lines that a broken record swallowed, last first
     taken: list[tuple[int, str | RowError]] = []
@@ -179,9 +187,8 @@ def _records(text: IO[str], delimiter: str, quoting: bool = True) -> Iterator[Re
         try:
             for cells in reader:
                 if any(cells := _trimmed(cells)):
-                    yield Record(taken[0][0], cells, [str(line) for _, line in taken])
-                taken.clear()
-                characters = 0
+                    yield Record(taken[0][0], cells, taken)
+                taken, characters = [], 0
             return
         except (csv.Error, RowError) as error:
             fault = error if isinstance(error, RowError) else RowError(_UNCLOSED)
@@ -189,12 +196,11 @@ def _records(text: IO[str], delimiter: str, quoting: bool = True) -> Iterator[Re
             again += reversed(taken[1:])
             if len(taken) > 1:
                 reread_lines, reread_characters = reread_lines + len(taken), reread_characters + characters
-            taken.clear()
-            characters = 0
+            taken, characters = [], 0
             # If every line opened a quote that never closes, the time would grow with the square.
             if reread_lines > number + 4 * limits.MAX_TABLE_ROW_LINES or reread_characters > 8 * limits.MAX_CHARACTERS:
                 raise UnreadableFile(f"{fault} Too many rows are like this one to find the others.", number) from None
-            yield Record(number, fault, [first if isinstance(first, str) else ""])
+            yield Record(number, fault, [(number, first if isinstance(first, str) else "")])
 
 
 def _trimmed(cells: list[str]) -> list[str]:

@@ -1,7 +1,6 @@
 """A check for mojibake: text that some program decoded wrongly, so that `é` became two other letters."""
 
 import re
-from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -28,14 +27,14 @@ class GarbledTextCheck:
         return 2 * self._garbled > self._checked
 
     def add(self, line: int, row: Any) -> None:
-        if next(_texts_beyond_ascii(row), None) is None:
+        if not (texts := _texts_beyond_ascii(row)):
             return
         self._rows += 1
         if self._rows > _CHECKED_FIRST and self._rows % _CHECKED_EVERY:
             return
         stands_for = 1 if self._rows <= _CHECKED_FIRST else _CHECKED_EVERY
         self._checked += stands_for
-        for text in _texts_beyond_ascii(row):
+        for text in texts:
             start = _NOT_ASCII.search(text).start()  # type: ignore[union-attr]
             window = text[max(0, start - 20) : start + _WINDOW]
             if _is_mojibake(window) or self._was_utf8(text):
@@ -58,13 +57,14 @@ def _is_mojibake(text: str) -> bool:
     return bool(_LOST_LETTER.search(text)) or (ftfy.badness.is_bad(text) and ftfy.fix_encoding(text) != text)
 
 
-def _texts_beyond_ascii(row: Any) -> Iterator[str]:
-    pending = [row]
+def _texts_beyond_ascii(row: Any) -> list[str]:
+    texts, pending = [], [row]
     for value in pending:
         if isinstance(value, str):
             if not value.isascii():
-                yield value
+                texts.append(value)
         elif isinstance(value, dict):
             pending += value.values()
         elif isinstance(value, list):
             pending += value
+    return texts

@@ -29,8 +29,14 @@ class WrittenNumber(float):
         return self.text
 
 
+def _parse_float(text: str) -> float:
+    """Most numbers print as they were written, and a plain float is far cheaper."""
+    number = float(text)
+    return number if str(number) == text else WrittenNumber(text)
+
+
 # Not strict: a tab typed inside a string can mean only one thing.
-_DECODER = json.JSONDecoder(parse_float=WrittenNumber, strict=False)
+_DECODER = json.JSONDecoder(parse_float=_parse_float, strict=False)
 
 
 def parse_json(text: str, what: str = "The line") -> Any:
@@ -106,7 +112,8 @@ def _read_values(text: IO[str], in_array: bool) -> Rows:
 
     def read_more() -> bool:
         nonlocal buffer, at
-        more = text.read(max(_CHUNK, len(buffer) - at))
+        held = len(buffer) - at  # of a row that is decoded from its start again, so the buffer must grow quickly
+        more = text.read(max(_CHUNK, min(3 * held, limits.MAX_CHARACTERS - held + _CHUNK)))
         if more:
             buffer, at = buffer[at:] + more, 0
         return bool(more)

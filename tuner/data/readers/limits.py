@@ -26,6 +26,10 @@ def too_deep() -> RowError:
     return RowError(f"The row is nested more than {MAX_DEPTH} levels deep, the most that is read. Flatten it.")
 
 
+def too_many_messages() -> RowError:
+    return RowError(f"The row has more than {MAX_MESSAGES:,} messages, the most that is read. Split it.")
+
+
 def too_wide() -> RowError:
     return RowError(f"The row has more than {MAX_COLUMNS:,} columns, the most that is read. Keep those to train on.")
 

@@ -5,7 +5,7 @@ from typing import Any
 from tuner.data.notes import RowError, excerpt
 from tuner.data.readers.content_blocks import has_blocks, only_text, read_blocks
 from tuner.data.readers.json_rows import parse_json
-from tuner.data.readers.limits import MAX_MESSAGES
+from tuner.data.readers.limits import MAX_MESSAGES, too_many_messages
 from tuner.data.readers.roles import CONTENT_KEYS, ROLE_KEYS, ROLES
 from tuner.data.readers.values import MEDIA_KEYS, as_list, as_text
 
@@ -22,7 +22,7 @@ _TOOL_LISTS = ("tools", "functionDeclarations", "function_declarations")  # Bedr
 
 def read_messages(turns: list[Any]) -> list[Message]:
     if len(turns) > MAX_MESSAGES:
-        raise _too_many()
+        raise too_many_messages()
     messages: list[Message] = []
     called = None  # the tool that a ShareGPT observation answers
     has_results = False
@@ -49,14 +49,10 @@ def read_messages(turns: list[Any]) -> list[Message]:
             if len(calls := messages[-1]["tool_calls"]) == 1:
                 called = calls[0]["function"]["name"]
     if len(messages) > MAX_MESSAGES:
-        raise _too_many()
+        raise too_many_messages()
     if has_results:
         _order_results(messages)
     return messages
-
-
-def _too_many() -> RowError:
-    return RowError(f"The row has more than {MAX_MESSAGES:,} messages, the most that is read. Split it.")
 
 
 def _order_results(messages: list[Message]) -> None:

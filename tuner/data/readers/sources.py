@@ -143,7 +143,7 @@ def _from_files(section: Section, splits: list[_SplitFiles], classes: ClassNames
                     if file.encoding and file.encoding_notice:
                         source.encodings[index] = file.encoding
                         source.encoding_notices[index] = file.encoding_notice
-                    yield Place(index, line), with_class_names(row, classes)
+                    yield Place(index, line), with_class_names(row, classes) if classes else row
             except UnreadableFile as error:
                 where = f"{name}, line {error.line}" if error.line else name
                 raise UserError(in_section(f"{where}: {error}", section.key)) from None
