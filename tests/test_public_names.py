@@ -7,14 +7,14 @@ from pathlib import Path
 import tuner
 
 # Recipes are handed these, and never make one.
-HANDED = {"Batch", "Config", "Generator", "Head", "Layout", "Mesh"}
+HANDED = {"Batch", "Config", "Generator", "Head", "Layout", "Mesh", "Result"}
 
 
 def described(name):
     """Without annotations, which may be reworded, and whose text depends on the versions of Python and torch."""
     owner, _, member = name.partition(".")
     value = inspect.getattr_static(getattr(tuner, owner), member) if member else getattr(tuner, owner)
-    if name in {*HANDED, "Objective", "UserError"} or isinstance(value, property | cached_property):
+    if name in {*HANDED, "Objective", "RunError", "UserError"} or isinstance(value, property | cached_property):
         return name
     parameters = inspect.signature(value).parameters.values()
     bare = [each.replace(annotation=each.empty) for each in parameters if each.name != "self"]

@@ -13,7 +13,8 @@ from tuner.core.ranks import world_size
 from tuner.data import Sampler, prepare_data, prepare_pairs
 from tuner.errors import UserError
 from tuner.evaluation.lm_eval_tasks import load_tasks, score_tasks
-from tuner.generation.generator import Answer, Generator
+from tuner.generation.answer import Answer
+from tuner.generation.generator import Generator
 from tuner.generation.prompt import Prompt
 from tuner.inference.chat import chat, print_answers, read_prompts, stream_answer
 from tuner.inference.generator import open_generator

@@ -2,17 +2,13 @@
 
 import argparse
 import shlex
-from pathlib import Path
 
-from tuner.compat.inference_keys import recipe_of
-from tuner.compat.stock_configs import stock_config
-from tuner.compat.translator import is_torchtune_config, translate
 from tuner.config import Config, bundled
 from tuner.config.checks import check_training
-from tuner.config.layers import apply_override, read_layers
 from tuner.config.loader import config_of
-from tuner.config.tree import Node, read_yaml
+from tuner.config.tree import Node
 from tuner.errors import UserError
+from tuner.launch.config_source import is_override, read_tree
 from tuner.launch.recipe_loader import find_recipe, with_recipe
 
 
@@ -41,7 +37,7 @@ def tree_from(args: argparse.Namespace, *, needs_model: bool = True) -> Node:
     """In native keys, whatever the format of the config."""
     # argparse gives an optional positional argument whatever comes first, even an override.
     for name in ["named_config", "recipe"]:
-        if _is_override(getattr(args, name, None) or ""):
+        if is_override(getattr(args, name, None) or ""):
             args.overrides.insert(0, getattr(args, name))
             setattr(args, name, None)
     if named := getattr(args, "named_config", None):
@@ -49,21 +45,10 @@ def tree_from(args: argparse.Namespace, *, needs_model: bool = True) -> Node:
             raise UserError(f"Both {named} and {args.config} are given as the config. Give one.")
         args.config = named
     for word in [getattr(args, "recipe", None) or "", *args.overrides]:
-        if not _is_override(word) and (word in bundled.configs() or word.endswith((".yaml", ".yml"))):
+        if not is_override(word) and (word in bundled.configs() or word.endswith((".yaml", ".yml"))):
             raise UserError(f"{word} is a config, so it belongs after --config: write --config {shlex.quote(word)}.")
     recipe = getattr(args, "recipe", None)
     if recipe and not any(word.startswith("=") for word in args.overrides):  # `epochs = 3` names no recipe
         find_recipe(recipe)  # one that we lack says more than any fault in its config
-    stock = stock_config(args.config) if args.config and not Path(args.config).is_file() else None
-    tree = read_yaml(stock.encode(), args.config, layer=0) if stock else read_layers(args.config)
-    for override in args.overrides:
-        apply_override(tree, override)
-    if not is_torchtune_config(tree):
-        return tree
-    args.recipe = recipe or recipe_of(tree)
-    return translate(tree, args.recipe, needs_model=needs_model)
-
-
-def _is_override(word: str) -> bool:
-    key, equals, _ = word.partition("=")
-    return "/" not in key and (bool(equals) or key.startswith("~"))
+    tree, args.recipe = read_tree(args.config, args.overrides, recipe, needs_model=needs_model)
+    return tree

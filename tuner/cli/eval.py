@@ -1,32 +1,18 @@
-"""`tune eval`: score generated answers on the held-out rows. It is launched as a recipe is, and is its own `main`."""
+"""`tune eval`: score generated answers on the held-out rows."""
 
 import argparse
-import json
 import math
 import os
 import shlex
-from dataclasses import dataclass
 from pathlib import Path
 
 from tuner.cli.arguments import add_config_arguments, tree_from
-from tuner.cli.run import start
-from tuner.config import Config
-from tuner.config.generation_keys import check_generation_keys, for_generating
-from tuner.config.loader import config_of
-from tuner.config.schema import Recipe
-from tuner.config.tree import Node
+from tuner.config import bundled
 from tuner.errors import UserError
 from tuner.launch import torchrun
-
-
-@dataclass(frozen=True, kw_only=True)
-class Evaluation(Recipe):
-    """Takes the command's flags to each rank."""
-
-    models: list[str]
-    fail_below: float | None
-    json: bool
-    other_runs: list[Node]  # the configs of the run folders after the first
+from tuner.launch.eval_job import Output, evaluation_of
+from tuner.launch.job import start_job
+from tuner.launch.job_folder import JobRequest
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -50,52 +36,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    flags = torchrun.flags_from(args)
     trees = [tree_from(each) for each in _for_each_run(args)]
-    for tree in trees:
-        if "output_dir" not in tree.value:
-            raise UserError(
-                "output_dir is not set.\nName a run's folder, as in `tune eval runs/first`, or add output_dir=FOLDER "
-                "for the predictions."
-            )
-    evaluation = Evaluation(
-        "eval",
-        Path(__file__),
-        trains=False,
-        models=args.model,
-        fail_below=args.fail_below,
-        json=args.json,
-        other_runs=trees[1:],
-    )
-    start(trees[0], flags, evaluation)
-
-
-def main(cfg: Config) -> None:
-    from tuner.core import ranks
-    from tuner.evaluation import results
-    from tuner.evaluation.evaluator import check_threshold, evaluate
-
-    asked = cfg.recipe
-    assert isinstance(asked, Evaluation)
-    configs = [cfg, *(config_of(tree, ranks.world_size()) for tree in asked.other_runs)]
-    configs = [for_generating(each, ranks.world_size()) for each in configs]
-    for each in configs:
-        check_generation_keys(each, "eval")
-        if asked.fail_below is not None and asked.fail_below > 1 and not each.eval.scorer:
-            raise UserError(f"--fail-below is {asked.fail_below:g}, but scores go from 0 to 1. Write 0.8, or 80%.")
-    evaluations = []
-    for each in configs:
-        if outcome := evaluate(each, asked.models, gated=asked.fail_below is not None):
-            evaluations.append(outcome[0])
-            if not asked.json:
-                if asked.other_runs:
-                    print(f"\n{each.output_dir}")
-                results.print_results(*outcome)
-    if evaluations and asked.json:
-        print(results.as_json(*evaluations))
-    if asked.fail_below is not None:
-        for evaluation in evaluations:
-            check_threshold(evaluation, asked.fail_below)
+    output: Output = "json" if args.json else "table"
+    evaluation = evaluation_of(trees, models=args.model, fail_below=args.fail_below, output=output)
+    start_job(JobRequest(trees[0], torchrun.flags_from(args), evaluation))
 
 
 def _for_each_run(args: argparse.Namespace) -> list[argparse.Namespace]:
@@ -119,14 +63,15 @@ def _for_each_run(args: argparse.Namespace) -> list[argparse.Namespace]:
     if len(distinct) > 1 and any(word.startswith("output_dir=") for word in overrides):
         raise UserError("Several runs are named, and each is scored into its own folder. Remove output_dir.")
 
-    def arguments(folder: str) -> argparse.Namespace:
-        own = {
-            "config": str(Path(folder) / "config.yaml"),
-            "overrides": [f"output_dir={json.dumps(folder)}", *overrides],
-        }
-        return argparse.Namespace(**vars(args) | own)
+    return [
+        argparse.Namespace(**vars(args) | {"config": _as_path(folder), "overrides": [*overrides]})
+        for folder in distinct
+    ]
 
-    return [arguments(folder) for folder in distinct]
+
+def _as_path(folder: str) -> str:
+    """So that it is not taken for the bundled config of the same name."""
+    return f"./{folder}" if folder in bundled.configs() else folder
 
 
 def _threshold(text: str) -> float:

@@ -44,13 +44,13 @@ def apply_override(tree: Node, override: str) -> None:
     _assign(tree, path, read_override_value(text, _OVERRIDES_LAYER), key)
 
 
-def apply_value(tree: Node, key: str, value: Any, origin: str) -> None:
-    """As an override does, for a value that is a scalar or a list."""
-
-    def node(item: Any) -> Node:
-        return Node([node(each) for each in item] if isinstance(item, list) else item, origin)
-
-    _assign(tree, _split(key), node(value), key)
+def apply_value(tree: Node, key: str, value: Any, origin: str = OVERRIDE) -> None:
+    """As an override does, for a plain value: a scalar, a list or a dict."""
+    path = _split(key)
+    if not all(path):
+        raise UserError(f"{key!r} is not the name of a setting.")
+    check_depth(len(path), origin)
+    _assign(tree, path, Node(None, origin, _OVERRIDES_LAYER if origin == OVERRIDE else 0).holding(value), key)
 
 
 def _read_file(name: str, folder: Path, named_at: str, extended_by: tuple[Path, ...], size: Size) -> Node:

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 from tokenizers.decoders import DecodeStream
 
@@ -15,18 +15,13 @@ from tuner.core.randomness import key_of
 from tuner.core.stage import Stages
 from tuner.data.notes import RowError, counted, printable
 from tuner.errors import UserError
+from tuner.generation.answer import Answer
 from tuner.generation.completions import generate
 from tuner.generation.prompt import Prompt, PromptEncoder, with_system
 from tuner.generation.request import Request
 from tuner.generation.sampling import Sampling
 
 NEW_TOKENS = 512
-
-
-class Answer(NamedTuple):
-    text: str
-    tokens: list[int]  # without the one that ends it
-    cut_off: bool  # by max_new_tokens, or by the model's length
 
 
 @dataclass(frozen=True, kw_only=True)

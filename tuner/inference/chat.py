@@ -23,7 +23,8 @@ from tuner.data.readers.messages import Message
 from tuner.data.readers.sources import Section, open_rows
 from tuner.data.readers.values import MEDIA_KEYS
 from tuner.errors import UserError
-from tuner.generation.generator import Answer, Generator, as_asked, configured_system_prompt, encode_prompt
+from tuner.generation.answer import Answer
+from tuner.generation.generator import Generator, as_asked, configured_system_prompt, encode_prompt
 from tuner.generation.prompt import Prompt, with_system
 from tuner.inference.generator_source import GeneratorSource
 
@@ -39,6 +40,22 @@ def read_prompts(cfg: Config, source: GeneratorSource) -> list[Prompt]:
         prompts = ranks.on_rank_zero(lambda: _read_file(cfg, keys))
     else:
         prompts = [] if keys.user is None else [Prompt([{"role": "user", "content": keys.user}])]
+    return _checked(prompts, cfg, source)
+
+
+def prompts_from_rows(rows: Sequence[Any], cfg: Config, source: GeneratorSource) -> list[Prompt]:
+    """As `read_prompts`, for the `prompts` of `tuner.generate`."""
+    check_generation_keys(cfg, "generate")
+    reader, prompts = _PromptReader(DatasetConfig()), []
+    for index, row in enumerate(rows):
+        try:
+            prompts.append(reader.read(Place(0, index + 1), row)._replace(row=f"prompts[{index}]"))
+        except RowError as error:
+            raise UserError(in_section(f"prompts[{index}]: {error}", "prompt")) from None
+    return _checked(prompts, cfg, source)
+
+
+def _checked(prompts: list[Prompt], cfg: Config, source: GeneratorSource) -> list[Prompt]:
     if not prompts:
         source.encoder.tokenizer.chat()  # refuses a model that has no template
     prompts = [as_asked(source, each._replace(messages=with_system(each.messages, _system(cfg)))) for each in prompts]

@@ -7,13 +7,25 @@ import signal
 import sys
 from contextlib import suppress
 
-from tuner.launch.exit_status import STOP_SIGNALS
+from tuner.launch import events
+from tuner.launch.exit_status import STOP_SIGNALS, ExitStatus
 
 
 def say(message: str) -> None:
     with suppress(OSError, ValueError):  # the terminal may be gone, and the run must still save and end well
         if message:
-            print(message, file=sys.stderr, flush=True)
+            print(f"{message}\n", end="", file=sys.stderr, flush=True)  # one write, so that ranks' lines do not mix
+
+
+def announce(ending: ExitStatus) -> None:
+    """Say how the job ended: to the person at the terminal, or to the Python call that started it."""
+    say(events.line_for(ending) if events.caller_folder() else ending.message)
+
+
+def prefix_for(level: int) -> str:
+    if level >= logging.ERROR:
+        return "error: "
+    return "warning: " if level >= logging.WARNING else ""
 
 
 def prepare_to_exit() -> None:
@@ -38,9 +50,10 @@ def set_up_logging(rank: int = 0) -> None:
 
 class _Handler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        prefix = (
-            "error: " if record.levelno >= logging.ERROR else "warning: " if record.levelno >= logging.WARNING else ""
-        )
+        if events.caller_folder():
+            say(events.line_for(events.Message(record.levelno, self.format(record), getattr(record, "progress", None))))
+            return
+        prefix = prefix_for(record.levelno)
         if "tqdm" not in sys.modules:
             say(prefix + self.format(record))
             return

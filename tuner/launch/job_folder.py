@@ -1,4 +1,4 @@
-"""The private folder through which a node's launcher and its workers talk."""
+"""The private folder through which a node's launcher and its workers talk, or a Python call and its job."""
 
 import os
 import pickle
@@ -10,9 +10,23 @@ from typing import Any
 from tuner.config.environment import Environment, reveal
 from tuner.config.schema import Recipe
 from tuner.config.tree import Node
+from tuner.core.process import Policy
+from tuner.launch.events import caller_folder
 from tuner.launch.exit_status import ExitStatus
 
 _VARIABLE = "\0%s\0"  # stands for a variable's value in a message's file; unlike a reference, no message spells it
+
+
+@dataclass(frozen=True)
+class JobRequest:
+    """What a command or a Python call asks for."""
+
+    tree: Node
+    flags: dict[str, str]  # torchrun's; none for one process
+    recipe: Recipe | str | None  # None: the one that the config implies
+    smoke: bool = False
+    started: float | None = None  # the time from which max_time counts; None: when this process began
+    must_train: bool = False
 
 
 @dataclass(frozen=True)
@@ -22,6 +36,7 @@ class JobSpec:
     launcher_pid: int
     divide_threads: bool
     may_restart: bool
+    policy: Policy
     smoke: bool = False
 
 
@@ -54,6 +69,20 @@ class JobFolder:
     def read_job(self) -> JobSpec:
         return pickle.loads((self.path / "job").read_bytes())
 
+    def write_request(self, request: JobRequest) -> None:
+        self._write("request", request)
+
+    def read_request(self) -> JobRequest:
+        return pickle.loads((self.path / "request").read_bytes())
+
+    def write_result(self, result: Any) -> None:
+        self._write("result", result)
+
+    def read_result(self) -> Any:
+        """None if the job returned nothing."""
+        path = self.path / "result"
+        return pickle.loads(path.read_bytes()) if path.exists() else None
+
     def report(self, worker: Worker, environment: Environment | None = None) -> None:
         if environment:
             worker = _with_message(worker, lambda message: environment.conceal(message, _VARIABLE))
@@ -70,6 +99,13 @@ class JobFolder:
         partial = self.path / f"{name}.partial"
         partial.write_bytes(pickle.dumps(value))
         partial.replace(self.path / name)
+
+
+def return_to_caller(result: Any) -> None:
+    """Hand a value to the Python call that started this job. Rank 0 only."""
+    folder = caller_folder()
+    assert folder is not None
+    JobFolder(folder).write_result(result)
 
 
 def _with_message(worker: Worker, change: Callable[[str], str]) -> Worker:

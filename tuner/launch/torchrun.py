@@ -8,7 +8,6 @@ import threading
 from pathlib import Path
 from typing import Any
 
-import tuner
 from tuner.errors import UserError
 from tuner.launch.exit_status import ExitStatus, Kind
 from tuner.launch.start_up import end_start_up
@@ -81,7 +80,7 @@ class Agent(threading.Thread):
         if "LOGLEVEL" not in os.environ:  # torchrun's own switch for its messages
             logging.disable(logging.CRITICAL)
         # -P keeps a user's tokenizers.py from hiding the library, except where this package is found that way.
-        python = [sys.executable, "-u", *([] if Path(tuner.__file__).parents[1] == Path.cwd() else ["-P"])]
+        python = [sys.executable, "-u", *([] if Path(__file__).parents[2] == Path.cwd() else ["-P"])]
         flags = [f"--{name}" if name in _SWITCHES else f"--{name}={value}" for name, value in self.flags.items()]
         try:
             from torch.distributed import run as torchrun

@@ -20,6 +20,7 @@ from tuner.config.loader import config_of
 from tuner.config.run_checks import group_timeout
 from tuner.config.schema import Recipe
 from tuner.config.writer import with_values
+from tuner.core import process
 from tuner.errors import UserError
 from tuner.launch.console import prepare_to_exit, say, set_up_logging
 from tuner.launch.exit_status import ExitStatus, Kind, done, exit_status_of, stop_signals
@@ -100,9 +101,9 @@ def divide_threads(local_ranks: int) -> None:
     os.environ["OMP_NUM_THREADS"] = str(torch.get_num_threads())
 
 
-def die_with(parent_pid: int) -> None:
+def die_with(parent_pid: int, number: signal.Signals = signal.SIGKILL) -> None:
     if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, number)
     if os.getppid() != parent_pid:
         os._exit(1)
 
@@ -129,7 +130,8 @@ def main(folder: JobFolder) -> None:
             import torch.distributed as dist
 
             dist.group.WORLD.set_timeout(group_timeout(cfg))  # type: ignore[union-attr]
-        start_recipe(job.recipe, cfg, job.smoke)
+        with process.under(job.policy):
+            start_recipe(job.recipe, cfg, job.smoke)
         ending = done()
     except BaseException as error:
         ending = exit_status_of(error, me.rank)

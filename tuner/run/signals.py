@@ -2,15 +2,14 @@
 
 import os
 import signal
+import threading
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from types import FrameType
 from typing import TypeVar
 
-import psutil
-
-from tuner.core import ranks
+from tuner.core import process, ranks
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1)
 OUT_OF_TIME = signal.SIGALRM  # never sent; it gives `max_time` an exit status of its own
@@ -34,17 +33,22 @@ class StopRequest:
     def __init__(self, max_seconds: float | None, checkpoint_bytes: int) -> None:
         self._received = 0
         self._max_seconds = max_seconds
-        self._launched = time.monotonic() - (time.time() - psutil.Process().create_time())
+        self._policy = process.policy()
+        self._launched = time.monotonic() - (time.time() - (self._policy.started or time.time()))
         self._guessed_save_seconds = checkpoint_bytes / ranks.world_size() / _SLOW_DISK
 
     @contextmanager
     def listening(self) -> Iterator[None]:
+        if threading.current_thread() is not threading.main_thread():  # Python gives signals to that one alone
+            yield
+            return
         ignored = {signal.SIGHUP} if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else set()  # under nohup
         before = {number: signal.signal(number, self._note) for number in STOP_SIGNALS if number not in ignored}
         try:
             yield
         finally:
-            if not self._received:  # otherwise a repeat of the signal must not cut the way out short
+            # In a process of our own, a repeat of the signal must not cut the way out short.
+            if not (self._received and self._policy.owns_process):
                 for number, handler in before.items():
                     signal.signal(number, handler)
 

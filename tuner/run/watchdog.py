@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from tuner.core import ranks
+from tuner.core import process, ranks
 
 _SLOW_WORK = 10  # validations, saves and exports get this many timeouts
 _TICK = 0.25
@@ -23,6 +23,7 @@ class Watchdog:
         self._setting = setting
         self._logs = logs
         self._rank = ranks.rank()
+        self._may_exit = process.policy().owns_process
         self._watched = ("resuming", _SLOW_WORK)
 
     def watch(self, activity: str, *, slow: bool = False) -> None:
@@ -47,6 +48,7 @@ class Watchdog:
             activity, allowance = watched
             if waited > timeout * allowance:
                 self._end(activity, timeout * allowance)
+                return
 
     def _end(self, activity: str, seconds: float) -> None:
         with suppress(OSError), (self._logs / f"hang_rank_{self._rank}.txt").open("w") as file:
@@ -59,4 +61,5 @@ class Watchdog:
         )
         with suppress(OSError):
             os.write(2, message.encode(errors="replace"))
-        os._exit(1)
+        if self._may_exit:  # a caller's process is not ours to end
+            os._exit(1)

@@ -46,7 +46,11 @@ class Progress:
             self._bar.set_description_str(f"loss {loss}  {speed}", refresh=False)
             self._bar.update()
         elif due:
-            log.info(f"step {line['step']}/{self._total_steps}  loss {loss}  lr {line['lr']:.2e}  {speed}")
+            # A Python call draws its own bar from `progress`.
+            log.info(
+                f"step {line['step']}/{self._total_steps}  loss {loss}  lr {line['lr']:.2e}  {speed}",
+                extra={"progress": (line["step"], self._total_steps, f"loss {loss}  {speed}")},
+            )
 
     def close(self) -> None:
         if self._bar is not None:

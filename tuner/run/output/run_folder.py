@@ -67,6 +67,11 @@ class RunFolder:
         return self.root / "best"
 
     @property
+    def rows(self) -> Path:
+        """Rows that a Python call gave in memory. They are saved before the run begins."""
+        return self.root / "rows"
+
+    @property
     def evaluation(self) -> Path:
         """What `tune eval` writes. It may come before the run, to score the base model."""
         return self.root / "eval"
@@ -94,8 +99,7 @@ class RunFolder:
         if not self.root.is_dir() or self.read_record():
             return []
         harmless = {self.lock.name, PROBE, atomic_files.partial_path(self.record).name, "lost+found"}
-        if self.evaluation.is_dir():
-            harmless.add(self.evaluation.name)
+        harmless |= {path.name for path in (self.evaluation, self.rows) if path.is_dir()}
         harmless.add(atomic_files.partial_path(self.evaluation).name)
         return sorted(path.name for path in self.root.iterdir() if path.name not in harmless)
 

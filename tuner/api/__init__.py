@@ -1,0 +1,1 @@
+"""tune as a library. Nothing here imports torch: each job runs in a process of its own."""
