@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from tuner.assembly.flops import work_of
+from tuner.assembly.flops import count_flops
 from tuner.assembly.model_edits import check_modules, parameter_table, unchanged_model
 from tuner.assembly.model_transforms import check_adapter_stands_alone
 from tuner.checkpoint.weight_loader import read_weights
@@ -97,7 +97,7 @@ def split_pipeline(model: Stage, mesh: Mesh, trained_share: float = 1.0) -> Stag
     exported_names = [name for name, _ in unchanged.named_parameters()]
     stages = Stages(own_stages(model, mesh, trained_share), mesh, specs, exported_names)
     stages.has_dropout = any(isinstance(m, Dropout | torch.nn.Dropout) and m.p > 0 for m in model.modules())
-    stages.work = work_of(model)
+    stages.flops = count_flops(model)
     return stages
 
 

@@ -31,7 +31,7 @@ _PEAKS = {
 }
 
 
-def work_of(model: Stage) -> FlopCount:
+def count_flops(model: Stage) -> FlopCount:
     """Of the whole model, as the recipe has changed it."""
     per_token, per_pair = 0.0, Counter[int | None]()
     for block, spec in zip(model.blocks(), cycle(model.architecture.layers)):  # a recipe may have added blocks

@@ -144,7 +144,7 @@ class Stages(list[Stage]):
         self.compiled = False
         self.compiling_may_fail = False  # nobody asked for it, so a kernel that fails to compile runs as it is
         self.has_dropout = False  # anywhere in the whole model
-        self.work = FlopCount()  # of the whole model
+        self.flops = FlopCount()  # of the whole model
         self.shards: list[Shard] = []  # filled when weights load
         self.state_dict_adapter = StateDictAdapter()  # of the source's files, found when weights load
         self._placements = {name: _replicated(spec, mesh) for name, spec in specs.items()}

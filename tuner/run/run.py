@@ -111,7 +111,7 @@ class Run:
                 self._validate_before_steps()
         self._held.enter_context(self._progress.shown())
         self._step_began = time.perf_counter()
-        flops = self._engine.stages.work.per_token * self._sampler.estimate_tokens()
+        flops = self._engine.stages.flops.per_token * self._sampler.estimate_tokens()
         while self.step < self._sampler.total_steps and not self._validations.out_of_patience:
             self.step += 1
             self._watchdog.watch(f"step {self.step}")

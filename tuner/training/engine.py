@@ -132,7 +132,7 @@ class Engine:
             divisor=sum(self.objective.count(batch) for batch in micro_batches),
             targets=sum(batch.target_count for batch in micro_batches),
             inputs=sum(len(batch.tokens) for batch in micro_batches),
-            flops=sum(map(self.stages.work.of, micro_batches)),
+            flops=sum(map(self.stages.flops.of, micro_batches)),
         )
         reports = ranks.from_all_ranks((mesh.dp_rank, reporting, own, [batch.row_ids for batch in micro_batches]))
         _check_same_rows([(dp_rank, rows) for dp_rank, _, _, rows in reports])
