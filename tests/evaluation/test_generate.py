@@ -42,7 +42,7 @@ def test_a_prompt_needs_no_rows_and_no_folder(command, tiny_model):
         (
             "a.csv",
             'ID;Ticket\n1;Où est 4411?\n2;"He said ""no"", twice"'.encode("cp1252"),
-            ["prompt.column_map.prompt=Ticket"],
+            ["prompt.column_map.prompt=Ticket", "prompt.encoding=cp1252"],  # one accent fits several encodings
         ),
         ("a.csv", 'question,answer\nOù est 4411?,\n"He said ""no"", twice",x'.encode(), []),
         ("a.json", json.dumps(TEXTS).encode(), []),
