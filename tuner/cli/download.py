@@ -69,7 +69,7 @@ def run(args: argparse.Namespace) -> None:
         hub_client.download(name, listing.commit, missing, token, destination)
     if not any(file.endswith((".safetensors", ".bin")) for file in wanted):
         log.warning("--ignore-patterns leaves out the weights that tune reads; those in Meta's original/ are not read.")
-    if not destination:
+    if destination is None and folder is not None:
         _link(folder, wanted, stock_configs.DOWNLOADS / name.rpartition("/")[2])
     print(folder)
 
