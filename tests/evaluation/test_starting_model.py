@@ -66,3 +66,16 @@ def test_an_adapter_knows_its_base_outside_the_runs_folder(command, export):
     command(*ask)
     shutil.copy(export / "model.safetensors", "base")
     assert "trained on other weights than" in command(*ask, status=2).err
+
+
+@pytest.mark.parametrize("kept", [[], ["config.json", "model.safetensors"]])
+def test_a_refusal_names_the_key_that_named_the_model_and_quotes_its_path(command, tiny_model, kept):
+    Path("model.path").mkdir()
+    for name in kept:
+        shutil.copy(tiny_model / name, "model.path")
+    write_lines(Path("rows.jsonl"), [{"prompt": "?", "completion": "Yes"}])
+    settings = [f"model.path={tiny_model}", "output_dir=out"]
+    refusal = command("eval", *settings, "dataset_test.path=rows.jsonl", "--model", "./model.path", status=2).err
+    assert "--model is " in refusal and "model.path is" not in refusal
+    refusal = command("run", *settings, "dataset.path=rows.jsonl", "teacher.path=./model.path", status=2).err
+    assert "teacher.path is " in refusal and "/model.path" in refusal

@@ -140,7 +140,7 @@ class _Checkpoint:
                     "Restore the model's own files"
                 )
             if dtype not in FLOAT_TYPES:
-                raise self._refuse(f"stores {source} as {dtype}. Set model.path to the unquantised model")
+                raise self._refuse(f"stores {source} as {dtype}. Use the unquantised model")
         if different := [name for name in names[1:] if not torch.equal(self._read(name), self._read(names[0]))]:
             raise self._refuse(
                 f"has a {different[0]} that differs from {names[0]}, though its config.json ties them.\n"

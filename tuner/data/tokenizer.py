@@ -44,7 +44,7 @@ class Tokenizer:
 
     def __init__(self, cfg: Config, source: ModelSource) -> None:
         self._cfg = cfg
-        self._owner = printable(cfg.describe("tokenizer.path" if cfg.tokenizer.path else "model.path"))
+        self._owner = printable(cfg.describe("tokenizer.path") if cfg.tokenizer.path else cfg.model.describe("path"))
         folder = self._find_folder(source)
         found = (path for pattern in FILE_PATTERNS for path in sorted(folder.glob(pattern)))
         self.files = {path.name: path.read_bytes() for path in found if path.is_file()}

@@ -21,7 +21,7 @@ from tuner.generation.generator import Answer, as_asked, configured_system_promp
 from tuner.generation.prompt import Prompt, with_system
 from tuner.generation.reasoning import ReasoningMarks
 from tuner.inference.generator import open_generator
-from tuner.inference.generator_source import GeneratorSource, about, check_base, find_named
+from tuner.inference.generator_source import GeneratorSource, check_base, find_named
 from tuner.run.output.run_folder import STAMP, RunFolder
 
 log = logging.getLogger("tuner")
@@ -75,8 +75,7 @@ def evaluate(cfg: Config, names: Sequence[str], gated: bool) -> tuple[dict[str, 
         for label, model in models.items():
             rows = counted(len(questions), "row")
             log.info("%s", printable(f"{label}: {model.name} answers {rows} of dataset_{split}."))
-            with about(flags[label]):
-                answers = _answers(cfg, model, posed[label], long_answers)
+            answers = _answers(cfg, model, posed[label], long_answers)
             gc.collect()  # modules refer to each other, and the next model needs their memory
             ranks.on_rank_zero(lambda: score(label, answers))  # noqa: B023
     if ranks.rank() > 0:

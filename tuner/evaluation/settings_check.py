@@ -8,7 +8,7 @@ from pathlib import Path
 from tuner.config.schema import Config
 from tuner.config.schema.data import HeldOutConfig
 from tuner.data.notes import printable
-from tuner.inference.generator_source import run_config
+from tuner.run.output.latest_model import run_config
 from tuner.run.output.run_folder import RunFolder
 
 log = logging.getLogger("tuner")

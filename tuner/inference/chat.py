@@ -103,7 +103,8 @@ def chat(generator: Generator, cfg: Config) -> None:
                     raise
                 log.warning(f"{error} {_NEW_CHAT} starts another conversation.")
             else:
-                history = [*asked, {"role": "assistant", "content": answer.text.strip()}]
+                said = generator._encoder.reasoning.answer_in(answer.text)  # templates drop or refuse old reasoning
+                history = [*asked, {"role": "assistant", "content": said}]
 
 
 def json_line(value: Any) -> str:
@@ -140,11 +141,7 @@ def _read_file(cfg: Config, keys: PromptConfig) -> list[Prompt]:
     if not keys.delimiter and all(file.name.lower().endswith((".txt", ".text", ".txt.gz")) for file in source.files):
         source = open_rows(Section(cfg, "prompt", replace(rows, text_unit="line")))
     reader, prompts = _PromptReader(rows), []
-    try:
-        found = list(islice(source.read(notes), cfg.limit))
-    except UserError as error:  # `prompt` has no key `format`
-        raise UserError(str(error).replace("set prompt.format=text", "end its name with .txt")) from None
-    for place, row in found:
+    for place, row in list(islice(source.read(notes), cfg.limit)):
         where = describe_places([place], source.files)
         try:
             prompts.append(reader.read(place, row)._replace(row=where))

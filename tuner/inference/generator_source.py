@@ -2,8 +2,7 @@
 
 import logging
 import shlex
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
@@ -18,36 +17,42 @@ from tuner.config.layout import Layout, check_layout
 from tuner.config.saved_adapter import SETTINGS_FILE, adapter_folder, adopt_adapter_settings
 from tuner.config.schema import Config
 from tuner.config.schema.data import TokenizerConfig
+from tuner.config.schema.settings import section
 from tuner.config.schema.training import ModelConfig
 from tuner.config.schema.transforms import LoraConfig
 from tuner.config.tree import OVERRIDE
 from tuner.core import atomic_files, ranks
 from tuner.core.devices import resolve_dtype
 from tuner.core.model_source import ModelSource
+from tuner.data.system_prompt import SERVING
 from tuner.data.tokenizer import Tokenizer
 from tuner.data.vocabulary import needed_vocab_size
 from tuner.errors import UserError
+from tuner.generation.generator import PromptedModel, eos_token_ids_in
 from tuner.generation.prompt import PromptEncoder
 from tuner.models import model_folder
 from tuner.models.hub import find_model, weights_digest
 from tuner.run.output.latest_model import latest_model, run_config
-from tuner.run.output.run_folder import RECORD_KEY, SERVING, STAMP, RunFolder
+from tuner.run.output.run_folder import RECORD_KEY, STAMP, RunFolder
 
 log = logging.getLogger("tuner")
 
 
 @dataclass(frozen=True, kw_only=True)
-class GeneratorSource:
-    """A model that suits the layout."""
+class GeneratorSource(PromptedModel):
+    """A model that suits the layout. Its `cfg` has this model, and the adapter if it is one."""
 
-    name: str  # its path or hub id
-    cfg: Config  # with this model, and the adapter if it is one
-    source: ModelSource
     layout: Layout
     tp_plan: Mapping[str, str]
-    encoder: PromptEncoder
-    system_prompt: str | None  # that it was trained with
     of_this_run: bool  # it is the config's model, or lies in its output_dir
+
+
+@section
+class _OtherModel(ModelConfig):
+    """A model that a flag or another key names. Its `config_key` is that whole name."""
+
+    def name_of(self, key: str) -> str:
+        return self.config_key
 
 
 class _TrainedOn(NamedTuple):
@@ -67,12 +72,11 @@ def find_named(cfg: Config, name: str, named_by: str, *, fair: bool = False) -> 
     cfg = for_generating(cfg, ranks.world_size())
     trained = check_layout(cfg, ranks.world_size())
     layout = Layout(dp_replicate=trained.world_size // trained.tp, tp=trained.tp)
-    with about(named_by):
-        own, folder = ranks.on_rank_zero(lambda: _config_for(cfg, name))
-        source = find_model(own.model)
-        if folder and not (name == cfg.model.path and cfg.lora and cfg.lora.adapter):  # unless the user paired them
-            ranks.on_rank_zero(lambda: _check_adapter_base(folder, source))
-        encoder, system_prompt = ranks.on_rank_zero(lambda: _read_wording(cfg, own, source, name, folder, fair))
+    own, folder = ranks.on_rank_zero(lambda: _config_for(cfg, name, named_by))
+    source = find_model(own.model)
+    if folder and not (name == cfg.model.path and cfg.lora and cfg.lora.adapter):  # unless the user paired them
+        ranks.on_rank_zero(lambda: _check_adapter_base(folder, source))
+    encoder, system_prompt = ranks.on_rank_zero(lambda: _read_wording(cfg, own, source, name, folder, fair))
     return GeneratorSource(
         name=name,
         cfg=own,
@@ -118,35 +122,25 @@ def _trained_on(adapter: Path) -> _TrainedOn:
     return _TrainedOn()
 
 
-@contextmanager
-def about(named_by: str) -> Iterator[None]:
-    """The code that finds and loads a model names the keys that a training would have set."""
-    try:
-        yield
-    except UserError as error:
-        raise UserError(
-            str(error).replace("model.path is", f"{named_by} is").replace("lora.adapter", named_by)
-        ) from None
-
-
 def _is_in_run(cfg: Config, name: str) -> bool:
     return cfg.output_dir is not None and Path(name).expanduser().resolve().is_relative_to(cfg.output_path.resolve())
 
 
-def _config_for(cfg: Config, name: str) -> tuple[Config, Path | None]:
+def _config_for(cfg: Config, name: str, named_by: str) -> tuple[Config, Path | None]:
     """A config that loads this model and trains nothing; and the adapter's folder, if it is one."""
     if (Path(name).expanduser() / MANIFEST).is_file():
         raise UserError(f"{name} is a checkpoint. Make a model of it first: tune export {shlex.quote(name)} DEST")
     is_base = name == cfg.model.path
     origins = {key: at for key, at in cfg.origins.items() if not key.startswith("lora")}
+    other = _OtherModel(path=name, config_key=named_by, origins={"path": "the model to answer with"})
     own = replace(
         cfg,
-        model=cfg.model if is_base else ModelConfig(path=name),
+        model=cfg.model if is_base else other,
         dtype="fp32" if resolve_dtype(cfg) == "fp32" else "bf16",  # nothing needs master weights
         lora=None,
         qat=None,
         enable_fp8_training=False,
-        origins=origins if is_base else origins | {"model.path": "the model to answer with"},
+        origins=origins,
     )
     adapter = _adapter_in(Path(name).expanduser())
     if adapter is not None:
@@ -160,7 +154,7 @@ def _config_for(cfg: Config, name: str) -> tuple[Config, Path | None]:
     configured = bool(cfg.lora and cfg.lora.quantize_base and (is_base or _is_in_run(cfg, name)))
     rounded = configured or _trained_on(adapter).quantized
     own = replace(own, lora=LoraConfig(quantize_base=rounded, tokens=[]))
-    return adopt_adapter_settings(replaced(own, {"lora.adapter": str(adapter)}, "an adapter")), adapter
+    return adopt_adapter_settings(replaced(own, {"lora.adapter": str(adapter)}, f"from {named_by}")), adapter
 
 
 def _adapter_in(folder: Path) -> Path | None:
@@ -211,15 +205,9 @@ def _read_wording(
 
     text_config = source.config.get("text_config") or {}
     settings = [atomic_files.read_json(folders[0] / "generation_config.json"), source.generation_config]
-    eos_token_ids = next(
-        (ids for each in (*settings, source.config, text_config) if (ids := _ids(each.get("eos_token_id")))), []
-    )
+    eos_token_ids = eos_token_ids_in(*settings, source.config, text_config)
     # An export's adapter lies one folder below its record.
     places = [folders[0], *([adapter.parent] if adapter and adapter.name == ADAPTER else [])]
     record = next((model_folder.read_json(at / SERVING) for at in places if (at / SERVING).exists()), {})
     vocab_size = needed_vocab_size(own, tokenizer, source.architecture.vocab_size)
     return PromptEncoder(tokenizer, eos_token_ids, vocab_size), record.get("system_prompt")
-
-
-def _ids(value: int | list[int] | None) -> list[int]:
-    return [value] if isinstance(value, int) else list(value or [])

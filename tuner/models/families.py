@@ -176,7 +176,7 @@ def architecture_of(config: Mapping[str, Any], where: str) -> Architecture:
     quantization = hf.get("quantization_config") or text.get("quantization_config")
     # Weights that the quantize recipe wrote are read as the floats they stand for, unless inputs are rounded too.
     if quantization and "'_type': 'IntxWeightOnlyConfig'" not in str(quantization):
-        raise hf.refuse("describes quantised weights. Set model.path to the unquantised model")
+        raise hf.refuse("describes quantised weights. Use the unquantised model")
     if hf.get("auto_map") and hf.get("model_type") in FAMILIES.keys() - {"phi3"}:  # Phi's code is now in transformers
         raise hf.refuse("names model code of its own (auto_map), which tune does not run. Choose a model without it")
     # Gemma 4 says "vision" where only image tokens see ahead.
@@ -199,7 +199,7 @@ def keys_read(config: Mapping[str, Any], where: str) -> set[str]:
 def _native(hf: HFConfig) -> DecoderArchitecture:
     model_type = hf.values.get("model_type")
     if not isinstance(model_type, str):
-        raise hf.refuse("has no model_type. Set model.path to a model in Hugging Face format")
+        raise hf.refuse("has no model_type. Use a model in Hugging Face format")
     if model_type not in FAMILIES:
         raise NotNative(f"model_type {model_type!r}")
     if text_part(hf.values).get("per_layer_config"):

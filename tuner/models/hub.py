@@ -60,14 +60,14 @@ def describe_model(model: ModelConfig) -> dict[str, Any]:
 def description_at_hand(model: ModelConfig) -> dict[str, Any] | None:
     """The model's config.json, if that can be had without the network."""
     if folder := _folder_of(model) or hub_client.cached_folder(model.path, model.revision):
-        return model_folder.read_config(folder)
+        return model_folder.read_config(folder, model.name_of("path"))
     return json.loads(_PUBLISHED.read_bytes()).get(model.path) if model.revision in (None, "main") else None
 
 
 def _find(model: ModelConfig, weights: bool) -> ModelSource:
     local = _folder_of(model)
     folder = local or _open_on_hub(model)
-    config = model_folder.read_config(folder)
+    config = model_folder.read_config(folder, model.name_of("path"))
     generation = folder / "generation_config.json"
     source = ModelSource(
         name=model.path,
@@ -91,6 +91,8 @@ def _open_on_hub(model: ModelConfig, only_config: bool = False) -> Path:
         listed = True
         if "config.json" not in files:
             advice = f"\nIt is an adapter: set lora.adapter={name}, and model.path to its base model."
+            if model.config_key != "model":
+                advice = f"\nIt is an adapter. Set {model.name_of('path')} to a whole model, such as the merged one."
             raise UserError(
                 f"{name} has no config.json, so it is not a whole model in Hugging Face format."
                 + (advice if SETTINGS_FILE in files else "")
@@ -105,7 +107,7 @@ def _open_on_hub(model: ModelConfig, only_config: bool = False) -> Path:
         return hub_client.fetch(name, model.revision, choose, hub_client.cached_folder(name, model.revision))
     except UserError:
         if not listed and "/" in name and Path(name).parent.is_dir():  # runs/frist was never meant as a hub id
-            raise UserError(model_folder.no_such_folder(name)) from None
+            raise UserError(model_folder.no_such_folder(name, model.name_of("path"))) from None
         raise
 
 
@@ -115,17 +117,17 @@ def _folder_of(model: ModelConfig) -> Path | None:
     if path.is_dir():
         if model.revision not in (None, "main"):
             raise UserError(
-                f"model.revision is {model.revision}, but model.path is the folder {model.path}, which has no "
-                "revisions.\nSet model.revision=null."
+                f"{model.name_of('revision')} is {model.revision}, but {model.name_of('path')} is the folder "
+                f"{model.path}, which has no revisions.\nSet {model.name_of('revision')}=null."
             )
         return path.absolute()
     if path.exists():
         raise UserError(
-            f"model.path is {model.path}, which is a file.\n"
+            f"{model.name_of('path')} is {model.path}, which is a file.\n"
             "Set it to a folder that has config.json and safetensors weights, or to a hub id."
         )
     if not hub_client.is_hub_id(model.path):
-        raise UserError(model_folder.no_such_folder(model.path))
+        raise UserError(model_folder.no_such_folder(model.path, model.name_of("path")))
     return None
 
 

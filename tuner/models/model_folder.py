@@ -48,25 +48,25 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
-def read_config(folder: Path) -> dict[str, Any]:
+def read_config(folder: Path, key: str = "model.path") -> dict[str, Any]:
     if (folder / "config.json").exists():
         return read_json(folder / "config.json")
     inside = sorted(file.parent for pattern in ["*", "snapshots/*"] for file in folder.glob(f"{pattern}/config.json"))
     if inside:
         advice = f"Did you mean {inside[-1]}?"
     elif (folder / "adapter_config.json").exists():
-        advice = "It holds an adapter alone. Set model.path to a whole model, such as the merged one."
+        advice = f"It holds an adapter alone. Set {key} to a whole model, such as the merged one."
     else:
-        advice = "Set model.path to a model in Hugging Face format: config.json, a tokenizer and safetensors weights."
-    raise UserError(f"model.path is {folder}, which has no config.json.\n{advice}")
+        advice = f"Set {key} to a model in Hugging Face format: config.json, a tokenizer and safetensors weights."
+    raise UserError(f"{key} is {folder}, which has no config.json.\n{advice}")
 
 
-def no_such_folder(name: str) -> str:
+def no_such_folder(name: str, key: str) -> str:
     path = Path(name)
     beside = [str(other) for other in path.parent.glob("*") if other.is_dir()]
     where = "" if path.is_absolute() else f" in {Path.cwd()}"
     return (
-        f"model.path is {name}, but there is no such folder{where}.{did_you_mean(name, beside)}\n"
+        f"{key} is {name}, but there is no such folder{where}.{did_you_mean(name, beside)}\n"
         "Set it to a model's folder, or to a hub id such as HuggingFaceTB/SmolLM2-135M-Instruct."
     )
 

@@ -11,7 +11,7 @@ from tuner.core.model_source import ModelSource
 from tuner.models.families import architecture_of
 from tuner.models.hub import describe_model
 from tuner.rehearsal.plan.heuristic import row_tokens
-from tuner.training.teacher import about_the_teacher, teacher_config
+from tuner.training.teacher import teacher_config
 
 RunRecipe = Callable[[Config], None]
 
@@ -36,8 +36,7 @@ def models_of(cfg: Config) -> tuple[ModelSource, ModelSource | None]:
     source = source_of(describe_model(cfg.model), cfg.model.path)
     if cfg.teacher is None:
         return source, None
-    with about_the_teacher():
-        return source, source_of(describe_model(teacher_config(cfg).model), cfg.teacher.path)
+    return source, source_of(describe_model(teacher_config(cfg).model), cfg.teacher.path)
 
 
 def source_of(config: Mapping[str, Any], name: str) -> ModelSource:

@@ -1,8 +1,7 @@
 """The teacher of a distillation: a second, frozen list of stages on the student's mesh."""
 
 import logging
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import tokenizers
@@ -72,8 +71,7 @@ class Teacher:
 def find_teacher(cfg: Config, data: Data, layout: Layout) -> TeacherSource:
     """Find `teacher.path`, and check that it reads the rows' tokens and suits the layout. Call it on all ranks."""
     own = teacher_config(cfg)
-    with about_the_teacher():
-        source = find_model(own.model)
+    source = find_model(own.model)
     tp_plan = check_teacher_plan(cfg, source.architecture, layout)
     unshared = ranks.on_rank_zero(lambda: _check_tokens(cfg, source, data))
     width = min(source.architecture.vocab_size, max(data.architecture.vocab_size, data.vocab_size))
@@ -92,9 +90,8 @@ def find_teacher(cfg: Config, data: Data, layout: Layout) -> TeacherSource:
 def load_teacher(source: TeacherSource, mesh: Mesh, cfg: Config) -> Teacher:
     """Build, shard and load the teacher, in the forward pass's precision."""
     log.info(f"Loading the teacher, {source.name}.")
-    with about_the_teacher():
-        stages = teacher_stages(source, mesh, cfg)
-        load_weights(stages, source, mesh)
+    stages = teacher_stages(source, mesh, cfg)
+    load_weights(stages, source, mesh)
     return Teacher(stages, source)
 
 
@@ -115,21 +112,9 @@ def teacher_config(cfg: Config) -> Config:
     """The config with the teacher as its model."""
     require_teacher(cfg)
     assert cfg.teacher is not None
-    origins = {key.replace("teacher.", "model."): at for key, at in cfg.origins.items() if key.startswith("teacher.")}
-    model = ModelConfig(path=cfg.teacher.path, revision=cfg.teacher.revision)
-    return replace(
-        cfg, model=model, tokenizer=TokenizerConfig(), tensor_parallel_plan="auto", origins=cfg.origins | origins
-    )
-
-
-@contextmanager
-def about_the_teacher() -> Iterator[None]:
-    """The code that finds and loads a model names the student's keys."""
-    try:
-        yield
-    except UserError as error:
-        message = str(error).replace("model.path", "teacher.path").replace("model.revision", "teacher.revision")
-        raise UserError(message) from None
+    teacher = cfg.teacher
+    model = ModelConfig(path=teacher.path, revision=teacher.revision, config_key="teacher", origins=teacher.origins)
+    return replace(cfg, model=model, tokenizer=TokenizerConfig(), tensor_parallel_plan="auto")
 
 
 def _check_tokens(cfg: Config, source: ModelSource, data: Data) -> list[int]:
@@ -137,8 +122,7 @@ def _check_tokens(cfg: Config, source: ModelSource, data: Data) -> list[int]:
     opening = cfg.describe("teacher.path")
     ours = theirs = tokenizers.Tokenizer.from_buffer(data.tokenizer_files.files["tokenizer.json"])
     if (source.folder / "tokenizer.json").exists():
-        with about_the_teacher():
-            theirs = Tokenizer(teacher_config(cfg), source).backend
+        theirs = Tokenizer(teacher_config(cfg), source).backend
     elif cfg.tokenizer.path:
         log.warning(f"{opening}, which has no tokenizer.json, so it is taken to read the tokens of tokenizer.path.")
     else:

@@ -93,7 +93,7 @@ class DataFile:
         elif head.strip(" \n\t,;"):
             raise UnreadableFile(
                 f"It is neither JSON nor a table with a header. Files are read as {', '.join(KINDS)}; "
-                "for plain text, set KEY.format=text."
+                "for plain text, end its name with .txt."
             )
 
 

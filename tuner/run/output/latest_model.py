@@ -28,7 +28,7 @@ def latest_model(cfg: Config) -> ModelConfig:
             return cfg.model
         if not folder.final.is_dir():
             raise UserError(
-                f"{cfg.describe('output_dir')}, whose run has not exported {folder.final} yet.\n"
+                f"{cfg.describe('output_dir')}, whose run has exported no weights to {folder.final} yet.\n"
                 "Finish the run, or set another output_dir to use the model that it starts from."
             )
         log.info(f"Using {folder.final}. For the model that this run started from, set another output_dir.")

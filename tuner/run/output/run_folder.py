@@ -17,7 +17,6 @@ RECORD_KEY = "tune_run"
 PROBE = ".probe"  # written and removed again, to test a folder
 STAMP = "training.json"  # in an export: which run and step it comes from
 CARD = "README.md"  # in an export
-SERVING = "tune.json"  # in an export: how it must be asked
 
 
 @dataclass(frozen=True)

@@ -18,9 +18,10 @@ from tuner.core import atomic_files, ranks
 from tuner.core.adaptation import Adaptation
 from tuner.data import Data
 from tuner.data.chat.bundled_templates import BUNDLED
+from tuner.data.system_prompt import SERVING
 from tuner.run.metrics.summary import versions
 from tuner.run.output.claim import Output
-from tuner.run.output.run_folder import CARD, SERVING
+from tuner.run.output.run_folder import CARD
 from tuner.run.publish import card_settings, eval_scores
 from tuner.run.publish.markdown import as_json, cell, code, replace_section, sealed, table
 from tuner.run.publish.serving import Requests, served_rank, user_message

@@ -14,11 +14,11 @@ from tuner.checkpoint.weight_reader import SourceFiles
 from tuner.config.schema import Config
 from tuner.core import atomic_files, ranks
 from tuner.core.model_source import ModelSource
+from tuner.data.system_prompt import SERVING
 from tuner.data.tokenizer import FILE_PATTERNS
 from tuner.errors import UserError
 from tuner.models.hub import fetch_weights
 from tuner.models.model_folder import weight_names
-from tuner.run.output.run_folder import SERVING
 from tuner.transforms import check_groups, linears_of
 
 log = logging.getLogger("tuner")
