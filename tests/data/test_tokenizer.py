@@ -149,3 +149,11 @@ def test_long_text_is_split_and_every_token_is_trained_once(tmp_path, bos, lengt
 def test_text_that_has_its_own_markers_does_not_get_them_twice(tmp_path):
     data = prepare(with_bos(tmp_path, None), write_rows(tmp_path / "rows.jsonl", [{"text": "<s>Hi<|endoftext|>"}]))
     assert decoded(data) == [("<s>Hi<|endoftext|>", ["Hi<|endoftext|>"])]
+
+
+def test_a_turn_that_ends_with_no_token_is_refused_with_the_key_that_adds_it(chats, tmp_path):
+    model = make_tokenizer(tmp_path, CHATML.replace("<|im_end|>", "<|done|>"))
+    fix = 'tokenizer.add_tokens=["<|done|>"]'
+    assert fix in refusal(model, chats)
+    assert prepare(model, chats, fix).tokenizer_files.end_token_ids == (259,)
+    assert prepare(model, chats, "resume_from_checkpoint=earlier/step_2").tokenizer_files.end_token_ids == ()

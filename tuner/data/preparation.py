@@ -1,6 +1,8 @@
 """From a config to the rows of a run. Rank 0 reads and tokenises; every rank maps the result."""
 
+import json
 import logging
+import shlex
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -123,7 +125,7 @@ def read_data(cfg: Config, source: ModelSource, row_kind: RowKind = "single") ->
         splits=splits,
         row_kind=row_kind,
         architecture=source.architecture,
-        tokenizer_files=export_files(tokenizer, _end_tokens(training)),
+        tokenizer_files=export_files(tokenizer, _end_tokens(cfg, tokenizer, training)),
         vocab_size=needed_vocab_size(cfg, tokenizer, source.architecture.vocab_size, corpora),
         max_length=max_length,
         trained_share=trained / tokens,
@@ -135,16 +137,22 @@ def read_data(cfg: Config, source: ModelSource, row_kind: RowKind = "single") ->
     )
 
 
-def _end_tokens(training: Sequence[Selection]) -> list[int]:
+def _end_tokens(cfg: Config, tokenizer: Tokenizer, training: Sequence[Selection]) -> list[int]:
     """The most frequent first; but a model that is trained to chat at all must stop where its turn ends."""
     ends: list[int] = []
     for kind in ("turn_ends", "text_ends"):
         counts = sum((Counter(dict(selection.corpus.record[kind])) for selection in training), Counter[int]())
         ends += [token for token, _ in counts.most_common() if token not in ends]
-    if not ends:
-        log.warning(
-            "The chat template ends a turn with text that is not one token, so the export cannot name it as its end "
-            "token. To make it one, list it in tokenizer.add_tokens."
+    continues_on_purpose = isinstance(cfg.resume_from_checkpoint, str) and cfg.resume_from_checkpoint != "auto"
+    if not ends and not continues_on_purpose:
+        terminator = tokenizer.chat().capabilities.terminator
+        fix = shlex.quote(f"tokenizer.add_tokens={json.dumps([*cfg.tokenizer.add_tokens, terminator])}")
+        raise UserError(
+            printable(
+                f"The chat template ends a turn with {terminator}, which is not one of the tokenizer's special tokens, "
+                f"so the exported model would not stop there.\nAdd {fix}. To continue a stopped run as it was, set "
+                "resume_from_checkpoint to its checkpoint."
+            )
         )
     return ends
 
