@@ -2,13 +2,14 @@
 
 import logging
 from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 from torch.optim import Optimizer
 
 from tuner.assembly.flops import count_flops
-from tuner.assembly.model_edits import check_modules, parameter_table, unchanged_model
+from tuner.assembly.model_edits import check_modules, parameter_table, reference_model, unchanged_model
 from tuner.assembly.model_transforms import check_adapter_stands_alone
 from tuner.checkpoint.weight_loader import read_weights
 from tuner.config.layout import Layout
@@ -19,6 +20,7 @@ from tuner.core.dropout import Dropout
 from tuner.core.layer_spec import Feature
 from tuner.core.mesh import Mesh
 from tuner.core.model_source import ModelSource
+from tuner.core.seam import Seam
 from tuner.core.stage import Provenance, Stage, Stages
 from tuner.errors import UserError, did_you_mean
 from tuner.models.builder import build_stage
@@ -26,13 +28,33 @@ from tuner.models.families import keys_read
 from tuner.models.hf_config import changed_config, text_part
 from tuner.parallel.context_parallel import make_inputs
 from tuner.parallel.fsdp import needs_fsdp, release_weights
-from tuner.parallel.pipeline_split import check_depth, own_stages
+from tuner.parallel.pipeline_split import blocks_by_stage, check_depth, own_stages
 from tuner.parallel.shards import allocate
 from tuner.parallel.tp_plan import plan_for
 from tuner.transforms import transforms_wanted
 
 log = logging.getLogger("tuner")
 _ACTIVATION_KEYS = ("enable_activation_checkpointing", "enable_activation_offloading")
+
+
+class WeightLoader:
+    """How a model gets its weights. A plan's loader reads no file, and gives fake memory to a few of the blocks."""
+
+    def on_meta_device(self) -> AbstractContextManager[Any]:
+        """Around building and sharding a further model, once the first has its weights."""
+        return nullcontext()
+
+    def blocks_to_load(self, model: Stage, mesh: Mesh, by_stage: list[range]) -> list[range]:
+        return by_stage
+
+    def load(self, stages: Stages, source: ModelSource, seed: int) -> None:
+        allocate(stages)
+        _log_shares(stages)
+        read_weights(stages, source, seed)
+        check_loaded(stages)
+
+
+WEIGHT_LOADER = Seam(WeightLoader())
 
 
 def check_tp_plan(cfg: Config, architecture: Architecture, layout: Layout) -> Mapping[str, str]:
@@ -79,7 +101,7 @@ def build_meta_model(source: ModelSource, *, vocab_size: int = 0, **config_chang
 
 def split_pipeline(model: Stage, mesh: Mesh, trained_share: float = 1.0) -> Stages:
     """This rank's stages: the whole model, without a pipeline. `trained_share` of the tokens reach the head."""
-    unchanged = unchanged_model(model.provenance)
+    unchanged = reference_model(model.architecture)
     specs = parameter_table(model, unchanged)
     check_adapter_stands_alone(model, specs)
     for check in model.provenance.table_checks:
@@ -95,7 +117,8 @@ def split_pipeline(model: Stage, mesh: Mesh, trained_share: float = 1.0) -> Stag
             else:
                 setattr(module, key, torch.nn.Parameter(parameter.to("meta", dtype), parameter.requires_grad))
     exported_names = [name for name, _ in unchanged.named_parameters()]
-    stages = Stages(own_stages(model, mesh, trained_share), mesh, specs, exported_names)
+    blocks = WEIGHT_LOADER.current.blocks_to_load(model, mesh, blocks_by_stage(model, mesh, trained_share))
+    stages = Stages(own_stages(model, mesh, blocks), mesh, specs, exported_names)
     stages.has_dropout = any(isinstance(m, Dropout | torch.nn.Dropout) and m.p > 0 for m in model.modules())
     stages.flops = count_flops(model)
     return stages
@@ -105,10 +128,7 @@ def load_weights(stages: Stages, source: ModelSource, mesh: Mesh, *, seed: int =
     """Rank 0 reads the checkpoint a tensor at a time, and each rank keeps its share. `seed` is for new weights."""
     stages.record("load_weights")
     ranks.on_every_rank(lambda: _check_stages(stages))
-    allocate(stages)
-    _log_shares(stages)
-    read_weights(stages, source, seed)
-    check_loaded(stages)
+    WEIGHT_LOADER.current.load(stages, source, seed)
 
 
 def check_loaded(stages: Stages) -> None:
@@ -152,7 +172,7 @@ def _check_stages(stages: Stages) -> None:
     for name, _ in stages.named_parameters():
         if stages.spec_name(name) not in stages.specs:
             raise UserError(f"The recipe adds {name} after tuner.split_pipeline. Change the model before that call.")
-    unchanged = unchanged_model(stages[0].provenance)
+    unchanged = reference_model(stages[0].architecture)
     for stage in stages:
         check_modules(stage, unchanged)
 

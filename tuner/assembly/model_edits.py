@@ -1,5 +1,6 @@
 """A recipe's changes to the model: declaring them, and refusing those that would be lost."""
 
+from collections import deque
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -7,6 +8,7 @@ import torch
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
 
+from tuner.core.architecture import Architecture
 from tuner.core.ops.linear import Adapter, is_in_adapter
 from tuner.core.params import Fold, Initializer, ParamSpec
 from tuner.core.stage import Provenance, Stage
@@ -35,9 +37,21 @@ def export_with(model: Stage, pattern: str, fold: Fold) -> None:
         model.provenance.folds[name] = fold
 
 
+_recent_references: deque[Stage] = deque(maxlen=4)
+
+
 def unchanged_model(provenance: Provenance) -> Stage:
     """The model that an export's config.json describes."""
     return build_stage(architecture_of(provenance.config, provenance.source.name))
+
+
+def reference_model(architecture: Architecture) -> Stage:
+    """An unchanged model to compare a recipe's with. Only read it: building one is slow, so callers share it."""
+    for model in _recent_references:
+        if model.architecture == architecture:
+            return model
+    _recent_references.append(model := build_stage(architecture))
+    return model
 
 
 def parameter_table(model: Stage, unchanged: Stage) -> dict[str, ParamSpec]:

@@ -31,7 +31,8 @@ def apply_transforms(model: Stage, cfg: Config, data: Data | None = None) -> Non
     With `data`, LoRA also trains those of its special tokens that the model has never learnt.
     """
     new_tokens: set[int] = set()
-    if data is not None and cfg.lora and cfg.lora.tokens == "auto":
+    # A plan does without these few rows, which the real data and weights decide.
+    if data is not None and cfg.lora and cfg.lora.tokens == "auto" and not model.provenance.source.config_only:
         new_tokens = ranks.on_rank_zero(lambda: _new_tokens(model, data))
     transforms.apply_transforms(model, cfg, new_tokens)
     model.provenance.table_checks.append(partial(check_no_decay, cfg))

@@ -18,6 +18,7 @@ class ModelSource:
     config: Mapping[str, Any]  # config.json
     generation_config: Mapping[str, Any]  # generation_config.json; empty if there is none
     architecture: Architecture
+    config_only: bool = False  # a rehearsal knows config.json alone: `folder` has no tokenizer and no weights
 
 
 @dataclass(frozen=True, kw_only=True)

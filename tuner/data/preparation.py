@@ -4,7 +4,7 @@ import json
 import logging
 import shlex
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -19,6 +19,7 @@ from tuner.config.schema.data import RowKind
 from tuner.core.architecture import Architecture
 from tuner.core.model_source import ModelSource, TokenizerFiles
 from tuner.core.ranks import on_rank_zero, world_size
+from tuner.core.seam import Seam
 from tuner.data.cache_transfer import share
 from tuner.data.corpus import Corpus
 from tuner.data.notes import CUT_AWAY, EMPTY, SAME_SIDES, SAME_WHEN_CUT, SKIPPED, TRUNCATED, counted, printable
@@ -63,12 +64,12 @@ class Data:
 def prepare_data(cfg: Config, source: ModelSource) -> Data:
     """Read, check and tokenise every data set of the config, or take them from the cache. Every rank must call this."""
     refuse_pairs(cfg)
-    return _prepare(cfg, source, "single")
+    return ROW_READER.current(cfg, source, "single")
 
 
 def prepare_pairs(cfg: Config, source: ModelSource) -> Data:
     """`prepare_data` for preference pairs. Each row is two sequences: chosen, then rejected."""
-    return _prepare(with_pairs(cfg), source, "pair")
+    return ROW_READER.current(with_pairs(cfg), source, "pair")
 
 
 def _prepare(cfg: Config, source: ModelSource, row_kind: RowKind) -> Data:
@@ -90,6 +91,9 @@ def _prepare(cfg: Config, source: ModelSource, row_kind: RowKind) -> Data:
         if selection.packs_entry:
             share(selection.packs_entry)
     return data
+
+
+ROW_READER: Seam[Callable[[Config, ModelSource, RowKind], Data]] = Seam(_prepare)
 
 
 def _check_one_whole_step(cfg: Config, data: Data) -> None:

@@ -1,7 +1,8 @@
 """Which rows each step trains. That follows from the data, the seed and the global batch, and never from the layout."""
 
 import math
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,6 +21,11 @@ class Position(NamedTuple):
 
 
 BEGINNING = Position(1, 0, 0)
+
+
+def position_in(fingerprint: str, saved: Mapping[str, Any]) -> Position | None:
+    """A checkpoint's position, unless it was saved with other rows than those that have this fingerprint."""
+    return Position(saved["epoch"], saved["rows"], saved["steps"]) if saved["data"] == fingerprint else None
 
 
 def rows_drawn(cfg: Config, split: Split) -> list[int]:

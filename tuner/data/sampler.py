@@ -14,7 +14,7 @@ from tuner.core.ranks import rank
 from tuner.data.batcher import Batcher
 from tuner.data.notes import counted
 from tuner.data.preparation import Data
-from tuner.data.row_order import BEGINNING, Position, RowOrder
+from tuner.data.row_order import BEGINNING, RowOrder, position_in
 from tuner.data.splits import Split
 
 log = logging.getLogger("tuner")
@@ -68,12 +68,10 @@ class Sampler:
 
     def resume(self, step: int, position: Mapping[str, Any]) -> None:
         """Continue after `step` from a saved position, whatever the batch size was then. Other rows start afresh."""
-        start = BEGINNING
-        if position["data"] == self.data.fingerprint["train"]:
-            start = Position(position["epoch"], position["rows"], position["steps"])
-        elif rank() == 0:
+        start = position_in(self.data.fingerprint["train"], position)
+        if start is None and rank() == 0:
             log.info("The training rows differ from the checkpoint's, so they start from their first epoch.")
-        self._order.start_at(step, start)
+        self._order.start_at(step, start or BEGINNING)
         self.total_steps = self._order.total_steps
 
     def rows_of(self, step: int) -> list[int]:

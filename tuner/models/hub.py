@@ -3,6 +3,7 @@
 import hashlib
 import json
 import logging
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from tuner.config.saved_adapter import SETTINGS_FILE
 from tuner.config.schema.training import ModelConfig
 from tuner.core.model_source import ModelSource
 from tuner.core.ranks import on_rank_zero
+from tuner.core.seam import Seam
 from tuner.errors import UserError
 from tuner.models import model_folder
 from tuner.models.families import architecture_of
@@ -27,7 +29,7 @@ def find_model(model: ModelConfig, *, weights: bool = True) -> ModelSource:
     For a hub model this fetches the config and the tokenizer, and checks that the weights can be had and have room on
     the disk. With `weights=False` that check is left out.
     """
-    return on_rank_zero(lambda: _find(model, weights))
+    return on_rank_zero(lambda: MODEL_FINDER.current(model, weights))
 
 
 def fetch_weights(source: ModelSource) -> list[Path]:
@@ -80,6 +82,9 @@ def _find(model: ModelConfig, weights: bool) -> ModelSource:
     if weights:
         hub_client.check_room(source.name, folder, sum(file.size for file in _remote_weights(source).values()))
     return source
+
+
+MODEL_FINDER: Seam[Callable[[ModelConfig, bool], ModelSource]] = Seam(_find)
 
 
 def _open_on_hub(model: ModelConfig, only_config: bool = False) -> Path:

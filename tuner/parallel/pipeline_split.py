@@ -2,23 +2,30 @@
 
 from collections.abc import Sequence
 from functools import cache
-from itertools import accumulate
+from itertools import accumulate, pairwise
 
 from tuner.core.mesh import Mesh
 from tuner.core.stage import Stage
 from tuner.errors import UserError
 
 
-def own_stages(model: Stage, mesh: Mesh, trained_share: float) -> list[Stage]:
-    """This rank's stages: with interleaving, every `pp`th."""
-    count = mesh.layout.stage_count
+def blocks_by_stage(model: Stage, mesh: Mesh, trained_share: float) -> list[range]:
+    """The blocks of every stage of the pipeline, on all ranks."""
+    count, blocks = mesh.layout.stage_count, model.blocks()
     if count == 1:
-        return [model]
-    costs = [float(sum(p.numel() for p in block.parameters())) for block in model.blocks()]
+        return [range(len(blocks))]
+    costs = [float(sum(p.numel() for p in block.parameters())) for block in blocks]
     check_depth(len(costs), mesh.pp.size)
     # The head sees only the trained tokens.
     cuts = balanced_cuts(costs, model.head_cost() * trained_share, mesh.pp.size, count)
-    return [model.part(i, count, range(cuts[i], cuts[i + 1])) for i in range(mesh.pp.rank, count, mesh.pp.size)]
+    return [range(start, stop) for start, stop in pairwise(cuts)]
+
+
+def own_stages(model: Stage, mesh: Mesh, blocks: Sequence[range]) -> list[Stage]:
+    """This rank's stages, given the blocks of each: with interleaving, every `pp`th."""
+    if list(blocks) == [range(len(model.blocks()))]:
+        return [model]
+    return [model.part(index, len(blocks), blocks[index]) for index in range(mesh.pp.rank, len(blocks), mesh.pp.size)]
 
 
 def check_depth(blocks: int, ranks: int) -> None:

@@ -43,5 +43,11 @@ def source_of(config: Mapping[str, Any], name: str) -> ModelSource:
     """A model known by its config.json alone."""
     architecture = architecture_of(config, name)
     return ModelSource(
-        name=name, revision=None, folder=Path(name), config=config, generation_config={}, architecture=architecture
+        name=name,
+        revision=None,
+        folder=Path(name),
+        config=config,
+        generation_config={},
+        architecture=architecture,
+        config_only=True,
     )

@@ -44,6 +44,9 @@ def compute_reference(engine: Engine, sampler: Sampler, output: Output) -> None:
     engine.stages.record("compute_reference", before="Run")
     if not all(corpus.has_pairs for corpus in sampler.data.corpora):
         raise UserError("The recipe calls tuner.compute_reference on single rows. Read them with tuner.prepare_pairs.")
+    if engine.stages.source.config_only:  # a plan has no weights to score with, and this pass needs less than a step
+        sampler.columns[REFERENCE] = lambda split, batch: torch.zeros(batch.sequence_count, dtype=torch.float64)
+        return
     limit_sharing(sampler, engine.stages)
     table = _Table(sampler)
     cache = ReferenceCache(starting_model_digest(engine.stages, output.start.record["identity"], output.cfg))

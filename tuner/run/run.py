@@ -14,6 +14,7 @@ from tuner.config import Config
 from tuner.config.run_checks import seconds
 from tuner.core import atomic_files, ranks
 from tuner.core.batch import Batch
+from tuner.core.seam import Seam
 from tuner.data.sampler import Sampler
 from tuner.errors import RunError, Stopped, UserError, stopped_without_progress
 from tuner.generation.generator import Answer, Generator, PromptedModel
@@ -42,6 +43,9 @@ _LAST_SAVE_PATIENCE = 30.0  # seconds that a failing rank waits for a save, whic
 
 class Run:
     """Entering it resumes from the checkpoint that `claim_output` chose. Every method is collective."""
+
+    def __new__(cls, cfg: Config, engine: Engine, sampler: Sampler, output: Output) -> "Run":
+        return super().__new__(RUN_CLASS.current if cls is Run else cls)
 
     def __init__(self, cfg: Config, engine: Engine, sampler: Sampler, output: Output) -> None:
         self.step = output.start.step
@@ -412,3 +416,6 @@ class Run:
         with atomic_files.writing(self._folder.summary):
             atomic_files.replace_file(self._folder.summary, atomic_files.json_bytes(summary))
         return summary
+
+
+RUN_CLASS: Seam[type[Run]] = Seam(Run)

@@ -8,7 +8,7 @@ import tokenizers
 import torch
 from torch import Tensor
 
-from tuner.assembly.build import build_meta_model, check_tp_plan, load_weights
+from tuner.assembly.build import WEIGHT_LOADER, build_meta_model, check_tp_plan, load_weights
 from tuner.assembly.parallelize import parallelize
 from tuner.config.layout import Layout
 from tuner.config.objective_checks import require_teacher
@@ -73,9 +73,9 @@ def find_teacher(cfg: Config, data: Data, layout: Layout) -> TeacherSource:
     own = teacher_config(cfg)
     source = find_model(own.model)
     tp_plan = check_teacher_plan(cfg, source.architecture, layout)
-    unshared = ranks.on_rank_zero(lambda: _check_tokens(cfg, source, data))
+    unshared = [] if source.config_only else ranks.on_rank_zero(lambda: _check_tokens(cfg, source, data))
     width = min(source.architecture.vocab_size, max(data.architecture.vocab_size, data.vocab_size))
-    longest = max(int(corpus.sequences["length"].max()) for corpus in data.corpora)
+    longest = max((int(corpus.sequences["length"].max()) for corpus in data.corpora), default=0)
     if longest > (limit := source.architecture.max_positions):
         log.warning(f"Rows have up to {longest:,} tokens, but the teacher was made for {limit:,}.")
     return TeacherSource(
@@ -90,14 +90,10 @@ def find_teacher(cfg: Config, data: Data, layout: Layout) -> TeacherSource:
 def load_teacher(source: TeacherSource, mesh: Mesh, cfg: Config) -> Teacher:
     """Build, shard and load the teacher, in the forward pass's precision."""
     log.info(f"Loading the teacher, {source.name}.")
-    stages = teacher_stages(source, mesh, cfg)
+    with WEIGHT_LOADER.current.on_meta_device():
+        stages = parallelize(build_meta_model(source), mesh, cfg, source.tp_plan, "scoring", source.trained_share)
     load_weights(stages, source, mesh)
     return Teacher(stages, source)
-
-
-def teacher_stages(source: TeacherSource, mesh: Mesh, cfg: Config) -> Stages:
-    """Sharded, and still on the meta device."""
-    return parallelize(build_meta_model(source), mesh, cfg, source.tp_plan, "scoring", source.trained_share)
 
 
 def check_teacher_plan(cfg: Config, architecture: Architecture, layout: Layout) -> Mapping[str, str]:

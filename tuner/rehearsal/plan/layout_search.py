@@ -17,7 +17,7 @@ from tuner.errors import UserError
 from tuner.rehearsal.job import Job
 from tuner.rehearsal.plan.heuristic import guess_peak
 from tuner.rehearsal.plan.memory_estimate import Estimate, estimate
-from tuner.rehearsal.plan.stubs import quiet
+from tuner.rehearsal.plan.trace import quiet
 from tuner.rehearsal.settings import value_of
 
 LoadConfig = Callable[[Sequence[str]], Config]  # the user's config, with further overrides

@@ -8,7 +8,8 @@ from functools import partial
 
 from tuner.core.layer_spec import Feature
 from tuner.rehearsal.job import Job
-from tuner.rehearsal.plan.trace import Trace, trace
+from tuner.rehearsal.plan.trace import trace
+from tuner.rehearsal.plan.trace_result import Trace
 
 PARTS = ("weights", "gradients", "optimizer", "activations", "communication")
 _FEWEST_BLOCKS = 3  # a first, a last, and one that has both neighbours

@@ -12,6 +12,7 @@ from tuner.core.batch import Row, TokenSequence
 from tuner.core.devices import auto_micro_batch_tokens
 from tuner.core.model_source import TokenizerFiles
 from tuner.data import Data, Sampler
+from tuner.data.corpus import Corpus
 
 
 @dataclass(frozen=True)
@@ -43,12 +44,18 @@ class _Rows:
         return Row(row, [TokenSequence(each, np.full(self.tokens, each), trained) for each in ids])
 
 
+class _SyntheticData(Data):
+    @property
+    def corpora(self) -> list[Corpus]:
+        return []  # no file is behind these rows
+
+
 def fullest_data(cfg: Config, architecture: Architecture, layout: Layout, longest: int) -> Data:
     """Rows of `longest` tokens, or shorter ones where more of those make a larger micro-batch."""
     sequences = 2 if cfg.dpo else 1
 
     def data(tokens: int) -> Data:
-        return Data(
+        return _SyntheticData(
             splits={"train": _Rows(2 * rows_per_step(cfg, layout.dp_size), tokens, sequences)},  # type: ignore[dict-item]
             architecture=architecture,
             tokenizer_files=TokenizerFiles(files={}, vocab_size=architecture.vocab_size, end_token_ids=()),
@@ -57,6 +64,7 @@ def fullest_data(cfg: Config, architecture: Architecture, layout: Layout, longes
             trained_share=1.0,
             fingerprint={"train": ""},
             inputs={},
+            row_kind="pair" if cfg.dpo else "single",
         )
 
     def largest_micro_batch(data: Data) -> int:

@@ -3,8 +3,9 @@
 import logging
 import time
 import uuid
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from types import TracebackType
 from typing import Any
@@ -13,6 +14,7 @@ import filelock
 import numpy as np
 
 from tuner.config import Config, to_yaml
+from tuner.config.batches import rows_per_step
 from tuner.config.checks import check_training
 from tuner.config.generation_keys import check_generation_keys
 from tuner.config.layout import check_layout
@@ -20,7 +22,9 @@ from tuner.config.objective_checks import refuse_teacher, with_pairs
 from tuner.core import atomic_files, ranks
 from tuner.core.model_source import ModelSource
 from tuner.core.out_of_memory import failed_allocation, memory_advice
-from tuner.data import Data, Sampler
+from tuner.core.seam import Seam
+from tuner.data import Data
+from tuner.data.row_order import BEGINNING, RowOrder, position_in
 from tuner.data.trained_rows import write_trained_rows
 from tuner.errors import RunError, UserError
 from tuner.optim.optimizer import check_optimizer
@@ -102,14 +106,16 @@ def claim_output(cfg: Config, source: ModelSource, data: Data, *, teacher: Model
     check_generation_keys(cfg, "training")
     layout = check_layout(cfg, ranks.world_size())
     check_optimizer(cfg, layout)  # build_optimizer comes only once the weights are loaded
-    folder, dp_size = RunFolder(cfg.output_path), layout.dp_size
-    # Without max_steps, about which each sampler would warn again.
-    sampler = Sampler(data, replace(cfg, max_steps=None), dp_rank=0, dp_size=dp_size)
-    beginning = sampler.position(0)
+    return OUTPUT_CLAIMER.current(cfg, source, data, teacher)
+
+
+def _claim(cfg: Config, source: ModelSource, data: Data, teacher: ModelSource | None) -> Output:
+    folder, dp_size = RunFolder(cfg.output_path), check_layout(cfg, ranks.world_size()).dp_size
+    order = RowOrder(data.splits["train"], cfg, rows_per_step(cfg, dp_size))
 
     def total_steps(step: int, position: dict[str, Any]) -> int:
-        sampler.resume(step, position if position["data"] == beginning["data"] else beginning)  # without a notice
-        return min(sampler.total_steps, cfg.max_steps or sampler.total_steps)
+        order.start_at(step, position_in(data.fingerprint["train"], position) or BEGINNING)
+        return order.total_steps
 
     def lock() -> None:
         with atomic_files.writing(folder.root, UserError):
@@ -119,11 +125,15 @@ def claim_output(cfg: Config, source: ModelSource, data: Data, *, teacher: Model
             check_folder(cfg, folder, identity, data, total_steps)
 
     def prepare() -> None:
-        total = total_steps(start.step, start.checkpoint.manifest["position"] if start.checkpoint else beginning)
-        epochs_left = sampler.epoch(total + 1) - sampler.epoch(start.step + 1)
+        if start.checkpoint:
+            total = total_steps(start.step, start.checkpoint.manifest["position"])
+        else:
+            order.start_at(0, BEGINNING)
+            total = order.total_steps
+        epochs_left = order.position_after(total + 1).epoch - order.position_after(start.step + 1).epoch
         disk_space.check_disk(cfg, folder, sizes, start.step, total, epochs_left)
         if not start.checkpoint:
-            warn_of_few_steps(cfg, data, sampler.rows_per_step, total)
+            warn_of_few_steps(cfg, data, order.rows_per_step, total)
         with atomic_files.writing(folder.root, UserError):
             if not folder.read_record():
                 atomic_files.replace_file(folder.record, atomic_files.json_bytes(start.record))
@@ -135,7 +145,7 @@ def claim_output(cfg: Config, source: ModelSource, data: Data, *, teacher: Model
     ranks.on_rank_zero(lambda: _check_place(cfg, folder, source, "model"))
     if teacher is not None:
         ranks.on_rank_zero(lambda: _check_place(cfg, folder, teacher, "teacher"))
-    identity = ranks.on_rank_zero(lambda: identify(cfg, source, data.fingerprint, sampler.rows_per_step, teacher))
+    identity = ranks.on_rank_zero(lambda: identify(cfg, source, data.fingerprint, order.rows_per_step, teacher))
     sizes = disk_space.estimate_sizes(cfg, source.architecture)
     loggers = Loggers()
     with ExitStack() as held:
@@ -164,6 +174,9 @@ def _settle_vocab_size(data: Data, start: Start) -> None:
         saved = start.checkpoint.manifest["identity"].get("vocab_size", data.tokenizer_files.vocab_size)
         data.vocab_size = max(data.vocab_size, saved)
     start.record["identity"]["vocab_size"] = data.vocab_size
+
+
+OUTPUT_CLAIMER: Seam[Callable[[Config, ModelSource, Data, ModelSource | None], Output]] = Seam(_claim)
 
 
 def _check_place(cfg: Config, folder: RunFolder, source: ModelSource, role: str) -> None:
