@@ -89,17 +89,23 @@ class ExampleReader:
         self, messages: list[Message], tools: list[dict[str, Any]], place: Place, row: dict[str, Any], shape: RowFormat
     ) -> Example:
         last = max((index for index, turn in enumerate(messages) if turn["role"] == "assistant"), default=len(messages))
-        group = original = hash_prompt(content_of(messages[:last]))
-        answer = hash_text(content_of(messages[last:]).strip())
+        written, answer = content_of(messages[:last]), hash_text(content_of(messages[last:]).strip())
         system = self._keys.system_prompt
-        if self._group_by is not None:
-            group = group_of(row, self._group_by)
-        elif system is not None and messages and messages[0]["role"] == "system" and messages[0]["content"] != system:
-            group = hash_prompt(content_of(messages[1:last]))  # the model never sees the row's own system message
+        group = None if self._group_by is None else group_of(row, self._group_by)
+        replaces = system is not None and last and messages[0]["role"] == "system" and messages[0]["content"] != system
+        if group is None and replaces:  # the model never sees the row's own system message
+            group = hash_prompt(content_of(messages[1:last]))
         self._apply_settings(messages, place)
-        if last == 1 and len(messages) == 2 and not tools:  # most rows: one question, shown as it is written
-            return Example(Identity(original, answer, group, original), shape, None, messages, tools, [])
-        prompt, turns = prompt_and_turns(messages, tools)
+        # Most prompts are shown as they are written, and then one pass over the text gives both hashes.
+        unchanged = system is None and not tools and not self._keys.drop_reasoning
+        turns: list[Turn] = []
+        if unchanged and last == 1 and len(messages) == 2:
+            prompt = original = hash_prompt(written)
+        else:
+            prompt, turns = prompt_and_turns(messages, tools)
+            same = unchanged and last < len(messages) and is_trained(messages[last])
+            original = prompt if same else hash_prompt(written)
+        group = original if group is None else group
         return Example(Identity(prompt, answer, group, original), shape, None, messages, tools, turns)
 
     def _check_one_answer(self, shape: RowFormat) -> None:
