@@ -9,7 +9,7 @@ from tuner.core.batch import Batch
 from tuner.core.dropout import Dropout
 from tuner.core.head import Head
 from tuner.core.mesh import Mesh
-from tuner.core.ranks import world_size
+from tuner.core.ranks import rank, world_size
 from tuner.data import Sampler, prepare_data, prepare_pairs
 from tuner.errors import UserError
 from tuner.evaluation.lm_eval_tasks import load_tasks, score_tasks
@@ -85,6 +85,7 @@ __all__ = [
     "prepare_data",
     "prepare_pairs",
     "print_answers",
+    "rank",
     "read_prompts",
     "score_tasks",
     "split_pipeline",

@@ -83,6 +83,11 @@ def test_a_recipe_that_misuses_the_run_is_told(job, tmp_path, edit, phrase):
     job.attempt(recipe=edited_recipe(tmp_path / "mine.py", edit)).ended(UserError, phrase)
 
 
+def test_a_recipe_that_exports_nothing_still_keeps_its_training(job, tmp_path):
+    job.train("max_steps=1", recipe=edited_recipe(tmp_path / "mine.py", ("run.export()", "pass")))
+    assert job.summary()["status"] == "unexported" and job.saved_steps() == [1]
+
+
 def _fail():
     raise ZeroDivisionError
 

@@ -56,7 +56,7 @@ def test_flops_are_those_that_torch_counts_in_transformers(tiny_model, frozen):
 
     def step(engine):
         engine.forward_backward([Batch.from_rows([Row(0, [TokenSequence(0, tokens, np.ones(length + 1, bool))])])])
-        return engine._utilisation(seconds=2)
+        return engine.utilisation(seconds=2)
 
     length, tokens = 40, np.arange(41)
     model = AutoModelForCausalLM.from_pretrained(tiny_model, attn_implementation="eager")

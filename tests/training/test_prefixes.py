@@ -163,7 +163,7 @@ def test_the_sampler_shares_unless_told_not_to_or_the_result_would_change(
     def first_step(engine):
         cfg = engine._cfg
         sampler = Sampler(prepare_data(cfg, find_model(cfg.model)), cfg, dp_rank=0, dp_size=1)
-        limit_sharing(sampler, engine.stages)
+        limit_sharing(sampler.batcher, sampler.data, engine.stages)
         return sampler.micro_batches(1)
 
     settings += f" dataset.path={chats} dataset.system_prompt={'x' * 300} global_batch_size=6 micro_batch_tokens=900"

@@ -12,6 +12,7 @@ _SHARED_ENDINGS = (UserError, RunError, Finished)
 
 
 def rank() -> int:
+    """This process's number in the job, from 0. Rank 0 logs, and writes all but the checkpoints' tensors."""
     return dist.get_rank() if dist.is_initialized() else 0
 
 

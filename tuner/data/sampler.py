@@ -11,6 +11,7 @@ from tuner.config.batches import DEFAULT_ROWS, rows_per_step
 from tuner.config.schema import Config
 from tuner.core.batch import Batch
 from tuner.core.ranks import rank
+from tuner.core.seam import Seam
 from tuner.data.batcher import Batcher
 from tuner.data.notes import counted
 from tuner.data.preparation import Data
@@ -25,6 +26,9 @@ class Sampler:
 
     `dp_rank` and `dp_size` are those of the data-parallel axis: the ranks of one TP, CP or pipeline group share them.
     """
+
+    def __new__(cls, data: Data, cfg: Config, *, dp_rank: int, dp_size: int) -> "Sampler":
+        return super().__new__(SAMPLER_CLASS.current if cls is Sampler else cls)
 
     def __init__(self, data: Data, cfg: Config, *, dp_rank: int, dp_size: int) -> None:
         self.data = data
@@ -87,3 +91,6 @@ class Sampler:
     def estimate_tokens(self) -> int:
         """Of the whole run, from its first step's."""
         return self.total_steps * sum(map(self._split.length, self.rows_of(1)))
+
+
+SAMPLER_CLASS: Seam[type[Sampler]] = Seam(Sampler)

@@ -75,6 +75,12 @@ class Selection:
     def __len__(self) -> int:
         return len(self._layout[1]) - 1
 
+    def lengths(self) -> np.ndarray:
+        """The tokens in each row."""
+        members, bounds = self._layout
+        ends = np.concatenate([[0], np.cumsum(self.corpus.sequences["length"][members], dtype=np.int64)])
+        return np.diff(ends[bounds])
+
     def members(self, row: int) -> np.ndarray:
         members, bounds = self._layout
         return members[bounds[row] : bounds[row + 1]]

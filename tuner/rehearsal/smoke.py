@@ -3,35 +3,35 @@
 import logging
 import shutil
 import tempfile
-import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import numpy as np
 
-from tuner import _public
 from tuner.config import Config
 from tuner.config.changes import replaced
 from tuner.core import atomic_files, ranks
 from tuner.core.hardware import hardware
-from tuner.data import Sampler
-from tuner.data.splits import Split
+from tuner.data.sampler import SAMPLER_CLASS, Sampler
 from tuner.errors import Stopped, UserError
 from tuner.rehearsal.plan.fit_check import GIB
 from tuner.rehearsal.tables import print_table
 from tuner.run.metrics.history import peak_memory_gib
 from tuner.run.output import disk_space
-from tuner.run.run import Run
+from tuner.run.output.claim import Output
+from tuner.run.run import RUN_CLASS, Run
+from tuner.run.step_source import StepSource
+from tuner.training.engine import Engine
 
 log = logging.getLogger("tuner")
 
 # The first step compiles and warms up. The last meets the longest rows again, with the optimizer's state in place.
 _STEPS, _ORDINARY_STEPS, _SAVED_STEP = 4, (2, 3), 3
 _STEPS_SAMPLED = 100
+_ONE_SAVE = {"save_every_n_steps": _SAVED_STEP, "save_every_n_minutes": None, "save_at_end": False}
 _OFF = dict.fromkeys(["metric_logger", "profiler", "max_time", "early_stopping_patience"])
 
 
@@ -42,7 +42,7 @@ def smoke_test(run_recipe: Callable[[Config], None], cfg: Config) -> None:
     # The config keeps its length, so that the disk is checked and kernels are chosen as for the real run.
     changes = _OFF | {"output_dir": str(scratch), "resume_from_checkpoint": "auto"}
     try:
-        with patch.multiple(_public, Sampler=_SmokeSampler, Run=_SmokeRun):
+        with SAMPLER_CLASS.supplied(_SmokeSampler), RUN_CLASS.supplied(_SmokeRun):
             run_recipe(replaced(cfg, changes, "set by --smoke"))
     except Stopped as stop:
         raise Stopped(stop.signal, "The smoke test was stopped. Nothing of it is kept.") from None
@@ -59,20 +59,14 @@ def _scratch_beside(cfg: Config) -> Path:
         return Path(tempfile.mkdtemp(prefix=f"{wanted.name}.smoke-", dir=parent))
 
 
-def _row_lengths(split: Split) -> np.ndarray:
-    lengths = []
-    for selection in split.selections:
-        members, bounds = selection._layout
-        ends = np.concatenate([[0], np.cumsum(selection.corpus.sequences["length"][members], dtype=np.int64)])
-        lengths.append(np.diff(ends[bounds]))
-    return np.concatenate(lengths)
-
-
 class _SmokeSampler(Sampler):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.real_steps, self.total_steps = self.total_steps, _STEPS
-        self.lengths = {name: _row_lengths(split) for name, split in self.data.splits.items()}
+        self.lengths = {
+            name: np.concatenate([selection.lengths() for selection in split.selections])
+            for name, split in self.data.splits.items()
+        }
 
     def rows_of(self, step: int) -> list[int]:
         if step in _ORDINARY_STEPS:
@@ -94,16 +88,15 @@ class _SmokeSampler(Sampler):
 
 
 class _SmokeRun(Run):
-    _sampler: _SmokeSampler
+    """The real run, with one save, and a report at its end."""
 
-    def __init__(self, cfg: Config, *args: Any, **kwargs: Any) -> None:
-        super().__init__(cfg, *args, **kwargs)
-        if not isinstance(self._sampler, _SmokeSampler):
+    def __init__(self, cfg: Config, engine: Engine, sampler: StepSource, output: Output) -> None:
+        if not isinstance(sampler, _SmokeSampler):
             raise UserError("--smoke chooses the rows through tuner.Sampler, which the recipe does not use.")
-        self._seconds: dict[str, float] = {}
-        saves = disk_space.saves_periodically(cfg)
-        self._checkpointer.due = lambda step, in_seconds=0.0: saves and step == _SAVED_STEP  # type: ignore[method-assign]
-        self._checkpointer.export = self._timing("export")(self._checkpointer.export)  # type: ignore[method-assign]
+        self._real_cfg, self._rows = cfg, sampler
+        if disk_space.saves_periodically(cfg):  # one save is enough, and may be a terabyte
+            cfg, output = replaced(cfg, _ONE_SAVE), replace(output, cfg=replaced(output.cfg, _ONE_SAVE))
+        super().__init__(cfg, engine, sampler, output)
 
     def __exit__(self, kind: type[BaseException] | None, *details: Any) -> None:
         super().__exit__(kind, *details)
@@ -112,23 +105,12 @@ class _SmokeRun(Run):
             if ranks.rank() == 0:
                 self._print_report(peak)
 
-    def _validate(self) -> float:
-        with self._timing("validation"):
-            return super()._validate()
-
-    def _save(self, *, wait: bool) -> None:
-        if "save" not in self._seconds:  # one is enough, and may be a terabyte
-            with self._timing("save"):
-                super()._save(wait=wait)
-
-    @contextmanager
-    def _timing(self, name: str) -> Iterator[None]:
-        began = time.perf_counter()
-        yield
-        self._seconds[name] = time.perf_counter() - began
+    def stop_early(self, reason: str = "") -> None:
+        """The report needs every step."""
 
     def _print_report(self, peak_gib: float) -> None:
-        cfg, sampler, seconds, device = self._cfg, self._sampler, self._seconds, self._engine.mesh.device.type
+        cfg, sampler, seconds = self._real_cfg, self._rows, self._stopwatch.latest
+        device = self._engine.mesh.device.type
         step_seconds, steps = self._history.series("step_time_s"), sampler.real_steps
         per_token = sum(map(step_seconds.__getitem__, _ORDINARY_STEPS)) / sum(map(sampler.tokens_of, _ORDINARY_STEPS))
         total = training = per_token * sampler.real_tokens()

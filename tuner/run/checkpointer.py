@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
+from queue import SimpleQueue
 from typing import Any
 
 from tuner.checkpoint import checkpoint_format
@@ -14,11 +15,11 @@ from tuner.checkpoint.export import MODEL_FILES, Export, export_model
 from tuner.checkpoint.model_files import model_files
 from tuner.checkpoint.state_dict import optimizer_class, restore_optimizer, restore_weights, take_snapshot
 from tuner.core import atomic_files, ranks
-from tuner.data import Sampler
 from tuner.run.output import disk_space
 from tuner.run.output.claim import Output
 from tuner.run.output.run_folder import RECORD_KEY, STAMP
 from tuner.run.publish.model_card import Card
+from tuner.run.step_source import StepSource
 from tuner.training.engine import Engine
 
 log = logging.getLogger("tuner")
@@ -30,24 +31,27 @@ class Checkpointer:
     """Every method that reads or writes is collective."""
 
     def __init__(
-        self, engine: Engine, output: Output, sampler: Sampler, losses_at: Callable[[int], dict[str, Any]]
+        self, engine: Engine, output: Output, step_source: StepSource, losses_at: Callable[[int], dict[str, Any]]
     ) -> None:
         self._cfg, self._folder, self._start = output.cfg, output.folder, output.start
         self._engine, self._stages = engine, engine.stages
-        self._sampler, self._losses_at = sampler, losses_at
+        self._step_source, self._losses_at = step_source, losses_at
         adaptation = self._stages[0].provenance.adaptation
         self._has_adapter = bool(adaptation and adaptation.stands_alone)
-        self._card = Card(output, sampler.data, adaptation)
+        self._card = Card(output, step_source.data, adaptation)
         self._background = self._cold = output.saves_in_background
         self._layout = str(engine.mesh.layout)
         self._export = Export(
-            files=model_files(self._stages.config, self._stages.source.generation_config, sampler.data.tokenizer_files),
+            files=model_files(
+                self._stages.config, self._stages.source.generation_config, step_source.data.tokenizer_files
+            ),
             names=self._stages.exported_names,
             dtype=disk_space.export_dtype(self._cfg),
             shard_gib=self._cfg.export_shard_gib,
         )
         self._saved_at = time.monotonic()
         self._saved_step = self._start.step
+        self._whole: SimpleQueue[Path] = SimpleQueue()  # filled on rank 0, by the writer's thread
         self.writer = AsyncWriter()
         self.latest = self._start.checkpoint.folder if self._start.checkpoint else None
         best = self._start.best if disk_space.keeps_best(self._cfg) else None
@@ -90,6 +94,7 @@ class Checkpointer:
                     folder.parent, self._cfg.keep_last_n_checkpoints, [origin["id"]] if origin else []
                 )
             log.info(f"Saved {folder}.")
+            self._whole.put(folder)
 
         manifest = {
             "step": step,
@@ -102,6 +107,11 @@ class Checkpointer:
         job = SaveJob(folder, snapshot, manifest, {**self._model_files(step), METRICS: metrics}, when_whole)
         self.writer.save(job, background=self._background and not wait)
         self.latest, self._saved_step, self._saved_at = folder, step, time.monotonic()
+
+    def take_whole(self) -> list[Path]:
+        """The checkpoints that became whole since the last call, and have not been pruned since. Not collective."""
+        folders = [self._whole.get() for _ in range(self._whole.qsize())]
+        return [folder for folder in folders if folder.exists()]
 
     def has_saved(self, step: int) -> bool:
         return step == self._saved_step
@@ -150,9 +160,9 @@ class Checkpointer:
 
     def export_epoch(self, step: int) -> None:
         self.writer.wait()
-        destination = self._folder.epoch_export(self._sampler.epoch(step))
+        destination = self._folder.epoch_export(self._step_source.epoch(step))
         # A step that is repeated in a run of another length has another learning rate.
-        self._export_once(destination, step, {"total_steps": self._sampler.total_steps}, self._has_adapter)
+        self._export_once(destination, step, {"total_steps": self._step_source.total_steps}, self._has_adapter)
         log.info(f"Exported {destination}.")
 
     def _export_once(self, destination: Path, step: int, more: dict[str, int], adapter_on_top: bool) -> None:
@@ -166,7 +176,7 @@ class Checkpointer:
             export_model(self._stages, destination, export, lambda: self._folder.set_export_aside(destination))
 
     def _files(self, step: int) -> dict[str, bytes]:
-        return {**self._export.files, **self._card.files(step, self._sampler.epoch(step), self._losses_at(step))}
+        return {**self._export.files, **self._card.files(step, self._step_source.epoch(step), self._losses_at(step))}
 
     def _model_files(self, step: int) -> dict[str, bytes]:
         return {f"{MODEL_FILES}/{name}": content for name, content in self._files(step).items()}

@@ -47,7 +47,7 @@ def compute_reference(engine: Engine, sampler: Sampler, output: Output) -> None:
     if engine.stages.source.config_only:  # a plan has no weights to score with, and this pass needs less than a step
         sampler.columns[REFERENCE] = lambda split, batch: torch.zeros(batch.sequence_count, dtype=torch.float64)
         return
-    limit_sharing(sampler, engine.stages)
+    limit_sharing(sampler.batcher, sampler.data, engine.stages)
     table = _Table(sampler)
     cache = ReferenceCache(starting_model_digest(engine.stages, output.start.record["identity"], output.cfg))
     table.values = ranks.on_rank_zero(lambda: cache.read(table.keys))

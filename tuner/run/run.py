@@ -3,10 +3,10 @@
 import logging
 import math
 import signal
-import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property
+from pathlib import Path
 from types import TracebackType
 from typing import Any, NoReturn, SupportsFloat
 
@@ -15,22 +15,24 @@ from tuner.config.run_checks import seconds
 from tuner.core import atomic_files, ranks
 from tuner.core.batch import Batch
 from tuner.core.seam import Seam
-from tuner.data.sampler import Sampler
 from tuner.errors import RunError, Stopped, UserError, stopped_without_progress
 from tuner.generation.generator import Answer, Generator, PromptedModel
 from tuner.generation.live_model import describe_live_model
 from tuner.generation.prompt import Prompt
 from tuner.generation.sampling import Sampling
 from tuner.parallel.compilation import compile_for_length
-from tuner.parallel.gradients import partial_norms, total_norm
 from tuner.run.checkpointer import METRICS, Checkpointer
-from tuner.run.metrics.history import History, Line, finite, peak_memory_gib
+from tuner.run.metrics.history import History, Line, finite
 from tuner.run.metrics.profiler import Profiler
 from tuner.run.metrics.progress import Progress
+from tuner.run.metrics.step_line import step_line
 from tuner.run.metrics.summary import describe_run, summarise
 from tuner.run.output.claim import Output
 from tuner.run.publish.model_card import record_losses
 from tuner.run.signals import OUT_OF_TIME, Interrupted, StopRequest
+from tuner.run.skipped_steps import SkippedSteps
+from tuner.run.step_source import StepSource
+from tuner.run.stopwatch import Stopwatch, Work
 from tuner.run.validation import Validations
 from tuner.run.watchdog import Watchdog
 from tuner.training.engine import Engine
@@ -42,29 +44,32 @@ _LAST_SAVE_PATIENCE = 30.0  # seconds that a failing rank waits for a save, whic
 
 
 class Run:
-    """Entering it resumes from the checkpoint that `claim_output` chose. Every method is collective."""
+    """Entering it resumes from the checkpoint that `claim_output` chose.
 
-    def __new__(cls, cfg: Config, engine: Engine, sampler: Sampler, output: Output) -> "Run":
+    Every rank calls `steps`, `finish_step`, `generate` and `export`. `sampler` may be any `StepSource`.
+    """
+
+    def __new__(cls, cfg: Config, engine: Engine, sampler: StepSource, output: Output) -> "Run":
         return super().__new__(RUN_CLASS.current if cls is Run else cls)
 
-    def __init__(self, cfg: Config, engine: Engine, sampler: Sampler, output: Output) -> None:
+    def __init__(self, cfg: Config, engine: Engine, sampler: StepSource, output: Output) -> None:
         self.step = output.start.step
         """The step in progress, from 1; between steps, the last one done."""
-        self._cfg, self._engine, self._sampler, self._output = cfg, engine, sampler, output
+        self._cfg, self._engine, self._source, self._output = cfg, engine, sampler, output
         self._folder = output.folder
         # Where only its rows made a copied recipe DPO, it built its optimizer before DPO's default rate applied.
         if output.cfg.dpo and not cfg.dpo and output.cfg.optimizer.lr != cfg.optimizer.lr:
             engine.change_peak_lr(output.cfg.optimizer.lr)
-        limit_sharing(sampler, engine.stages, engine.teacher.stages if engine.teacher else None)
+        limit_sharing(sampler.batcher, sampler.data, engine.stages, engine.teacher.stages if engine.teacher else None)
         checkpoint = output.start.checkpoint
         earlier = (checkpoint.folder / METRICS).read_bytes() if checkpoint and ranks.rank() == 0 else b""
         self._history = History(self._folder.metrics, earlier)
         self._validations = Validations(cfg)
-        self._skipped_in_a_row = 0
+        self._skipped = SkippedSteps(cfg, engine, sampler, lambda: self._checkpointer.last_good())
         if checkpoint:
             saved = checkpoint.manifest
             sampler.resume(self.step, saved["position"])
-            self._skipped_in_a_row = saved["skipped_in_a_row"]
+            self._skipped.in_a_row = saved["skipped_in_a_row"]
             if saved["identity"]["data"].get("val") == sampler.data.fingerprint.get("val"):
                 self._validations.resume(saved["val_losses"], self.step, sampler.total_steps)
         self._checkpointer = Checkpointer(engine, output, sampler, self._losses_at)
@@ -76,7 +81,8 @@ class Run:
         validated = next((line for line in reversed(self._history.lines) if "val_loss" in line), {})
         self._scores = {key: value for key, value in validated.items() if key.startswith("val_") and key != "val_loss"}
         self._in_step = self._updated = self._exported = False
-        self._step_began = self._longest_step = self._longest_validation = self._longest_export = 0.0
+        self._stopwatch = Stopwatch()
+        self._early_stop: str | None = None  # this rank's recipe has asked for one, for this reason
 
     def __enter__(self) -> "Run":
         with ExitStack() as stack:
@@ -98,6 +104,8 @@ class Run:
             if error is None:
                 self._checkpointer.writer.wait()
                 if not self._exported:
+                    if self._cfg.save_at_end and not self._in_step:  # or the training would be lost
+                        self._save(wait=True)
                     log.warning("The recipe did not call run.export(), so there is no final/.")
                     ranks.on_rank_zero(lambda: self._write_summary("unexported"))
                 return
@@ -110,46 +118,48 @@ class Run:
 
     def steps(self) -> Iterator[Sequence[Batch]]:
         """This rank's micro-batches for each step that is left."""
-        if self._sampler.data.has_split("val"):
+        if self._source.data.has_split("val"):
             with self._stopping_on_signal():
                 self._validate_before_steps()
         self._held.enter_context(self._progress.shown())
-        self._step_began = time.perf_counter()
-        flops = self._engine.stages.flops.per_token * self._sampler.estimate_tokens()
-        while self.step < self._sampler.total_steps and not self._validations.out_of_patience:
+        self._stopwatch.start()
+        flops = self._engine.stages.flops.per_token * self._source.estimate_tokens()
+        while self.step < self._source.total_steps:
+            if reason := self._reason_to_stop_early():
+                self._progress.close()
+                log.info(f"Stopping early, at step {self.step}: {reason}.")
+                break
             self.step += 1
             self._watchdog.watch(f"step {self.step}")
             self._profiler.begin_step(self.step)
             self._in_step = True
             compile_for_length(self._engine.stages, self._cfg, self.step, flops)
-            self._engine.begin_step(self.step, self._sampler.total_steps)
-            yield self._sampler.micro_batches(self.step)
+            self._engine.begin_step(self.step, self._source.total_steps)
+            yield self._source.micro_batches(self.step)
             self._require_finished_step()
         self._progress.close()
         self._watchdog.watch(f"the work after step {self.step}", slow=True)
-        if self.step < self._sampler.total_steps:
-            log.info(f"Stopping early, at step {self.step}: {self._cfg.describe('early_stopping_patience')}.")
 
-    def finish_step(self, *, loss: SupportsFloat, grad_norm: SupportsFloat, **more_metrics: SupportsFloat) -> None:
-        """Log the step; then validate, save and stop if any is due. Further metrics are logged as rank 0 has them."""
+    def finish_step(self, *, loss: SupportsFloat, grad_norm: SupportsFloat, **more_metrics: SupportsFloat) -> Line:
+        """Log the step; then validate, save and stop if any is due. Further metrics are logged as rank 0 has them.
+
+        Returns the step's line of metrics, which has `val_loss` if the step was validated.
+        """
         if not self._in_step:
             raise UserError("The recipe called run.finish_step() twice in one step, or outside run.steps().")
         self._in_step = False
-        cfg, step, total_steps = self._cfg, self.step, self._sampler.total_steps
-        line = self._measure(loss, grad_norm, more_metrics)
+        cfg, step, total_steps = self._cfg, self.step, self._source.total_steps
+        elapsed = self._stopwatch.end_step()
+        line = step_line(step, self._source.epoch(step), self._engine, elapsed, loss, grad_norm, more_metrics)
         self._profiler.end_step(step)
-        self._skipped_in_a_row = self._skipped_in_a_row + 1 if self._engine.skipped else 0
-        if self._engine.skipped:
-            rows = self._sampler.describe_rows(step)
-            log.warning(f"Step {step} was skipped: its loss or gradient is not finite. Its rows: {rows}")
-        ruined = self._skipped_in_a_row >= cfg.max_skipped_steps
-        if self._sampler.data.has_split("val") and self._validations.due(step, total_steps) and not ruined:
+        self._skipped.note(step)
+        ruined = self._skipped.too_many
+        if self._source.data.has_split("val") and self._validations.due(step, total_steps) and not ruined:
             with suppress(Interrupted):  # the run saves and stops below, and the next launch validates first
                 line |= self._validate_and_keep_best()
 
         last = step == total_steps or self._validations.out_of_patience
-        longest = self._longest_step + self._longest_validation + self._longest_export
-        reason = self._stop.reason(longest, self._checkpointer.writer.longest_seconds)
+        reason = self._stop.reason(self._seconds_to_next_stop(), self._checkpointer.writer.longest_seconds)
         own = (
             0 if last and reason == OUT_OF_TIME else reason,
             self._checkpointer.due(step),
@@ -160,13 +170,13 @@ class Run:
         ranks.on_rank_zero(lambda: self._report(finite(line), due=last or step % cfg.log_every_n_steps == 0))
 
         if ruined:
-            raise RunError(self._ruin(f"{self._skipped_in_a_row} steps in a row had a non-finite loss or gradient"))
+            raise self._skipped.ruin(step, f"{self._skipped.in_a_row} steps in a row had a non-finite loss or gradient")
         if save_failed:
             self._checkpointer.writer.wait()
         if not self._updated and not self._engine.skipped:
             self._after_first_update()
         # Before any save of this step, since a resumed run never comes back to it.
-        if cfg.export_every_epoch and self._sampler.epoch(step + 1) != self._sampler.epoch(step):
+        if cfg.export_every_epoch and self._source.epoch(step + 1) != self._source.epoch(step):
             self._export_epoch()
         if stop:
             self._save_and_stop(stop)
@@ -175,6 +185,18 @@ class Run:
             self._save(wait=last)
         elif step + 1 < total_steps:
             self._checkpointer.look_ahead(step + 1, line["step_time_s"])
+        return dict(line)
+
+    def stop_early(self, reason: str = "the recipe asked for it") -> None:
+        """End `steps()` after this step. The run then exports and finishes as usual. One rank's call is enough."""
+        self._early_stop = reason or "the recipe asked for it"
+
+    def new_checkpoints(self) -> list[Path]:
+        """On rank 0, the checkpoints that have become whole since the last call, oldest first. Elsewhere, none.
+
+        A save runs in the background, so its path appears a step or more after it began. This call never waits.
+        """
+        return self._checkpointer.take_whole()
 
     def generate(
         self,
@@ -202,30 +224,31 @@ class Run:
 
     @cached_property
     def _live_model(self) -> PromptedModel:
-        return describe_live_model(self._cfg, self._engine.stages.source, self._sampler.data)
+        return describe_live_model(self._cfg, self._engine.stages.source, self._source.data)
 
     def export(self) -> None:
         """Write final/. With a best model, then load that, write best/, and score `dataset_test` on it."""
         self._require_finished_step()
         self._progress.close()
-        data, checkpointer, folder = self._sampler.data, self._checkpointer, self._folder
-        self._refuse_ruined_weights()
+        data, checkpointer, folder = self._source.data, self._checkpointer, self._folder
+        self._skipped.refuse_ruined_weights(self.step)
         if data.has_split("val"):
             if self.step not in self._validations.losses:
                 with self._stopping_on_signal():
                     self._validate_and_keep_best()
             if self._validations.losses[self.step] is None:
-                raise RunError(self._ruin("the final validation loss is not finite"))
+                raise self._skipped.ruin(self.step, "the final validation loss is not finite")
         if self._cfg.save_at_end:
             self._save(wait=True)
         self._watchdog.watch(f"the export of step {self.step}", slow=True)
         checkpointer.writer.wait()
         checkpointer.writer.release_memory()
-        checkpointer.export(folder.final, self.step)
+        with self._between_steps("export"):
+            checkpointer.export(folder.final, self.step)
         if checkpointer.best_step is not None:
-            self._watchdog.watch(f"the export of step {checkpointer.best_step}", slow=True)
-            checkpointer.restore_best()
-            checkpointer.export(folder.best, checkpointer.best_step)
+            with self._between_steps("export", checkpointer.best_step):
+                checkpointer.restore_best()
+                checkpointer.export(folder.best, checkpointer.best_step)
         if data.has_split("test"):
             self._score_test_rows()
             tested, step = (
@@ -235,9 +258,14 @@ class Run:
         self._exported = True
         ranks.on_rank_zero(lambda: log.info(describe_run(self._write_summary("finished"), self._history)))
 
+    def _reason_to_stop_early(self) -> str | None:
+        if self._validations.out_of_patience:
+            return self._cfg.describe("early_stopping_patience")
+        return next(filter(None, ranks.from_all_ranks(self._early_stop)), None)
+
     def _score_test_rows(self) -> None:
         self._watchdog.watch("the scoring of dataset_test", slow=True)
-        rounds = self._sampler.held_out("test")
+        rounds = self._source.held_out("test")
         # Once the best weights have replaced the last ones, those can no longer be saved for the next launch.
         if self._checkpointer.has_saved(self.step) or self._checkpointer.best_step in (None, self.step):
             rounds = self._stop.until_signalled(rounds)
@@ -260,11 +288,14 @@ class Run:
         raise Stopped(number, self._how_to_continue(number)) from None
 
     def _export_epoch(self) -> None:
-        began = time.perf_counter()
-        with self._between_steps(f"the export of step {self.step}"):
-            self._refuse_ruined_weights()
+        with self._between_steps("export"):
+            self._skipped.refuse_ruined_weights(self.step)
             self._checkpointer.export_epoch(self.step)
-        self._longest_export = max(self._longest_export, time.perf_counter() - began)
+
+    def _seconds_to_next_stop(self) -> float:
+        """The longest that a step has taken, with the work that may follow one."""
+        longest = self._stopwatch.longest
+        return longest["step"] + longest["export"] + (longest["validation"] if self._cfg.run_val_every_n_steps else 0)
 
     def _losses_at(self, step: int) -> dict[str, Any]:
         measured = self._validations.losses
@@ -278,39 +309,13 @@ class Run:
             self._output.take_over(bytes(self._history.text))
         self._write_summary("running")
         if start.checkpoint:
-            log.info(
-                f"Resuming from {start.checkpoint.folder}, after step {start.step} of {self._sampler.total_steps}."
-            )
+            log.info(f"Resuming from {start.checkpoint.folder}, after step {start.step} of {self._source.total_steps}.")
         for change in start.changes:
             log.warning(f"Changed since that checkpoint: {change}.")
 
     def _require_finished_step(self) -> None:
         if self._in_step:
             raise UserError(f"The recipe did not call run.finish_step() in step {self.step}. Call it in every step.")
-
-    def _measure(self, loss: SupportsFloat, grad_norm: SupportsFloat, more: dict[str, SupportsFloat]) -> Line:
-        engine, elapsed = self._engine, time.perf_counter() - self._step_began
-        self._step_began += elapsed
-        self._longest_step = max(self._longest_step, elapsed)
-        line = {
-            "step": self.step,
-            "epoch": self._sampler.epoch(self.step),
-            "loss": float(loss),
-            "grad_norm": float(grad_norm),
-            "lr": engine.lr,
-            "tokens": engine.tokens,
-            "input_tokens": engine.input_tokens,
-            "step_time_s": elapsed,
-            "tokens_per_second_per_gpu": engine.tokens / elapsed / ranks.world_size(),
-            **engine._utilisation(elapsed),
-            "peak_memory_gib": peak_memory_gib(engine.mesh.device),
-        }
-        named = {**engine.metrics, **more}
-        if taken := named.keys() & {*line, "val_loss", "skipped"}:
-            raise UserError(f"The recipe logs a metric named {min(taken)}, as tune does. Give it another name.")
-        return (
-            line | {key: float(value) for key, value in named.items()} | ({"skipped": True} if engine.skipped else {})
-        )
 
     def _report(self, line: Line, *, due: bool) -> None:
         self._history.append(line)
@@ -330,23 +335,20 @@ class Run:
         validations = self._validations
         if not validations.losses:
             self._output.loggers.send(self.step, finite({"val_loss": self._validate(), **self._scores}))
-        elif self.step not in validations.losses and validations.due(self.step, self._sampler.total_steps):
+        elif self.step not in validations.losses and validations.due(self.step, self._source.total_steps):
             scores = finite(self._validate_and_keep_best())
             ranks.on_rank_zero(lambda: self._history.add_to_last_line(scores))
             self._output.loggers.send(self.step, scores)
 
     def _validate_and_keep_best(self) -> Line:
         scores = {"val_loss": self._validate(), **self._held_out_metrics("val")}
-        with self._between_steps(f"the save of step {self.step}"):
+        with self._between_steps("save of the best model"):
             self._checkpointer.offer_as_best(self.step, scores["val_loss"])
         return scores
 
     def _validate(self) -> float:
-        began = time.perf_counter()
-        with self._between_steps(f"the validation at step {self.step}"):
-            loss = self._engine.evaluate(self._stop.until_signalled(self._sampler.held_out("val")))
-        if self._cfg.run_val_every_n_steps:
-            self._longest_validation = max(self._longest_validation, time.perf_counter() - began)
+        with self._between_steps("validation"):
+            loss = self._engine.evaluate(self._stop.until_signalled(self._source.held_out("val")))
         self._validations.losses[self.step] = loss if math.isfinite(loss) else None
         self._scores |= (named := self._held_out_metrics("val"))
         shown = "  ".join(f"{name} {value:.4f}" for name, value in {"val_loss": loss, **named}.items())
@@ -359,50 +361,26 @@ class Run:
 
     def _save(self, *, wait: bool) -> None:
         progress = {
-            "position": self._sampler.position(self.step),
+            "position": self._source.position(self.step),
             "val_losses": list(self._validations.losses.items()),
-            "skipped_in_a_row": self._skipped_in_a_row,
+            "skipped_in_a_row": self._skipped.in_a_row,
         }
-        with self._between_steps(f"the save of step {self.step}"):
+        with self._between_steps("save"):
             self._checkpointer.save(self.step, progress, bytes(self._history.text), wait=wait)
 
     @contextmanager
-    def _between_steps(self, activity: str) -> Iterator[None]:
-        """Work that may take long, and is no part of a step's time."""
-        self._watchdog.watch(activity, slow=True)
-        began = time.perf_counter()
-        yield
-        self._step_began += time.perf_counter() - began
-
-    def _refuse_ruined_weights(self) -> None:
-        """The last steps may have been skipped for their rows, or because the step before broke the weights."""
-        if not self._skipped_in_a_row:
-            return
-        last_good = self.step - self._skipped_in_a_row
-        if not last_good:
-            raise RunError(self._ruin("no step had a finite loss and gradient"))
-        engine, micro_batches = self._engine, self._sampler.micro_batches(last_good)
-        if self._cfg.optimizer_in_bwd:  # a backward pass would train
-            outcome = engine.evaluate([micro_batches])
-        else:
-            outcome = engine.forward_backward(micro_batches) + total_norm(partial_norms(engine.stages.shards))
-            engine.optimizer.zero_grad()
-        if not math.isfinite(outcome):
-            raise RunError(self._ruin(f"the update of step {last_good} broke the weights"))
-
-    def _ruin(self, what: str) -> str:
-        latest = self._checkpointer.last_good()
-        return (
-            f"{what}, so the run ends at step {self.step} without an export.\n"
-            "Look at the rows named above, or lower optimizer.lr"
-            + (f"; with resume_from_checkpoint set to {latest}, the run continues from there." if latest else ".")
-        )
+    def _between_steps(self, work: Work, step: int | None = None) -> Iterator[None]:
+        """Work that may take long, and is no part of a step's time. It is on the current step, unless one is given."""
+        preposition = "at" if work == "validation" else "of"
+        self._watchdog.watch(f"the {work} {preposition} step {step or self.step}", slow=True)
+        with self._stopwatch.between_steps(work):
+            yield
 
     def _how_to_continue(self, number: int) -> str:
         cause = f"as {self._cfg.describe('max_time')}" if number == OUT_OF_TIME else f"on {signal.Signals(number).name}"
         addition = " with resume_from_checkpoint=auto" if self._cfg.resume_from_checkpoint is False else ""
         return (
-            f"Stopped after step {self.step} of {self._sampler.total_steps}, {cause}. "
+            f"Stopped after step {self.step} of {self._source.total_steps}, {cause}. "
             f"Saved in {self._checkpointer.latest}.\n"
             f"To continue, run the same command again{addition}."
         )
@@ -411,7 +389,7 @@ class Run:
         scores = self._validations.scores() | self._checkpointer.best_scores() | finite(self._scores)
         patience = self._validations.out_of_patience
         summary = summarise(
-            status, error, self._output, self._sampler, self._engine.mesh, self._history, scores, patience
+            status, error, self._output, self._source, self._engine.mesh, self._history, scores, patience
         )
         with atomic_files.writing(self._folder.summary):
             atomic_files.replace_file(self._folder.summary, atomic_files.json_bytes(summary))

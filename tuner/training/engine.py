@@ -120,7 +120,7 @@ class Engine:
         self._observer.after_evaluation(loss)
         return loss
 
-    def _utilisation(self, seconds: float) -> dict[str, float]:
+    def utilisation(self, seconds: float) -> dict[str, float]:
         """Of the last step, for its line of metrics."""
         rate = self._flops / seconds / self.mesh.layout.world_size
         return {"tflops_per_gpu": rate / 1e12} | ({"mfu": rate / self._peak_flops} if self._peak_flops else {})

@@ -1,9 +1,10 @@
 """A plan's run: one step, with a mark at each moment where memory may peak, and nothing written."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
@@ -81,8 +82,14 @@ class TracedRun(Run):
         self._measure_state()
         raise StepTraced
 
-    def finish_step(self, **metrics: object) -> None:
+    def finish_step(self, **metrics: Any) -> dict[str, Any]:
+        return defaultdict(float, metrics, step=self.step)  # a recipe's rule may read any metric
+
+    def stop_early(self, reason: str = "") -> None:
         pass
+
+    def new_checkpoints(self) -> list[Path]:
+        return []
 
     def _make_optimizer_state(self) -> None:
         optimizer = self._engine.optimizer

@@ -16,11 +16,11 @@ from tqdm import tqdm
 
 from tuner.config.environment import Environment, reveal
 from tuner.core.mesh import Mesh
-from tuner.data.sampler import Sampler
 from tuner.errors import RunError, Stopped, UserError
 from tuner.run.metrics.history import History
 from tuner.run.output.claim import Output
 from tuner.run.output.disk_space import export_dtype
+from tuner.run.step_source import StepSource
 
 _WIDTH, _HEIGHT = 60, 10
 _PACKAGES = ("tune-finetuning", "torch", "torchao", "tokenizers", "transformers")
@@ -30,7 +30,7 @@ def summarise(
     status: str,
     error: BaseException | None,
     output: Output,
-    sampler: Sampler,
+    step_source: StepSource,
     mesh: Mesh,
     history: History,
     scores: dict[str, Any],
@@ -38,8 +38,8 @@ def summarise(
 ) -> dict[str, Any]:
     cfg, folder, identity = output.cfg, output.folder, output.start.record["identity"]
     steps, finished = history.lines[-1]["step"] if history.lines else 0, status == "finished"
-    sections = [section for split in sampler.data.inputs.values() for section in split]
-    stopped_early = out_of_patience and steps < sampler.total_steps
+    sections = [section for split in step_source.data.inputs.values() for section in split]
+    stopped_early = out_of_patience and steps < step_source.total_steps
     # Only our own messages, since another's might quote a secret that the config does not know of.
     message = str(error) if isinstance(error, RunError | Stopped | UserError) else error and type(error).__name__
     conceal = cfg.environment.conceal
@@ -49,8 +49,8 @@ def summarise(
         "status": status,
         "message": message and conceal(str(message)),
         "steps": steps,
-        "total_steps": sampler.total_steps,
-        "position": sampler.position(steps),
+        "total_steps": step_source.total_steps,
+        "position": step_source.position(steps),
         "early_stopping": {"patience": cfg.early_stopping_patience} if stopped_early else None,
         "skipped_steps": len(history.series("skipped")),
         "rows_skipped": sum({each["section"]: each["rows_skipped"] for each in sections}.values()),
@@ -70,7 +70,7 @@ def summarise(
             "model": {"path": output.source.name, "revision": output.source.revision, "sha256": identity["weights"]},
             **({"teacher": teacher} if teacher else {}),
             **({"adapter": identity["adapter"]} if identity.get("adapter") else {}),
-            "data": _stored_inputs(sampler.data.inputs, cfg.environment),
+            "data": _stored_inputs(step_source.data.inputs, cfg.environment),
             "token_hashes": identity["data"],
             "rows_per_step": identity["rows_per_step"],
             "dtype": identity["dtype"]["used"],

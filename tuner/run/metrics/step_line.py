@@ -1,0 +1,41 @@
+"""A step's line of metrics."""
+
+from collections.abc import Mapping
+from typing import SupportsFloat
+
+from tuner.core import ranks
+from tuner.errors import UserError
+from tuner.run.metrics.history import Line, peak_memory_gib
+from tuner.training.engine import Engine
+
+
+def step_line(
+    step: int,
+    epoch: int,
+    engine: Engine,
+    seconds: float,
+    loss: SupportsFloat,
+    grad_norm: SupportsFloat,
+    more_metrics: Mapping[str, SupportsFloat],
+) -> Line:
+    """Of the step that the engine has just made. The peak memory is this rank's."""
+    line: Line = {
+        "step": step,
+        "epoch": epoch,
+        "loss": float(loss),
+        "grad_norm": float(grad_norm),
+        "lr": engine.lr,
+        "tokens": engine.tokens,
+        "input_tokens": engine.input_tokens,
+        "step_time_s": seconds,
+        "tokens_per_second_per_gpu": engine.tokens / seconds / ranks.world_size(),
+        **engine.utilisation(seconds),
+        "peak_memory_gib": peak_memory_gib(engine.mesh.device),
+    }
+    named = {**engine.metrics, **more_metrics}
+    if taken := named.keys() & {*line, "val_loss", "skipped"}:
+        raise UserError(f"The recipe logs a metric named {min(taken)}, as tune does. Give it another name.")
+    line |= {key: float(value) for key, value in named.items()}
+    if engine.skipped:
+        line["skipped"] = True
+    return line
