@@ -109,7 +109,7 @@ def _as_json(plan: "Plan") -> dict[str, Any]:
 
 
 def _print(plan: "Plan", searched: bool) -> None:
-    from tuner.rehearsal.tables import print_table
+    from tuner.core.terminal import print_table
 
     job, estimate, needs = plan.job, plan.estimate, plan.footprint
     count, tokens, cfg = estimate.trace.micro_batches, estimate.trace.micro_batch_tokens, job.cfg
@@ -122,6 +122,7 @@ def _print(plan: "Plan", searched: bool) -> None:
     where = f"pipeline rank {estimate.pipeline_rank}, the fullest" if job.layout.pp > 1 else "each rank"
     rows = [*estimate.parts.items(), ("peak", estimate.peak)]
     print_table([f"memory of {where}", "GiB"], [(name, _amount(size)) for name, size in rows], numbers=[1])
+    print()
     verdict = "It fits" if plan.fits else "It does NOT fit"
     print(f"{verdict}: {_amount(estimate.peak)} GiB, of {_amount(plan.limit)} usable in {_amount(plan.memory)} GiB.")
     if searched and plan.longest_row:
@@ -138,6 +139,7 @@ def _print(plan: "Plan", searched: bool) -> None:
         ("host memory", needs.host, "on each machine"),
     ]
     print_table(["also needs", "GiB", ""], [(name, _amount(size), note) for name, size, note in also], numbers=[1])
+    print()
     if plan.alternatives:
         print("These fit, least costly first:\n")
         print_table(
@@ -153,6 +155,7 @@ def _print(plan: "Plan", searched: bool) -> None:
             ],
             numbers=[1],
         )
+        print()
     elif searched and not plan.fits:
         print(
             "No layout or setting that was tried fits. Add machines, shorten the rows, or train adapters (lora.rank)."

@@ -7,9 +7,9 @@ from pathlib import Path
 
 from tuner.config.local_paths import local_path
 from tuner.core import atomic_files
+from tuner.core.terminal import one_line
 from tuner.errors import UserError
 from tuner.evaluation.report.comparison import compare
-from tuner.run.publish.markdown import one_line
 
 log = logging.getLogger("tuner")
 

@@ -55,23 +55,26 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _print(verification: "Verification") -> None:
-    from tuner.rehearsal.tables import print_table
+    from tuner.core.terminal import print_table
 
     print_table(
         ["setting", "yours", "replaced by"],
         [(key, *map(_shown, values)) for key, values in verification.replaced.items()],
     )
+    print()
     real, small = verification.real.sizes, verification.small.sizes
     print_table(
         ["model", *real],
         [("yours", *map(_shown, real.values())), ("rehearsed", *(_shown(small.get(title)) for title in real))],
         numbers=range(1, 1 + len(real)),
     )
+    print()
     print_table(
         ["step", "quantity", "one process", "layout", "off by", "limit", "result"],
         map(_row, verification.checks),
         numbers=[0, 2, 3, 4, 5],
     )
+    print()
 
 
 def _row(check: "Check") -> list[str]:

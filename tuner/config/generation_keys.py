@@ -3,6 +3,7 @@
 import logging
 import os
 import re
+import shlex
 from math import gcd
 
 from tuner.config.changes import replaced
@@ -107,7 +108,8 @@ def _check_prompt(cfg: Config) -> None:
     if prompt and prompt.path is not None:
         return
     if prompt and prompt.user and os.path.isfile(prompt.user):  # noqa: PTH113  (Path raises on a long text)
-        log.warning(f"The prompt is the text {prompt.user}. For the prompts in that file: prompt.path={prompt.user}")
+        override = shlex.quote(f"prompt.path={prompt.user}")
+        log.warning(f"The prompt is the text {prompt.user}. For the prompts in that file: {override}")
     unset = PromptConfig()
     keys = [f"prompt.{key}" for key in PROMPT_FILE_KEYS if getattr(prompt or unset, key) != getattr(unset, key)]
     if cfg.limit:

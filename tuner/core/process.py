@@ -1,9 +1,12 @@
 """What a job may do to the process that it runs in. Whoever starts the job decides; by default it is a guest."""
 
+import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
+
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1)
 
 
 @dataclass(frozen=True)
@@ -30,3 +33,8 @@ def under(given: Policy) -> Iterator[None]:
         yield
     finally:
         _POLICY.reset(token)
+
+
+def stop_signals() -> list[signal.Signals]:
+    """Under nohup, a closed terminal is no reason to stop."""
+    return [s for s in STOP_SIGNALS if s != signal.SIGHUP or signal.getsignal(s) != signal.SIG_IGN]

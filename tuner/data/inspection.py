@@ -10,7 +10,8 @@ from rich.console import Console
 from rich.text import Text
 
 from tuner.config.schema.data import SIDES
-from tuner.data.notes import counted, describe_places, printable
+from tuner.core.terminal import printable
+from tuner.data.notes import counted, describe_places
 from tuner.data.overlap import overlaps, repeats
 from tuner.data.preparation import Data, describe_counts
 from tuner.data.splits import Selection, Split

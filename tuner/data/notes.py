@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from tuner.core.terminal import printable
+
 _PLACES_KEPT = 1000
 _DETAILS_KEPT = 20
-_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 SKIPPED = "skipped"
 EMPTY = "nothing_to_train"
@@ -129,11 +130,6 @@ def in_section(message: str, key: str) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
-
-
-def printable(text: str) -> str:
-    """Text in which nothing can act on a terminal."""
-    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 def excerpt(value: object, length: int = 60) -> str:

@@ -20,9 +20,10 @@ from tuner.core.architecture import Architecture
 from tuner.core.model_source import ModelSource, TokenizerFiles
 from tuner.core.ranks import on_rank_zero, world_size
 from tuner.core.seam import Seam
+from tuner.core.terminal import printable
 from tuner.data.cache_transfer import share
 from tuner.data.corpus import Corpus
-from tuner.data.notes import CUT_AWAY, EMPTY, SAME_SIDES, SAME_WHEN_CUT, SKIPPED, TRUNCATED, counted, printable
+from tuner.data.notes import CUT_AWAY, EMPTY, SAME_SIDES, SAME_WHEN_CUT, SKIPPED, TRUNCATED, counted
 from tuner.data.overlap import overlaps
 from tuner.data.row_order import rows_drawn
 from tuner.data.row_selection import select_rows

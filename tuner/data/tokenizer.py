@@ -13,6 +13,7 @@ import xxhash
 
 from tuner.config.schema import Config
 from tuner.core.model_source import ModelSource
+from tuner.core.terminal import printable
 from tuner.data.chat.bundled_templates import BUNDLED, bundled_source
 from tuner.data.chat.fixed_formats import FORMATS
 from tuner.data.chat.loss_mask import Chat
@@ -20,7 +21,7 @@ from tuner.data.chat.renderer import Renderer
 from tuner.data.chat.template_capabilities import TemplateCapabilities, marker_pattern, probe_template
 from tuner.data.chat.turn_markers import TurnMarkers
 from tuner.data.encoder import Encoded, Encoder
-from tuner.data.notes import RowError, printable
+from tuner.data.notes import RowError
 from tuner.data.system_prompt import inherited_system_prompt
 from tuner.errors import UserError, did_you_mean
 

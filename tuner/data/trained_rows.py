@@ -16,8 +16,8 @@ from tuner.config import load_config
 from tuner.config.schema import Config
 from tuner.config.schema.data import DatasetConfig
 from tuner.core import atomic_files
+from tuner.core.terminal import printable
 from tuner.data import held_out
-from tuner.data.notes import printable
 from tuner.data.readers.sources import Section
 from tuner.data.section_reader import SectionReader
 from tuner.errors import UserError

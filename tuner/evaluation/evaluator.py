@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 
 from tuner.config.schema import Config
 from tuner.core import atomic_files, ranks
-from tuner.data.notes import RowError, counted, printable
+from tuner.core.terminal import printable
+from tuner.data.notes import RowError, counted
 from tuner.data.trained_rows import TrainedRows, trained_by
 from tuner.errors import RunError, UserError
 from tuner.evaluation.questions import Question, Trained, hash_of, held_out_split, read_questions

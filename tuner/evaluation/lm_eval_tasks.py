@@ -10,7 +10,7 @@ from typing import Any
 from tuner.config.generation_keys import check_generation_keys
 from tuner.config.schema import Config
 from tuner.core import atomic_files, ranks
-from tuner.data.notes import printable
+from tuner.core.terminal import print_table, printable
 from tuner.errors import UserError, did_you_mean
 from tuner.evaluation.lm_eval_settings import task_settings
 from tuner.evaluation.results import check_place
@@ -113,18 +113,12 @@ def _names_others(manager: Any, name: str) -> bool:
 
 
 def _print(results: dict[str, dict[str, Any]]) -> None:
-    from rich import box
-    from rich.console import Console
-    from rich.table import Table
-
-    table = Table(
-        "task", "metric", "filter", "value", "standard error", box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False
-    )
+    rows = []
     for task, scores in results.items():
         for key, value in scores.items():
             metric, comma, kind = key.partition(",")
             if comma and not metric.endswith("_stderr"):
                 numbers = [value, scores.get(f"{metric}_stderr,{kind}", "")]
                 shown = [f"{each:.4f}" if isinstance(each, float) else str(each) for each in numbers]
-                table.add_row(*map(printable, [task, metric, kind, *shown]))
-    Console(markup=False, emoji=False, highlight=False, width=400).print(table)
+                rows.append([task, metric, kind, *shown])
+    print_table(["task", "metric", "filter", "value", "standard error"], rows)

@@ -7,14 +7,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from rich import box
-from rich.console import Console
-from rich.table import Column, Table
-
 from tuner.config.environment import Environment
 from tuner.config.schema import Config
 from tuner.core import atomic_files
-from tuner.data.notes import counted, printable
+from tuner.core.terminal import print_table, printable
+from tuner.data.notes import counted
 from tuner.errors import UserError
 from tuner.evaluation.scorers import summarise
 from tuner.inference.chat import json_line
@@ -168,16 +165,14 @@ def print_results(evaluation: dict[str, Any], results: Sequence[Scored]) -> None
         print("No row was held out from training, so there are no other scores.")
         return
     names = list(dict.fromkeys([metric, *(name for model in models for name in model["scores"])]))
-    headings = ["rows", *(model["label"] for model in models)]
-    columns = [Column(printable(heading), justify="right") for heading in headings]
-    table = Table("score (95% interval)", *columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    headings, table = ["score (95% interval)", "rows", *(model["label"] for model in models)], []
     for name in names[:_SCORES_SHOWN]:
         scores = [model["scores"].get(name) for model in models]
         shares = all(0 <= score["low"] <= score["high"] <= 1 for score in scores if score)
         form = "{value:.1%} ({low:.0%} to {high:.0%})" if shares else "{value:.4g} ({low:.4g} to {high:.4g})"
         rows = max((score["rows"] for score in scores if score), default=0)
-        table.add_row(_shown(name), f"{rows:,}", *(form.format(**score) if score else "" for score in scores))
-    Console(markup=False, emoji=False, highlight=False, width=400).print(table)
+        table.append([_shown(name), f"{rows:,}", *(form.format(**score) if score else "" for score in scores)])
+    print_table(headings, table, numbers=range(1, len(headings)))
     if len(names) > _SCORES_SHOWN:
         print(f"--json has {len(names) - _SCORES_SHOWN:,} more scores.")
 

@@ -13,7 +13,8 @@ import numpy as np
 
 from tuner.config.components import resolve
 from tuner.config.schema import Config
-from tuner.data.notes import excerpt, printable
+from tuner.core.terminal import printable
+from tuner.data.notes import excerpt
 from tuner.data.readers.sources import _failure
 from tuner.errors import UserError, did_you_mean
 from tuner.evaluation import answer_parser

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from tuner.config.schema import Config
 from tuner.config.schema.data import HeldOutConfig
-from tuner.data.notes import printable
+from tuner.core.terminal import printable
 from tuner.run.output.latest_model import run_config
 from tuner.run.output.run_folder import RunFolder
 

@@ -13,7 +13,8 @@ from tuner.core.devices import auto_micro_batch_tokens
 from tuner.core.model_source import ModelSource
 from tuner.core.randomness import key_of
 from tuner.core.stage import Stages
-from tuner.data.notes import RowError, counted, printable
+from tuner.core.terminal import printable
+from tuner.data.notes import RowError, counted
 from tuner.errors import UserError
 from tuner.generation.answer import Answer
 from tuner.generation.completions import generate

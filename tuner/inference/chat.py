@@ -15,7 +15,8 @@ from tuner.config.schema import Config
 from tuner.config.schema.data import COLUMN_ALIASES, DatasetConfig
 from tuner.config.schema.generation import PROMPT_FILE_KEYS, PromptConfig
 from tuner.core import ranks
-from tuner.data.notes import Notes, Place, RowError, counted, describe_places, in_section, printable
+from tuner.core.terminal import printable
+from tuner.data.notes import Notes, Place, RowError, counted, describe_places, in_section
 from tuner.data.readers.api_rows import from_api_row
 from tuner.data.readers.columns import NAMES, listed, plain_name
 from tuner.data.readers.examples import ExampleReader

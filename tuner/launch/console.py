@@ -7,8 +7,9 @@ import signal
 import sys
 from contextlib import suppress
 
+from tuner.core.process import STOP_SIGNALS
 from tuner.launch import events
-from tuner.launch.exit_status import STOP_SIGNALS, ExitStatus
+from tuner.launch.exit_status import ExitStatus
 
 
 def say(message: str) -> None:

@@ -8,10 +8,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
 
+from tuner.core.process import STOP_SIGNALS
 from tuner.errors import Finished, RunError, Stopped, UserError, stopped_without_progress
 
 KNOWN_ENDINGS = (UserError, RunError, Stopped, Finished)
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1)
 
 CONTINUE = "Run the same command again to continue from the last checkpoint."
 
@@ -93,8 +93,3 @@ def died(who: str, exit_code: int | None) -> ExitStatus:
         return ExitStatus(Kind.DIED, 1, f"The job failed: {who} exited before the run was over{status}.")
     cause = ", which often means that the machine ran out of memory" if -exit_code == signal.SIGKILL else ""
     return ExitStatus(Kind.DIED, 1, f"error: {who} was killed by {signal.Signals(-exit_code).name}{cause}.\n{CONTINUE}")
-
-
-def stop_signals() -> list[signal.Signals]:
-    """Under nohup, a closed terminal is no reason to stop."""
-    return [s for s in STOP_SIGNALS if s != signal.SIGHUP or signal.getsignal(s) != signal.SIG_IGN]

@@ -15,10 +15,11 @@ from tuner.config.generation_keys import generating_recipe
 from tuner.config.loader import config_of
 from tuner.config.schema import Recipe
 from tuner.core import process
+from tuner.core.process import stop_signals
 from tuner.errors import UserError
 from tuner.launch import torchrun
 from tuner.launch.console import announce
-from tuner.launch.exit_status import ExitStatus, interrupted, stop_signals
+from tuner.launch.exit_status import ExitStatus, interrupted
 from tuner.launch.job_folder import JobRequest, JobSpec
 from tuner.launch.launcher import launch
 from tuner.launch.recipe_loader import check_bundled_job, with_recipe

@@ -12,8 +12,9 @@ from types import FrameType
 
 import psutil
 
+from tuner.core.process import stop_signals
 from tuner.launch.console import say
-from tuner.launch.exit_status import ExitStatus, Kind, cause_among, died, interrupted, stop_signals
+from tuner.launch.exit_status import ExitStatus, Kind, cause_among, died, interrupted
 from tuner.launch.heartbeat import Peers
 from tuner.launch.job_folder import JobFolder, JobSpec, Worker
 from tuner.launch.torchrun import Agent

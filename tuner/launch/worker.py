@@ -21,9 +21,10 @@ from tuner.config.run_checks import group_timeout
 from tuner.config.schema import Recipe
 from tuner.config.writer import with_values
 from tuner.core import process
+from tuner.core.process import stop_signals
 from tuner.errors import UserError
 from tuner.launch.console import prepare_to_exit, say, set_up_logging
-from tuner.launch.exit_status import ExitStatus, Kind, done, exit_status_of, stop_signals
+from tuner.launch.exit_status import ExitStatus, Kind, done, exit_status_of
 from tuner.launch.job_folder import JobFolder, JobSpec, Worker
 from tuner.launch.recipe_loader import import_recipe, with_recipe
 from tuner.launch.start_up import end_start_up, hold_garbage_collection

@@ -15,10 +15,10 @@ from tuner.config import Config
 from tuner.config.changes import replaced
 from tuner.core import atomic_files, ranks
 from tuner.core.hardware import hardware
+from tuner.core.terminal import print_table
 from tuner.data.sampler import SAMPLER_CLASS, Sampler
 from tuner.errors import Stopped, UserError
 from tuner.rehearsal.plan.fit_check import GIB
-from tuner.rehearsal.tables import print_table
 from tuner.run.metrics.history import peak_memory_gib
 from tuner.run.output import disk_space
 from tuner.run.output.claim import Output

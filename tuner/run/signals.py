@@ -11,7 +11,6 @@ from typing import TypeVar
 
 from tuner.core import process, ranks
 
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1)
 OUT_OF_TIME = signal.SIGALRM  # never sent; it gives `max_time` an exit status of its own
 
 _SLOW_DISK = 100e6  # bytes a second for each rank, assumed until a save has been timed
@@ -42,8 +41,7 @@ class StopRequest:
         if threading.current_thread() is not threading.main_thread():  # Python gives signals to that one alone
             yield
             return
-        ignored = {signal.SIGHUP} if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else set()  # under nohup
-        before = {number: signal.signal(number, self._note) for number in STOP_SIGNALS if number not in ignored}
+        before = {number: signal.signal(number, self._note) for number in process.stop_signals()}
         try:
             yield
         finally:

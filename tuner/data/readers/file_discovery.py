@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tuner.config.data_checks import SPLIT
-from tuner.data.notes import printable
+from tuner.core.terminal import printable
 from tuner.errors import UserError, did_you_mean
 
 log = logging.getLogger("tuner")

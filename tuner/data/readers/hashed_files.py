@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from pathlib import Path
 
-from tuner.data.notes import printable
+from tuner.core.terminal import printable
 from tuner.data.token_cache import hash_file
 from tuner.errors import UserError
 

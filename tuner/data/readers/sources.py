@@ -19,7 +19,8 @@ from tuner.config.data_checks import shown_key
 from tuner.config.schema import Config
 from tuner.config.schema.data import RowsConfig
 from tuner.core import atomic_files
-from tuner.data.notes import FileName, Notes, Place, RowError, describe_places, excerpt, in_section, printable
+from tuner.core.terminal import printable
+from tuner.data.notes import FileName, Notes, Place, RowError, describe_places, excerpt, in_section
 from tuner.data.readers import file_discovery, limits
 from tuner.data.readers.arrow_rows import ClassNames, class_names, read_dataset, with_class_names
 from tuner.data.readers.columns import Columns

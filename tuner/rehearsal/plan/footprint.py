@@ -1,9 +1,11 @@
 """What a job needs besides its devices: disk, host memory and downloads."""
 
+import math
 from dataclasses import dataclass
 from pathlib import Path
 
 from tuner import hub_client
+from tuner.config import Config
 from tuner.config.schema.training import ModelConfig
 from tuner.core.devices import resolve_device
 from tuner.core.model_source import ModelSource
@@ -32,20 +34,8 @@ def footprint(job: Job, estimate: Estimate, per_node: int) -> Footprint:
     cfg, traced, device = job.cfg, estimate.trace, resolve_device(job.cfg)
     weights = traced.trained_bytes if cfg.lora else traced.weight_bytes
     checkpoint = round(weights + traced.trained_parameters * traced.state_bytes_per_value)
-    exported = traced.trained_parameters if cfg.save_adapter_weights_only else job.source.architecture.parameter_count
-    export = exported * (4 if disk_space.export_dtype(cfg) == "fp32" else 2)
-
-    keep = cfg.keep_last_n_checkpoints
-    if not disk_space.saves_periodically(cfg):
-        at_peak = at_end = int(cfg.save_at_end)
-    else:  # the oldest goes only once a new one is whole
-        at_peak, at_end = (keep + 1, keep) if keep else (1, 1)
-        if cfg.max_steps and cfg.save_every_n_steps and not cfg.save_every_n_minutes:
-            saves = -(-cfg.max_steps // cfg.save_every_n_steps)
-            at_peak, at_end = (min(saves, count) if keep else saves for count in (at_peak, at_end))
-    best = weights if disk_space.keeps_best(cfg) else 0
-    disk = best + max(at_peak * checkpoint + best, at_end * checkpoint + export * (2 if best else 1))
-    disk += export * cfg.epochs * cfg.export_every_epoch
+    export = disk_space.export_bytes(cfg, job.source.architecture, weights)
+    disk = disk_space.disk_needed(cfg, disk_space.Sizes(weights, checkpoint, export), _saves(cfg), cfg.epochs)
 
     models = [(cfg.model, job.source)]
     if cfg.teacher and job.teacher:
@@ -59,6 +49,15 @@ def footprint(job: Job, estimate: Estimate, per_node: int) -> Footprint:
     each = PROCESS_BYTES[device] + estimate.offloaded + (estimate.peak if device == "cpu" else 0)
     in_transit = 2 * 4 * traced.largest_tensor  # rank 0 reads and exports one whole tensor at a time
     return Footprint(checkpoint, export, disk, files, download, round(per_node * each + max(staged, in_transit)))
+
+
+def _saves(cfg: Config) -> int:
+    """A plan has no rows to tell the run's length, so it counts enough saves to reach the disk's peak."""
+    if not disk_space.saves_periodically(cfg):
+        return int(cfg.save_at_end)
+    if cfg.max_steps and cfg.save_every_n_steps and not cfg.save_every_n_minutes:
+        return math.ceil(cfg.max_steps / cfg.save_every_n_steps)
+    return (cfg.keep_last_n_checkpoints or 0) + 1
 
 
 def _stored_bytes(source: ModelSource) -> int:

@@ -56,8 +56,26 @@ def estimate_sizes(cfg: Config, architecture: Architecture) -> Sizes:
     moments = {"SGD": int(bool(cfg.optimizer.arguments.get("momentum"))), "Adafactor": 0}.get(optimizer, 2)
     # Low-bit moments are counted at their least, since only what is sure not to fit is refused.
     moment = {"8bit": trained, "4bit": trained // 2}.get(optimizer[-4:], weights)
-    merged = 0 if cfg.save_adapter_weights_only else parameters * (4 if export_dtype(cfg) == "fp32" else 2)
-    return Sizes(weights, weights + moments * moment, merged + (weights if cfg.lora else 0))
+    return Sizes(weights, weights + moments * moment, export_bytes(cfg, architecture, weights))
+
+
+def export_bytes(cfg: Config, architecture: Architecture, saved_weights: int) -> int:
+    """With LoRA, `saved_weights` are the adapters, which an export holds beside any merged weights."""
+    merged = architecture.parameter_count * (4 if export_dtype(cfg) == "fp32" else 2)
+    if not cfg.lora:
+        return merged
+    return saved_weights if cfg.save_adapter_weights_only else merged + saved_weights
+
+
+def disk_needed(cfg: Config, sizes: Sizes, saves: int, epochs: int, present: int = 0) -> int:
+    """The most that a run adds to the disk with that many saves and epochs, beside `present` checkpoints."""
+    keep = cfg.keep_last_n_checkpoints or present + saves
+    # The oldest goes only once a new one is whole, and the exports come after that.
+    at_peak, at_end = (max(0, min(saves, limit - present)) for limit in (max(keep, present) + 1, keep))
+    best = sizes.weights if keeps_best(cfg) else 0
+    exports = sizes.export * (2 if best else 1)
+    by_epoch = sizes.export * epochs if cfg.export_every_epoch else 0
+    return best + by_epoch + max(at_peak * sizes.checkpoint + best, at_end * sizes.checkpoint + exports)
 
 
 def check_disk(cfg: Config, folder: RunFolder, sizes: Sizes, step: int, total_steps: int, epochs_left: int) -> None:
@@ -71,13 +89,9 @@ def check_disk(cfg: Config, folder: RunFolder, sizes: Sizes, step: int, total_st
     free = shutil.disk_usage(folder.root).free
 
     def needed(saves: int) -> int:
-        keep = cfg.keep_last_n_checkpoints or present + max(certain, min(saves, 1))
-        # The oldest goes only once a new one is whole, and the exports come after that.
-        at_peak, at_end = (max(0, min(saves, limit - present)) for limit in (max(keep, present) + 1, keep))
-        best = sizes.weights if keeps_best(cfg) else 0
-        exports = sizes.export * (2 if best else 1)
-        by_epoch = sizes.export * epochs_left * cfg.export_every_epoch
-        return best + by_epoch + max(at_peak * sizes.checkpoint + best, at_end * sizes.checkpoint + exports)
+        if not cfg.keep_last_n_checkpoints:  # how many saves the clock brings is unknown, so only the first counts
+            saves = max(certain, min(saves, 1))
+        return disk_needed(cfg, sizes, saves, epochs_left, present)
 
     def shortfall(saves: int) -> str:
         return (

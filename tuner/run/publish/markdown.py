@@ -9,13 +9,9 @@ from typing import Any
 import xxhash
 
 from tuner.core import atomic_files
+from tuner.core.terminal import one_line
 
 _SEAL = "\n<!-- tune updates this file until someone edits it: {} -->\n"
-
-
-def one_line(text: str) -> str:
-    """With JSON's escapes for whatever could end a line, or act on a terminal."""
-    return "".join(each if each.isprintable() else json.dumps(each)[1:-1].replace("\x7f", r"\u007f") for each in text)
 
 
 def code(value: object) -> str:
