@@ -1,5 +1,6 @@
 """One pass over a section's rows that writes their tokens and masks to disk. Its memory does not grow with them."""
 
+import gc
 from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -39,6 +40,7 @@ SEQUENCE = np.dtype([("start", "<i8"), ("length", "<i4"), ("trained", "<i4"), ("
 ROW = np.dtype([(name, "<u4") for name in ("first", "count", "piece", "file", "line")] + IDENTITY_FIELDS)
 _BATCH_CHARACTERS = 300_000
 _BATCH_ROWS = 1000
+_OBJECTS_BETWEEN_COLLECTIONS = 100_000
 
 
 class Rendered(NamedTuple):
@@ -76,6 +78,9 @@ class RowTokenizer:
         post_processor, backend.post_processor = backend.post_processor, None
         with ExitStack() as stack:
             stack.callback(setattr, backend, "post_processor", post_processor)
+            # A batch's objects are freed with it. Looking for cycles among them would take a sixth of the time.
+            stack.callback(gc.set_threshold, *gc.get_threshold())
+            gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
             files = {name: stack.enter_context((folder / name).open("wb")) for name in self._arrays}
             for batch, encodings in self._encoded_batches():
                 for row in batch:
@@ -203,8 +208,8 @@ class RowTokenizer:
             with_input = self._section.keys.train_on_input and sequence is row.sequences[-1]
             tokens, trained = self._masked(sequence, next(encodings), with_input)
             truncated |= len(tokens) > self._max_length
-            if trained[: self._max_length].any():
-                kept.append((tokens[: self._max_length], trained[: self._max_length]))
+            if np.count_nonzero(trained := trained[: self._max_length]):  # several times quicker than `any`
+                kept.append((tokens[: self._max_length], trained))
         if kept:
             self._add_row(row, kept)
         if truncated or not kept:

@@ -23,7 +23,8 @@ def needed_vocab_size(cfg: Config, tokenizer: Tokenizer, embedded: int, corpora:
     """
     if tokenizer.vocab_size <= embedded:
         return tokenizer.vocab_size
-    used = [int(corpus.tokens.max()) for corpus in corpora] or _template_tokens(tokenizer)
+    in_rows = [int(corpus.tokens.max()) for corpus in corpora]
+    used: list[int | None] = [*(in_rows or _template_tokens(tokenizer))]
     used += [tokenizer.backend.token_to_id(token) for token in tokenizer.requested]
     used += _lora_tokens(cfg)
     return min(tokenizer.vocab_size, max([embedded, *(token + 1 for token in used if token is not None)]))

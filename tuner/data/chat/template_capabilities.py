@@ -163,7 +163,7 @@ def probe_template(
 
 def _markers_around(word: str, texts: list[str], markers: re.Pattern[str]) -> set[str]:
     """The nearest on each side of the word, in the texts that have it."""
-    found = set()
+    found: set[str] = set()
     for before, shown, after in (text.partition(word) for text in texts):
         if shown:
             found.update(markers.findall(before)[-1:], markers.findall(after)[:1])

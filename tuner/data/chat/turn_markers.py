@@ -9,7 +9,7 @@ from typing import Any
 import tokenizers
 
 from tuner.data.chat.template_capabilities import TemplateCapabilities
-from tuner.data.escaping import Escaper
+from tuner.data.escaping import Escaper, any_of
 from tuner.data.notes import END_WRITTEN_TWICE, MARKER_AS_TEXT
 from tuner.data.readers.messages import Message
 
@@ -32,17 +32,20 @@ class TurnMarkers:
         markers = {*capabilities.between_turns, *around_system, *self._ends, *others}
         # A template that puts nothing between a prompt and its answer leaves the markers to the rows.
         self.escaper = Escaper(backend, markers & added.keys() if capabilities.separates_turns else ())
+        self._any_marker = any_of({*self.escaper.tokens, *self._ends})
 
     def escape(
         self, messages: list[Message], tools: Tools, note: Callable[[str], None] = lambda _: None
     ) -> tuple[list[Message], Tools]:
         """The conversation as the template should get it."""
+        values = [str(value) for part in (*messages, *tools) for value in part.values()]
+        if not self._any_marker.search("\n".join(values)):  # far quicker than a walk, and true of nearly every row
+            return messages, tools
         shortened = [self.without_end(message) for message in messages]
         if shortened != messages:
             note(END_WRITTEN_TWICE)
-        if not self.escaper.spelt.search(repr((shortened, tools))):  # far quicker than a walk
-            return shortened, tools
-        note(MARKER_AS_TEXT)
+        if self.escaper.spelt.search(repr((shortened, tools))):
+            note(MARKER_AS_TEXT)
         return self.escaper.escape(shortened), self.escaper.escape(tools)
 
     def without_end(self, message: Message) -> Message:
