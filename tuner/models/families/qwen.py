@@ -1,0 +1,25 @@
+"""Alibaba's Qwen families."""
+
+from tuner.models.decoder import DecoderArchitecture
+from tuner.models.families.llama import llama
+from tuner.models.hf_config import HFConfig
+
+
+def qwen2(hf: HFConfig) -> DecoderArchitecture:
+    """Llama with biases on queries, keys and values, and optional windows in the later layers. Also Qwen 2.5."""
+    hf = hf.with_defaults(num_key_value_heads=32, max_position_embeddings=32768, sliding_window=4096)
+    a = llama(hf)
+    sliding = hf.get("use_sliding_window", False) and hf.get("sliding_window") is not None
+    windows = hf.windows([sliding and layer >= hf.get("max_window_layers", 28) for layer in range(a.num_layers)])
+    if any(windows) and not sliding:
+        raise hf.refuse("has sliding_attention in layer_types, but use_sliding_window is off. Make them agree")
+    return a.with_attention(qkv_bias=True, output_bias=False).with_mlp(bias=False).with_windows(windows)
+
+
+def qwen3(hf: HFConfig) -> DecoderArchitecture:
+    """Qwen 2 with queries and keys normalised per head, in place of the biases."""
+    a, bias = qwen2(hf.with_defaults(head_dim=128)), hf.get("attention_bias", False)
+    return a.with_attention(qkv_bias=bias, output_bias=bias, qk_norm=a.norm)
+
+
+FAMILIES = (qwen2, qwen3)
