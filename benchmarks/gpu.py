@@ -16,6 +16,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import harness
+from race import tune_runner
 from random_model import write_random_model
 
 from tuner.core.architecture import Architecture
@@ -64,7 +65,7 @@ def main() -> None:
                 if overrides is None:
                     results[label] = harness.run_script(peer, model, TOKENS, ROWS, peer_rows, STEPS, rank)
                 else:
-                    results[label] = harness.run_tune(settings + overrides.split(), steps=STEPS)
+                    results[label] = tune_runner(settings + overrides.split(), steps=STEPS).run().lines
             except RuntimeError as error:
                 print(f"{label}: {error}", file=sys.stderr)
     table = []

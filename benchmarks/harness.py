@@ -1,9 +1,8 @@
-"""What the benchmarks share: the reference job, and running `tune` until it has taken enough steps."""
+"""What the benchmarks share: the reference job's settings, the processor's peak, and tables."""
 
 import json
 import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -17,31 +16,12 @@ LR = 2e-5
 Line = dict[str, Any]
 
 
-def reference_settings(gsm8k: Path, rows: int = ROWS_PER_STEP) -> list[str]:
+def reference_settings(gsm8k: Path, model: str = MODEL) -> list[str]:
     """GSM8K's training rows in file order, as user and assistant turns; fp32, AdamW, clipping at 1."""
     return [
-        *(f"model.path={MODEL}", f"dataset.path={gsm8k}", "shuffle=false", f"global_batch_size={rows}"),
+        *(f"model.path={model}", f"dataset.path={gsm8k}", "shuffle=false", f"global_batch_size={ROWS_PER_STEP}"),
         *("device=cpu", "dtype=fp32", f"optimizer.lr={LR}", "lr_scheduler.name=constant", "clip_grad_norm=1"),
     ]
-
-
-def run_tune(settings: Sequence[str], *, steps: int = STEPS) -> list[Line]:
-    """The real command's metrics for its first steps. It is then killed, since no benchmark here needs its export."""
-    with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile("w+") as errors:
-        command = [sys.executable, "-m", "tuner", "run", *settings, f"output_dir={folder}/run"]
-        process = subprocess.Popen([*command, f"max_steps={steps + 1}"], stderr=errors)
-        metrics = Path(folder, "run", "logs", "metrics.jsonl")
-        try:
-            while not metrics.exists() or metrics.read_text().count("\n") < steps:
-                if process.poll() is not None:
-                    errors.seek(0)
-                    raise RuntimeError(f"tune ended with status {process.returncode}:\n{errors.read()}")
-                time.sleep(0.25)
-            return [json.loads(line) for line in metrics.read_text().splitlines()[:steps]]
-        finally:
-            process.kill()
-            process.wait()
-            time.sleep(1)  # for its workers to follow
 
 
 def run_script(*arguments: object) -> list[Line]:

@@ -1,22 +1,24 @@
-"""The speed benchmark's jobs, and the commands that run one in tune and in each peer."""
+"""The speed benchmark's jobs, and the commands that run one in tune and in each peer.
+
+To add a job, write a function that changes what it needs of `reference(inputs)`, and list it in STEP_JOBS.
+"""
 
 import json
-import sys
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from harness import MODEL, ROWS_PER_STEP, STEPS, WARM_STEPS, reference_settings
+from peer_cache import Peer
 from peers.common import LORA_RANK
-from race import Runner
+from race import THIS_CHECKOUT, Runner, tune_runner
 
 THREADS = 2
 PAIRS = 24
 PAIR_TOKENS = 512
 SYSTEM_TOKENS = 600
 OUR_ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**31 - 1)}  # what tune sets for itself on CPU
-COLD = {name: "{cold}/" + name for name in ("TUNE_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "HF_DATASETS_CACHE")}
-_SCRIPTS = {"TRL": "trl_trainers.py", "torchtune": "torchtune_recipes.py"}
+COLD = {name: f"cold/{name}" for name in ("TUNE_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "HF_DATASETS_CACHE")}
 
 
 @dataclass(frozen=True)
@@ -29,85 +31,136 @@ class Setting:
     our_allocator: bool = False
 
     def __str__(self) -> str:
-        extras = ["compiled"] * self.compiled + ["tune's allocator settings"] * self.our_allocator
-        return ", ".join([self.peer, f"{self.rows} at a time", *extras])
+        parts = [self.peer, f"{self.rows} at a time"]
+        if self.compiled:
+            parts.append("compiled")
+        if self.our_allocator:
+            parts.append("tune's allocator settings")
+        return ", ".join(parts)
 
 
-@dataclass
+@dataclass(frozen=True)
+class Inputs:
+    """What the command line gives. Paths are absolute."""
+
+    gsm8k: Path
+    pairs: Path
+    scratch: Path
+    peers: Mapping[str, Peer]
+    model: str = MODEL
+
+
+@dataclass(frozen=True, kw_only=True)
 class Job:
-    title: str
+    title: str = ""
     rows: Path
-    pythons: Mapping[str, str]  # each peer's interpreter
+    model: str = MODEL
+    peers: Mapping[str, Peer] = field(default_factory=dict)
     settings: Sequence[str] = ()  # tune's
     flags: Sequence[str] = ()  # the peers'
     long_rows: bool = False  # one fills the processor, and a second beside it would only bring padding
-    same_model: bool = False  # as the reference job's, so the peers keep the settings that won there
+    settings_from: str | None = None  # the job whose winning settings the peers keep, if they are not swept for this
     swept_steps: int = 5
     ranks: int = 1
     steps: int = STEPS
     warm: int = WARM_STEPS
     variables: Mapping[str, str] = field(default_factory=dict)
 
-    def ours(self, *settings: str, name: str = "tune", threads: int = THREADS) -> Runner:
-        launch = ["--standalone", "--nproc_per_node", self.ranks] if self.ranks > 1 else []
-        own = [*reference_settings(self.rows), "compile=true", *self.settings, "output_dir={out}"]
+    def ours(
+        self, *settings: str, name: str = "tune", threads: int = THREADS, checkout: Path = THIS_CHECKOUT
+    ) -> Runner:
+        own = [*reference_settings(self.rows, self.model), "compile=true", *self.settings]
         merged = {each.partition("=")[0]: each for each in [*own, *settings]}.values()
-        command = [sys.executable, "-m", "tuner", "run", *launch, *sorted(merged, key=lambda each: "=" in each)]
-        variables = {"TUNE_CACHE_DIR": "{cold}", **self.variables}
-        return Runner(name, command, threads // self.ranks, variables, self.steps, self.warm)
+        arguments = [*self._torchrun_flags(), *sorted(merged, key=lambda each: "=" in each)]  # a recipe comes first
+        # An empty token cache, so that DPO's reference pass is never skipped.
+        variables = {"OMP_NUM_THREADS": threads // self.ranks, "TUNE_CACHE_DIR": "cache", **self.variables}
+        return tune_runner(
+            arguments, name=name, steps=self.steps, warm=self.warm, variables=variables, checkout=checkout
+        )
 
     def theirs(self, setting: Setting, rows_per_step: int = ROWS_PER_STEP) -> Runner:
-        launch = ["-m", "torch.distributed.run", "--standalone", "--nproc_per_node", self.ranks] * (self.ranks > 1)
-        script = Path(__file__).parent / "peers" / _SCRIPTS[setting.peer]
-        flags = [*self.flags, "--at-a-time", setting.rows, "--rows-per-step", rows_per_step]
-        command = [self.pythons[setting.peer], *launch, script, self.rows, "{out}", *flags]
-        variables = dict(self.variables) | (OUR_ALLOCATOR if setting.our_allocator else {})
-        command += ["--compile"] * setting.compiled
-        return Runner(str(setting), command, THREADS // self.ranks, variables, self.steps, self.warm)
+        peer = self.peers[setting.peer]
+        launch = ["-m", "torch.distributed.run", *self._torchrun_flags()] if self.ranks > 1 else []
+        flags = [*self.flags, "--model", self.model, "--at-a-time", setting.rows, "--rows-per-step", rows_per_step]
+        if setting.compiled:
+            flags.append("--compile")
+        variables = {"OMP_NUM_THREADS": THREADS // self.ranks, "TORCHINDUCTOR_CACHE_DIR": peer.folder / "inductor"}
+        variables |= {**self.variables, **(OUR_ALLOCATOR if setting.our_allocator else {})}
+        command = [peer.python, *launch, peer.script, self.rows, "out", *flags]
+        return Runner(str(setting), command, variables, self.steps, self.warm)
+
+    def with_peer(self, name: str) -> "Job":
+        """A copy for a job that only this peer can run."""
+        return replace(self, peers={key: peer for key, peer in self.peers.items() if key == name})
+
+    def with_long_rows(self) -> "Job":
+        return replace(self, long_rows=True, steps=3, warm=1, swept_steps=3)
+
+    def _torchrun_flags(self) -> list[str]:
+        return ["--standalone", "--nproc_per_node", str(self.ranks)] if self.ranks > 1 else []
 
 
-def system_prompt() -> str:
+def reference(inputs: Inputs) -> Job:
+    rows = inputs.scratch / "rows.jsonl"
+    rows.write_text("".join(inputs.gsm8k.read_text().splitlines(keepends=True)[: (STEPS + 1) * ROWS_PER_STEP]))
+    return Job(title="the reference job", rows=rows, model=inputs.model, peers=inputs.peers)
+
+
+def lora(inputs: Inputs) -> Job:
+    title = f"LoRA, rank {LORA_RANK}"
+    return replace(reference(inputs), title=title, settings=[f"lora.rank={LORA_RANK}"], flags=["--lora"])
+
+
+def system(inputs: Inputs) -> Job:
+    prompt = _system_prompt(inputs.model)
+    return replace(
+        reference(inputs).with_long_rows(),
+        title=f"a {SYSTEM_TOKENS}-token system prompt",
+        settings=[f"dataset.system_prompt={prompt}"],
+        flags=["--system-prompt", prompt],
+        settings_from="reference",
+    )
+
+
+def dpo(inputs: Inputs) -> Job:
+    return replace(
+        reference(inputs).with_long_rows().with_peer("TRL"),
+        title="DPO, reference pass included",
+        rows=_write_pairs(inputs),
+        settings=["dpo.beta=0.1", "compile=auto", f"tokenizer.max_seq_len={PAIR_TOKENS}"],
+        flags=["--dpo", "--max-length", str(PAIR_TOKENS)],
+    )
+
+
+def ranks(inputs: Inputs) -> Job:
+    job = reference(inputs).with_peer("TRL")
+    return replace(
+        job, title="2 processes", settings=["data_parallel_replicate_dim=2"], settings_from="reference", ranks=2
+    )
+
+
+STEP_JOBS: dict[str, Callable[[Inputs], Job]] = {job.__name__: job for job in (reference, lora, system, dpo, ranks)}
+
+
+def _system_prompt(model: str) -> str:
     from transformers import AutoTokenizer
 
-    tokenizer = AutoTokenizer.from_pretrained(MODEL)
+    tokenizer = AutoTokenizer.from_pretrained(model)
     rules = " ".join(f"Rule {n}. Show each step of the sum, and check it before you go on." for n in range(1, 99))
     return tokenizer.decode(tokenizer.encode(rules)[:SYSTEM_TOKENS]).strip()
 
 
-def write_pairs(source: Path, target: Path) -> Path:
+def _write_pairs(inputs: Inputs) -> Path:
     """The first one-turn pairs that fit the length limit whole, so that neither trainer cuts any."""
     from transformers import AutoTokenizer
 
-    tokenizer, pairs = AutoTokenizer.from_pretrained(MODEL), []
-    for row in json.loads(source.read_text()):
+    tokenizer, pairs = AutoTokenizer.from_pretrained(inputs.model), []
+    for row in json.loads(inputs.pairs.read_text()):
         prompt = [{"role": "user", "content": row["conversations"][0]["value"]}]
         answers = {key: [{"role": "assistant", "content": row[key]["value"]}] for key in ("chosen", "rejected")}
         lengths = [len(tokenizer.apply_chat_template(prompt + each)["input_ids"]) for each in answers.values()]
         if len(row["conversations"]) == 1 and max(lengths) <= PAIR_TOKENS:
             pairs.append(json.dumps({"prompt": prompt, **answers}))
+    target = inputs.scratch / "pairs.jsonl"
     target.write_text("\n".join(pairs[:PAIRS]) + "\n")
     return target
-
-
-def step_jobs(rows: Path, pairs: Path, torchtune: str) -> dict[str, Job]:
-    trl = {"TRL": sys.executable}
-    both, system = trl | {"torchtune": torchtune}, system_prompt()
-    long_rows = {"long_rows": True, "steps": 3, "warm": 1}
-    return {
-        "reference": Job("the reference job", rows, both),
-        "lora": Job("LoRA, rank 8", rows, both, [f"lora.rank={LORA_RANK}"], ["--lora"]),
-        "system": Job(
-            "a 600-token system prompt",
-            *(rows, both, [f"dataset.system_prompt={system}"], ["--system-prompt", system]),
-            same_model=True,
-            **long_rows,
-        ),
-        "dpo": Job(
-            "DPO, reference pass included",
-            *(pairs, trl, ["dpo.beta=0.1", "compile=auto", f"tokenizer.max_seq_len={PAIR_TOKENS}"]),
-            ["--dpo", "--max-length", str(PAIR_TOKENS)],
-            swept_steps=3,
-            **long_rows,
-        ),
-        "ranks": Job("2 processes", rows, trl, ["data_parallel_replicate_dim=2"], same_model=True, ranks=2),
-    }

@@ -9,9 +9,8 @@ from pathlib import Path
 
 from harness import ROWS_PER_STEP, STEPS, print_table
 from jobs import Job
-from race import race
 
-IN_TURN = str(Path(__file__).parent / "pipeline_in_turn.py")
+IN_TURN = str(Path(__file__).resolve().parent / "pipeline_in_turn.py")
 _IN_A_RACE = 3  # layouts between two runs of one process
 LAYOUTS = {
     "ddp2": ("DDP 2", ["data_parallel_replicate_dim=2"]),
@@ -36,14 +35,14 @@ def main() -> None:
     args = parser.parse_args()
     chosen, rows = [LAYOUTS[key] for key in args.only.split(",")], []
     shared = [f"global_batch_size={args.rows}", "compile=false"]
-    job = Job("", args.gsm8k, {}, shared, steps=args.steps)
+    job = Job(rows=args.gsm8k.resolve(), settings=shared, steps=args.steps)
     for first in range(0, len(chosen), _IN_A_RACE):
         alone = job.ours(name="one process", threads=1)
         runners = [replace(job, ranks=2).ours(*own, name=name) for name, own in chosen[first:][:_IN_A_RACE]]
-        race([alone, *runners])
+        for runner in [alone, *runners, alone]:  # not by turns: together they would need 30 GiB
+            runner.run()
         for runner in [alone, *runners]:
-            steps = zip(runner.runs[0].lines, alone.runs[0].lines, strict=True)
-            difference = max(abs(a["loss"] - b["loss"]) for a, b in steps)
+            difference = runner.loss_difference(alone)
             seconds, speed, gib = runner.seconds(), alone.seconds() / runner.seconds(), runner.peak_gib()
             rows.append((runner.name, f"{seconds:.1f}", f"{speed:.2f}x", f"{gib:.2f}", f"{difference:.0e}"))
     print_table(["layout", "seconds a step", "speed", "peak resident GiB a rank", "largest loss difference"], rows)

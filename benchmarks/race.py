@@ -1,61 +1,68 @@
-"""Trainers timed from outside, one at a time. Each is a process that appends a line to a file as each step ends."""
+"""Trainers timed from outside. Each is a process that appends a line to a file as each step ends."""
 
 import json
 import os
 import re
+import signal
 import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from itertools import pairwise
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import psutil
-from harness import Line
+from harness import STEPS, WARM_STEPS, Line
 
+THIS_CHECKOUT = Path(__file__).resolve().parents[1]
 _POLL_S = 0.05
 _REFERENCE_PASS = "Reference: scoring", "Reference: done"
 
 
 @dataclass
 class Run:
-    ends: list[float] = field(default_factory=list)  # of each step, in seconds since the command began
+    """Its times are seconds that the command has run for. Pauses don't count."""
+
+    ends: list[float] = field(default_factory=list)  # of each step
     lines: list[Line] = field(default_factory=list)
-    marks: dict[str, float] = field(default_factory=dict)
+    marks: dict[str, float] = field(default_factory=dict)  # when its log first held each of _REFERENCE_PASS
     peak_gib: float = 0.0  # resident, of its largest process
 
 
 @dataclass
 class Runner:
-    """`{out}` in the command is a new folder, whose logs/metrics.jsonl gets the lines. `{cold}` is another."""
+    """A command, which runs in an empty folder and writes its lines to out/logs/metrics.jsonl there.
+
+    So the paths that it reads must be absolute, and a cache with a relative path starts empty.
+    """
 
     name: str
     command: Sequence[object]
-    threads: int
-    variables: Mapping[str, str]
-    steps: int
-    warm: int  # steps that are not timed
+    variables: Mapping[str, object] = field(default_factory=dict)
+    steps: int = STEPS
+    warm: int = WARM_STEPS  # steps that are not timed
     runs: list[Run] = field(default_factory=list)
 
-    def run(self) -> None:
-        with TemporaryDirectory() as held, Path(held, "log").open("w") as log:
+    def run(self) -> Run:
+        """Alone, without a pause. It is killed after its last step, so it saves nothing."""
+        with self.started() as process:
+            process.take_steps(self.steps)
+        return self.runs[-1]
 
-            def placed(text: object) -> str:
-                return str(text).replace("{out}", f"{held}/out").replace("{cold}", f"{held}/cache")
-
-            own = {"OMP_NUM_THREADS": self.threads, **self.variables}
-            variables = os.environ | {name: placed(value) for name, value in own.items()}
-            command = list(map(placed, self.command))
-            with subprocess.Popen(command, env=variables, stdin=subprocess.DEVNULL, stdout=log, stderr=log) as process:
-                try:
-                    self.runs.append(self._watch(process, Path(held)))
-                finally:
-                    process.terminate()
-        steps = ", ".join(f"{end - start:.1f}" for start, end in pairwise([0, *self.runs[-1].ends]))
+    @contextmanager
+    def started(self) -> Iterator["_Process"]:
+        with TemporaryDirectory() as folder:
+            process = _Process(self, Path(folder))
+            try:
+                yield process
+            finally:
+                process.kill()
+        self.runs.append(process.run)
+        steps = ", ".join(f"{end - start:.1f}" for start, end in pairwise([0, *process.run.ends]))
         print(f"  {self.name}: {steps} s", file=sys.stderr)
 
     def timed(self) -> list[float]:
@@ -74,33 +81,107 @@ class Runner:
         lines = self.runs[0].lines[self.warm :]
         return statistics.mean(line["tflops_per_gpu"] * 1e12 * line["step_time_s"] for line in lines)
 
-    def _watch(self, process: subprocess.Popen[bytes], folder: Path) -> Run:
-        run, began = Run(), time.perf_counter()
-        while len(run.ends) < self.steps:
-            if len(lines := _read(folder / "out/logs/metrics.jsonl").split("\n")[:-1]) > len(run.ends):
-                run.lines.append(json.loads(lines[len(run.ends)]))
-                run.ends.append(time.perf_counter() - began)
-                continue
-            if process.poll() is not None:
-                raise RuntimeError(f"{self.name} ended early:\n{_read(folder / 'log')[-4000:]}")
-            for mark in () if run.ends else _REFERENCE_PASS:
-                if mark in _read(folder / "log"):
-                    run.marks.setdefault(mark, time.perf_counter() - began)
-            time.sleep(_POLL_S)
-        pids = [process.pid, *(child.pid for child in psutil.Process(process.pid).children(recursive=True))]
-        statuses = "".join(_read(Path(f"/proc/{pid}/status")) for pid in pids)
-        run.peak_gib = max(map(int, re.findall(r"VmHWM:\s*(\d+)", statuses))) / 2**20
-        return run
+    def loss_difference(self, other: "Runner") -> float:
+        """The largest, between two runners of tune."""
+        steps = zip(self.runs[0].lines, other.runs[0].lines, strict=True)
+        return max(abs(ours["loss"] - theirs["loss"]) for ours, theirs in steps)
+
+
+def tune_runner(
+    arguments: Sequence[object],
+    *,
+    name: str = "tune",
+    steps: int = STEPS,
+    warm: int = WARM_STEPS,
+    variables: Mapping[str, object] | None = None,
+    checkout: Path = THIS_CHECKOUT,
+) -> Runner:
+    """`tune run ARGUMENTS`, with the code in `checkout`."""
+    command = [sys.executable, "-m", "tuner", "run", *arguments, "output_dir=out"]
+    return Runner(name, command, {"PYTHONPATH": checkout, **(variables or {})}, steps, warm)
+
+
+def race(runners: Sequence[Runner], between: Callable[[], object] = lambda: None) -> None:
+    """The runners take turns, a step each, while the others are paused. So all meet the machine's changes of speed.
+
+    All are in memory at once, and time the same number of steps. `between` is called after each round.
+    """
+    with ExitStack() as stack:
+        processes = []
+        for runner in reversed(runners):  # tune starts last: it might take a peer's long compilation for a hang
+            processes.append(stack.enter_context(runner.started()))
+            processes[-1].take_steps(runner.warm)
+        for _ in range(runners[0].steps - runners[0].warm):
+            processes.reverse()  # so that a steady drift cancels
+            for process in processes:
+                process.take_steps(1)
+            between()
+
+
+class _Process:
+    """A runner's command and its children. They run only during `take_steps`, apart from their first moment."""
+
+    def __init__(self, runner: Runner, folder: Path) -> None:
+        self.run = Run()
+        self._name, self._folder = runner.name, folder
+        self._seconds = 0.0
+        variables = os.environ | {name: str(value) for name, value in runner.variables.items()}
+        with (folder / "log").open("w") as log:
+            self._root = subprocess.Popen(
+                list(map(str, runner.command)),
+                cwd=folder,
+                env=variables,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+            )
+
+    def take_steps(self, count: int) -> None:
+        last_step = len(self.run.ends) + count
+        self._send(signal.SIGCONT)
+        began = time.perf_counter() - self._seconds
+        while len(self.run.ends) < last_step:
+            has_ended = self._root.poll() is not None
+            if not self._note_progress(time.perf_counter() - began):
+                if has_ended:
+                    raise RuntimeError(f"{self._name} ended early:\n{_read(self._folder / 'log')[-4000:]}")
+                time.sleep(_POLL_S)
+        paused = self._send(signal.SIGSTOP)
+        self._seconds = time.perf_counter() - began
+        statuses = "".join(_read(Path(f"/proc/{process.pid}/status")) for process in paused)
+        self.run.peak_gib = max(map(int, re.findall(r"VmHWM:\s*(\d+)", statuses)), default=0) / 2**20
+
+    def kill(self) -> None:
+        killed = self._send(signal.SIGKILL)
+        self._root.wait()
+        psutil.wait_procs(killed, timeout=2)  # for their memory to be free
+
+    def _note_progress(self, seconds: float) -> bool:
+        """Whether another step has ended."""
+        run = self.run
+        if not run.ends:
+            log = _read(self._folder / "log")
+            run.marks = {mark: seconds for mark in _REFERENCE_PASS if mark in log} | run.marks
+        lines = _read(self._folder / "out/logs/metrics.jsonl").split("\n")[:-1]
+        if len(lines) == len(run.ends):
+            return False
+        run.lines.append(json.loads(lines[len(run.ends)]))
+        run.ends.append(seconds)
+        return True
+
+    def _send(self, signal_number: int) -> list[psutil.Process]:
+        """To each process by its id, because torchrun gives its workers process groups of their own."""
+        if self._root.poll() is not None:
+            return []
+        root = psutil.Process(self._root.pid)
+        processes = [root, *root.children(recursive=True)]
+        for process in processes:
+            with suppress(psutil.NoSuchProcess):
+                process.send_signal(signal_number)
+        return processes
 
 
 def _read(path: Path) -> str:
     with suppress(FileNotFoundError, ProcessLookupError):
         return path.read_text(errors="replace")
     return ""
-
-
-def race(runners: Sequence[Runner], between: Callable[[], object] = lambda: None) -> None:
-    """The first runs again at the end, so that a steady drift in the machine's speed cancels."""
-    for runner in [*runners, runners[0]]:
-        runner.run()
-        between()

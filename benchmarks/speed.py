@@ -1,29 +1,33 @@
-"""tune against TRL and torchtune, job by job. It rewrites the tables and the chart of docs/performance.md.
+"""tune against TRL, torchtune and an earlier release of its own, job by job.
 
     python benchmarks/speed.py GSM8K_TRAIN_JSONL DPO_EN_DEMO_JSON --torchtune PYTHON [--jobs reference,lora]
 
-PYTHON is an interpreter that has torchtune 0.6.1. It needs Linux, about 8 GiB, and up to three hours on two cores.
+A job's figures replace those in docs/performance.md if it ran the usual model against both peers. It needs Linux, and
+about 18 GiB, because the contenders are in memory together. A job's first run on a machine also sweeps the peers'
+settings and compiles them. Both are kept in tune's cache folder, under benchmarks/.
 """
 
 import argparse
+import json
 import statistics
 import sys
+from collections.abc import Callable
 from dataclasses import asdict, replace
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from harness import ROWS_PER_STEP, STEPS, WARM_STEPS, matmul_rate
-from jobs import COLD, THREADS, Job, Setting, step_jobs, write_pairs
+from harness import MODEL, STEPS, WARM_STEPS, matmul_rate
+from jobs import COLD, STEP_JOBS, THREADS, Inputs, Job, Setting, reference
+from peer_cache import Peer
 from race import Runner, race
-from speed_page import Result, record, recorded
+from speed_page import Result, record
 
-JOBS = ("reference", "lora", "system", "dpo", "ranks", "start", "scale", "lean")
 _SCALE_ROWS = 2  # a step: the shorter it is, the more any cost that grows with the run shows
 _LEAN = ("enable_activation_checkpointing=true", "batch_size=1", "compile=false")
 
 
-def best_setting(job: Job, peer: str) -> Setting:
+def sweep(job: Job, peer: str) -> dict[str, object]:
     """First the rows at a time, then whether to compile. Steps are cut to one or two micro-batches here."""
     short = replace(job, steps=WARM_STEPS + job.swept_steps, warm=WARM_STEPS)
 
@@ -35,64 +39,81 @@ def best_setting(job: Job, peer: str) -> Setting:
         return statistics.median(runner.timed())
 
     best = Setting(peer) if job.long_rows else min(Setting(peer, 1), Setting(peer, 2), key=seconds)
-    return min(best, replace(best, compiled=True), key=seconds)
+    return asdict(min(best, replace(best, compiled=True), key=seconds))
 
 
-def settings_for(job: Job) -> list[Setting]:
-    if not job.same_model:
-        return [best_setting(job, peer) for peer in job.pythons]
-    swept = [Setting(**each) for each in recorded()["reference"]["settings"] if each["peer"] in job.pythons]
-    return [replace(setting, rows=1) if job.long_rows else setting for setting in swept]
+def best_settings(job: Job, inputs: Inputs) -> list[Setting]:
+    swept = STEP_JOBS[job.settings_from](inputs) if job.settings_from else job
+    key = f"{swept.title}: {swept.model}"
+    best = [Setting(**peer.best_setting(key, partial(sweep, swept, name))) for name, peer in job.peers.items()]
+    return [replace(setting, rows=1) for setting in best] if job.long_rows else best
 
 
 def figures(runner: Runner) -> dict[str, float]:
     return {"seconds": round(runner.seconds(), 2), "gib": round(runner.peak_gib(), 2)}
 
 
-def against_peers(job: Job, with_our_allocator: bool) -> Result:
-    best = settings_for(job)
-    aside = [replace(setting, our_allocator=True) for setting in best] if with_our_allocator else []
-    ours, rates = job.ours(), []
-    theirs = [job.theirs(setting) for setting in best]
+def against_peers(job: Job, settings: list[Setting]) -> Result:
+    ours, theirs, rates = job.ours(), [job.theirs(setting) for setting in settings], []
     race([ours, *theirs], between=lambda: rates.append(matmul_rate(THREADS)))
-    result = {
+    return {
         "title": job.title,
         "tune": figures(ours),
         "peers": {runner.name: figures(runner) for runner in theirs},
-        "settings": list(map(asdict, best)),
         "flops": ours.flops() * job.ranks,
         "peak": max(rates),
     }
-    if aside:
-        job = replace(job, steps=WARM_STEPS + 2)
-        again, theirs = job.ours(), [job.theirs(setting) for setting in aside]
-        race([again, *theirs])
-        result["aside"] = {"tune": figures(again), "peers": {runner.name: figures(runner) for runner in theirs}}
+
+
+def against_baseline(job: Job, checkout: Path) -> Result:
+    """In a race of its own, which needs less memory than one with the peers too."""
+    ours, earlier = job.ours(), job.ours(name="the baseline", checkout=checkout)
+    race([ours, earlier])
+    return {
+        "tune": figures(ours),
+        "earlier": figures(earlier),
+        "ratio": round(earlier.seconds() / ours.seconds(), 3),
+        "loss_difference": ours.loss_difference(earlier),
+    }
+
+
+def step_job(name: str, inputs: Inputs, baseline: Path | None) -> Result:
+    job, result = STEP_JOBS[name](inputs), {}
+    if job.peers:
+        result |= against_peers(job, best_settings(job, inputs))
+    if baseline:
+        result["baseline"] = against_baseline(job, baseline)
     return result
 
 
-def start(job: Job) -> Result:
+def allocator(inputs: Inputs) -> Result:
+    """The reference job, where the peers too keep the memory that they free."""
+    job = replace(reference(inputs), steps=WARM_STEPS + 2)
+    return against_peers(job, [replace(setting, our_allocator=True) for setting in best_settings(job, inputs)])
+
+
+def start(inputs: Inputs) -> Result:
     """A whole epoch of the whole file is asked for, and tune has its defaults. Compiling would only delay the peers."""
-    job = replace(job, variables=COLD, steps=1)
-    runners = [job.ours("compile=auto"), *(job.theirs(Setting(peer)) for peer in job.pythons)]
+    job = replace(reference(inputs), rows=inputs.gsm8k, variables=COLD, steps=1)
+    runners = [job.ours("compile=auto"), *(job.theirs(Setting(peer)) for peer in job.peers)]
     for runner in runners + runners[::-1]:
         runner.run()
     means = {each.name: {"seconds": round(statistics.mean(run.ends[0] for run in each.runs), 2)} for each in runners}
     return {"title": "from the command to the end of step 1", "tune": means.pop("tune"), "peers": means}
 
 
-def scale(job: Job, gsm8k: Path, folder: Path) -> Result:
+def scale(inputs: Inputs) -> Result:
     """All three time the same rows. The long run has first trained on nine times as many others."""
-    lines = gsm8k.read_text().splitlines(keepends=True)
+    lines = inputs.gsm8k.read_text().splitlines(keepends=True)
     timed = STEPS * _SCALE_ROWS
     files = {
         "GSM8K, steps 3 to 6": lines,
         "ten times the rows": lines * 10,
         "ten times the steps": lines[timed : 10 * timed] + lines,
     }
-    runners = []
+    job, runners = reference(inputs), []
     for number, (name, rows) in enumerate(files.items()):
-        (path := folder / f"scale{number}.jsonl").write_text("".join(rows))
+        (path := inputs.scratch / f"scale{number}.jsonl").write_text("".join(rows))
         runners.append(replace(job, rows=path).ours(f"global_batch_size={_SCALE_ROWS}", name=name))
     runners[-1].steps += 9 * STEPS
     runners[-1].warm += 9 * STEPS
@@ -100,35 +121,52 @@ def scale(job: Job, gsm8k: Path, folder: Path) -> Result:
     return {"runs": {runner.name: figures(runner) for runner in runners}}
 
 
-def lean(job: Job) -> Result:
+def lean(inputs: Inputs) -> Result:
     """The peak comes in step 2, the first with both optimizer state and gradients."""
-    job = replace(job, flags=["--checkpointing"], steps=3, warm=1)
-    runners = [job.ours(*_LEAN), *(job.theirs(Setting(peer)) for peer in job.pythons)]
+    job = replace(reference(inputs), flags=["--checkpointing"], steps=3, warm=1)
+    runners = [job.ours(*_LEAN), *(job.theirs(Setting(peer)) for peer in job.peers)]
     race(runners)
     return {"runs": {runner.name.split(",")[0]: figures(runner) for runner in runners}}
 
 
-def main() -> None:
+OTHER_JOBS: dict[str, Callable[[Inputs], Result]] = {job.__name__: job for job in (allocator, start, scale, lean)}
+
+
+def parse_arguments() -> argparse.Namespace:
+    jobs = [*STEP_JOBS, *OTHER_JOBS]
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("gsm8k", type=Path)
     parser.add_argument("pairs", type=Path)
-    parser.add_argument("--torchtune", metavar="PYTHON", required=True)
-    parser.add_argument("--jobs", default=",".join(JOBS), help="the others keep their recorded figures")
+    against = parser.add_mutually_exclusive_group(required=True)
+    against.add_argument("--torchtune", metavar="PYTHON", type=Path, help="an interpreter that has torchtune 0.6.1")
+    against.add_argument("--no-peers", action="store_true", help="race only the baseline")
+    parser.add_argument("--baseline", metavar="PATH", type=Path, help="a checkout of an earlier release, to race too")
+    parser.add_argument("--model", metavar="PATH", type=Path, help="a cut-down SmolLM2, to try the script quickly")
+    parser.add_argument("--jobs", default=",".join(jobs), help="the others keep their recorded figures")
     args = parser.parse_args()
-    if unknown := set(args.jobs.split(",")) - set(JOBS):
-        parser.error(f"there is no job {unknown.pop()}. The jobs are {', '.join(JOBS)}.")
-    with TemporaryDirectory() as held:
-        folder, rows = Path(held), Path(held, "rows.jsonl")
-        rows.write_text("".join(args.gsm8k.read_text().splitlines(keepends=True)[: (STEPS + 1) * ROWS_PER_STEP]))
-        jobs = step_jobs(rows, write_pairs(args.pairs, folder / "pairs.jsonl"), args.torchtune)
-        others = {
-            "start": lambda: start(replace(jobs["reference"], rows=args.gsm8k)),
-            "scale": lambda: scale(jobs["reference"], args.gsm8k, folder),
-            "lean": lambda: lean(jobs["reference"]),
-        }
+    if unknown := set(args.jobs.split(",")) - set(jobs):
+        parser.error(f"there is no job {unknown.pop()}. The jobs are {', '.join(jobs)}.")
+    if args.no_peers and not args.baseline:
+        parser.error("--no-peers leaves nobody to race. Add --baseline.")
+    if args.baseline and not (args.baseline / "tuner").is_dir():
+        parser.error(f"--baseline is {args.baseline}, which has no folder tuner. Name the root of a checkout.")
+    return args
+
+
+def main() -> None:
+    args = parse_arguments()
+    # Not resolved: a virtual environment's interpreter is a link.
+    pythons = {} if args.no_peers else {"TRL": sys.executable, "torchtune": str(args.torchtune.absolute())}
+    peers = {name: Peer(name, python) for name, python in pythons.items()}
+    model, baseline = str(args.model.resolve()) if args.model else MODEL, args.baseline and args.baseline.resolve()
+    with TemporaryDirectory() as scratch:
+        inputs = Inputs(args.gsm8k.resolve(), args.pairs.resolve(), Path(scratch), peers, model)
         for name in args.jobs.split(","):
             print(name, file=sys.stderr)
-            record(name, others[name]() if name in others else against_peers(jobs[name], name == "reference"))
+            result = OTHER_JOBS[name](inputs) if name in OTHER_JOBS else step_job(name, inputs, baseline)
+            print(json.dumps({name: result}), flush=True)
+            if peers and not args.model:
+                record(name, result)
 
 
 if __name__ == "__main__":

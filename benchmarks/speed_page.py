@@ -5,11 +5,12 @@ from pathlib import Path
 from typing import Any
 
 from harness import table
+from jobs import STEP_JOBS
 
 Result = dict[str, Any]
 DOCS = Path(__file__).parents[1] / "docs"
 _KEPT = DOCS / "speed.json"
-_RACES = ("reference", "lora", "system", "dpo", "ranks", "start")
+_RACES = (*STEP_JOBS, "start")
 
 
 def recorded() -> dict[str, Result]:
@@ -25,8 +26,8 @@ def record(name: str, result: Result) -> None:
 def write_page(results: dict[str, Result]) -> None:
     races = [results[name] for name in _RACES if name in results]
     tables = {"speed": _races(races)} | {name: _runs(results[name]) for name in ("scale", "lean") if name in results}
-    if "reference" in results:
-        tables["allocator"] = _races([results["reference"]["aside"] | {"title": results["reference"]["title"]}])
+    if "allocator" in results:
+        tables["allocator"] = _races([results["allocator"]])
     page = (DOCS / "performance.md").read_text()
     for name, text in tables.items():
         before, start, rest = page.partition(f"<!-- {name} -->\n")
@@ -47,6 +48,9 @@ def _races(results: list[Result]) -> str:
             share = f"{result['flops'] / ours['seconds'] / result['peak']:.0%} of {result['peak'] / 1e9:.0f} GFLOP/s"
         rows.append((result["title"], "tune", *_cells(ours), f"**{_ratio(result):.2f}×**", share))  # noqa: RUF001
         rows += [("", name, *_cells(peer), "", "") for name, peer in result["peers"].items()]
+        if baseline := result.get("baseline"):
+            name = f"the earlier release, which took {baseline['ratio']:.2f}× tune's time in a race of the two"  # noqa: RUF001
+            rows.append(("", name, *_cells(baseline["earlier"]), "", ""))
     columns = 6 if any("peak" in result for result in results) else 5
     header = ["job", "trainer", "seconds", "peak GiB", "against the faster peer", "share of matmul peak"]
     return table(header[:columns], [row[:columns] for row in rows])

@@ -5,7 +5,6 @@ import json
 import os
 from pathlib import Path
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LR = 2e-5
 LORA_RANK = 8
 
@@ -14,6 +13,7 @@ def arguments(description: str | None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("rows", type=Path)
     parser.add_argument("out", type=Path)
+    parser.add_argument("--model", required=True)
     parser.add_argument("--rows-per-step", type=int, required=True)
     parser.add_argument("--at-a-time", type=int, default=1)
     parser.add_argument("--system-prompt")

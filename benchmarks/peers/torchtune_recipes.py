@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torchtune
-from common import LORA_RANK, LR, MODEL, arguments, end_step
+from common import LORA_RANK, LR, arguments, end_step
 from huggingface_hub import snapshot_download
 from omegaconf import OmegaConf
 
@@ -20,7 +20,7 @@ LORA = {
 
 
 def config_for(model: Path, args: argparse.Namespace) -> dict[str, Any]:
-    output = str(args.out)
+    output = str(args.out.resolve())
     shape = json.loads((model / "config.json").read_text())
     return {
         "output_dir": output,
@@ -80,7 +80,9 @@ def config_for(model: Path, args: argparse.Namespace) -> dict[str, Any]:
 
 def main() -> None:
     args = arguments(__doc__).parse_args()
-    model = Path(snapshot_download(MODEL, allow_patterns=["*.json", "*.txt", "model.safetensors"]))
+    model = Path(args.model)
+    if not model.is_dir():
+        model = Path(snapshot_download(args.model, allow_patterns=["*.json", "*.txt", "model.safetensors"]))
     file, name = ("lora", "LoRA") if args.lora else ("full", "Full")
     recipes = runpy.run_path(f"{Path(torchtune.__file__).parents[1]}/recipes/{file}_finetune_single_device.py")
     cfg = OmegaConf.create(config_for(model, args))

@@ -6,7 +6,7 @@ import os
 from typing import Any
 
 import torch
-from common import LORA_RANK, LR, MODEL, arguments, end_step
+from common import LORA_RANK, LR, arguments, end_step
 from datasets import Dataset
 from transformers import AutoModelForCausalLM, TrainerCallback
 
@@ -48,11 +48,11 @@ def main() -> None:
         from peft import LoraConfig
 
         options["peft_config"] = LoraConfig(r=LORA_RANK, lora_alpha=2 * LORA_RANK, target_modules="all-linear")
-    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+    model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
     if args.dpo:
         from trl import DPOConfig, DPOTrainer
 
-        reference = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+        reference = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
         DPOTrainer(
             model, reference, DPOConfig(**settings(args)), train_dataset=Dataset.from_list(rows), **options
         ).train()
