@@ -28,6 +28,7 @@ from tuner.models.families import keys_read
 from tuner.models.hf_config import changed_config, text_part
 from tuner.parallel.context_parallel import make_inputs
 from tuner.parallel.fsdp import needs_fsdp, release_weights
+from tuner.parallel.mixed_precision import bf16_copies
 from tuner.parallel.pipeline_split import blocks_by_stage, check_depth, own_stages
 from tuner.parallel.shards import allocate
 from tuner.parallel.tp_plan import plan_for
@@ -133,8 +134,9 @@ def load_weights(stages: Stages, source: ModelSource, mesh: Mesh, *, seed: int =
 
 def check_loaded(stages: Stages) -> None:
     """Let the model test itself, now that it has its weights."""
-    for stage in stages:
-        stage.check_loaded(stages.mesh, lambda batch: make_inputs(batch, stages.mesh))
+    with bf16_copies(stages):
+        for stage in stages:
+            stage.check_loaded(stages.mesh, lambda batch: make_inputs(batch, stages.mesh))
     release_weights(stages)
 
 
@@ -149,7 +151,8 @@ def check_assembly(stages: Stages, optimizer: Optimizer, cfg: Config) -> None:
             (cfg.describe(key) for key in _ACTIVATION_KEYS if getattr(cfg, key)), ""
         ),
         "apply_compile": cfg.compile is True and cfg.describe("compile"),
-        "apply_fsdp": needs_fsdp(mesh, cfg) and f"The run is {mesh.layout} in {mesh.precision} precision",
+        "apply_fsdp": needs_fsdp(mesh, cfg)
+        and (cfg.describe("fsdp_cpu_offload") if cfg.fsdp_cpu_offload else f"The run is {mesh.layout}"),
         "load_weights": "The model needs its weights",
     }
     for call, reason in needed.items():

@@ -30,7 +30,6 @@ class Reduction(Enum):
 
     SUM = auto()  # each has one term
     MEAN = auto()  # each has the whole gradient, but CUDA's kernels may differ in the last bits
-    NONE = auto()  # FSDP has summed them already
 
 
 @dataclass(frozen=True)

@@ -28,7 +28,7 @@ class Update:
 
     @torch.no_grad()
     def after_backward(self) -> None:
-        complete_gradients(self._stages.shards)
+        complete_gradients(self._stages.shards, self._stages.mesh.device)
 
     @torch.no_grad()
     def finish(self, loss_is_finite: bool) -> float:
@@ -87,7 +87,7 @@ class UpdateInBackward(Update):
             return
         if self._stages.offloaded and self._stages.mesh.device.type == "cuda":
             torch.cuda.current_stream().synchronize()  # the gradient may still be on its way to the host
-        complete_gradients([shard])
+        complete_gradients([shard], self._stages.mesh.device)
         self._norms += partial_norms([shard])
         if self._stepping:
             groups = self._optimizer.param_groups

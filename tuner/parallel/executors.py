@@ -12,6 +12,7 @@ from tuner.core.model_inputs import ModelInputs, PassContext
 from tuner.core.stage import Stage, Stages
 from tuner.parallel.context_parallel import make_inputs
 from tuner.parallel.fsdp import prepare_backward
+from tuner.parallel.mixed_precision import bf16_copies
 
 ScoresFor = Callable[[Sequence[Batch]], Sequence[Score]]
 """Gives a `Score` for each of the micro-batches that are about to run together: one, or in a pipeline all."""
@@ -42,6 +43,16 @@ class PlainExecutor:
         before_last_backward: Callable[[], None] | None = None,
     ) -> None:
         """A pipeline never calls `before_last_backward`: its stages reach that point at different times."""
+        with bf16_copies(self._stages):
+            self._run(batches, context, scores_for, before_last_backward)
+
+    def _run(
+        self,
+        batches: Sequence[Batch],
+        context: PassContext,
+        scores_for: ScoresFor,
+        before_last_backward: Callable[[], None] | None,
+    ) -> None:
         (stage,) = self._stages
         micro_batch_inputs = [make_inputs(batch, self._stages.mesh, context) for batch in batches]
         for inputs in micro_batch_inputs:
@@ -68,12 +79,12 @@ class PipelineExecutor(PlainExecutor):
             count += 1  # it runs in equal rounds
         return count
 
-    def run(
+    def _run(
         self,
         batches: Sequence[Batch],
         context: PassContext,
         scores_for: ScoresFor,
-        before_last_backward: Callable[[], None] | None = None,
+        before_last_backward: Callable[[], None] | None,
     ) -> None:
         from torch.distributed import pipelining  # slow to import
 

@@ -1,4 +1,8 @@
-"""Data parallelism on FSDP2: sharded (ZeRO 3 and 2), replicated, or both. It also keeps the fp32 master weights."""
+"""Sharded data parallelism (ZeRO 3 and 2) and CPU offload, on FSDP2.
+
+FSDP sees only the ranks that share out the weights. Replicas sum their gradients once a step, in gradients.py: FSDP's
+own HSDP would keep an fp32 copy of every gradient shard until then.
+"""
 
 from collections import OrderedDict
 from collections.abc import Iterator
@@ -9,14 +13,14 @@ from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionP
 
 from tuner.config.schema import Config
 from tuner.core.mesh import Mesh
-from tuner.core.placement import Reduction, Replicate, Split
+from tuner.core.placement import Split
 from tuner.core.stage import Stage, Stages
+from tuner.parallel.mixed_precision import bf16_copies
 
 
 def needs_fsdp(mesh: Mesh, cfg: Config) -> bool:
-    """Plain fp32 replicas do without: their gradients are summed once a step, and no weight is ever copied."""
-    sums_bf16 = mesh.dp_replicate.size > 1 and mesh.precision == "bf16"
-    return mesh.fsdp.size > 1 or mesh.precision == "mixed" or sums_bf16 or cfg.fsdp_cpu_offload
+    """Ranks that hold whole weights on their device do without: FSDP would only copy them."""
+    return mesh.fsdp.size > 1 or cfg.fsdp_cpu_offload
 
 
 def apply_fsdp(stages: Stages, mesh: Mesh, cfg: Config) -> None:
@@ -27,20 +31,17 @@ def apply_fsdp(stages: Stages, mesh: Mesh, cfg: Config) -> None:
     assert mesh.device_mesh is not None
     stages.offloaded = cfg.fsdp_cpu_offload
     options = {
-        "mesh": mesh.device_mesh["dp_replicate", "fsdp"] if mesh.dp_replicate.size > 1 else mesh.device_mesh["fsdp"],
+        "mesh": mesh.device_mesh["fsdp"],
         "mp_policy": MixedPrecisionPolicy(mesh.compute_dtype, reduce_dtype=torch.float32, cast_forward_inputs=False),
         "offload_policy": CPUOffloadPolicy(mesh.device.type == "cuda") if cfg.fsdp_cpu_offload else OffloadPolicy(),
     }
     for stage in stages:
-        if mesh.fsdp.size == 1 and not cfg.fsdp_cpu_offload:  # with nothing to gather or cast, FSDP would only copy
-            options["ignored_params"] = {p for p in stage.parameters() if not p.requires_grad}
         for block in stage.blocks():
             fully_shard(block, reshard_after_forward=cfg.fsdp_reshard_after_forward, **options)  # type: ignore[call-overload]
         # The embedding and the head stay in one group, as a tie needs. The backward pass starts with them.
         fully_shard(stage, reshard_after_forward=False, **options)  # type: ignore[call-overload]
     for name, _ in stages.named_parameters():
         stages.place(name, "fsdp", Split(mesh.fsdp, dim=0))
-        stages.place(name, "dp_replicate", Replicate(mesh.dp_replicate, Reduction.NONE))
     for _, module in stages.named_modules():
         if isinstance(module, FSDPModule):
             # The engine divides once, by the step's count. On the root alone, these would leave the blocks averaging.
@@ -49,9 +50,8 @@ def apply_fsdp(stages: Stages, mesh: Mesh, cfg: Config) -> None:
 
 
 def prepare_backward(stage: Stage, last: bool, keep_weights: bool) -> None:
-    """Shards reduce each micro-batch's gradient, to keep none whole; replicas sum theirs with the last one."""
+    """With `keep_weights`, the gathered weights last until the step's last backward pass."""
     if isinstance(stage, FSDPModule):
-        stage.set_requires_all_reduce(last)
         stage.set_reshard_after_backward(last or not keep_weights)
 
 
@@ -62,7 +62,7 @@ def gathered_weights(stages: Stages) -> Iterator[None]:
     FSDP's own hooks are off meanwhile. They would record each pass for the next backward pass to prefetch by, and ranks
     that had made different passes would then ask for different collectives.
     """
-    with ExitStack() as undo:
+    with bf16_copies(stages), ExitStack() as undo:
         for _, module in list(stages.named_modules()):
             if not isinstance(module, FSDPModule):
                 continue

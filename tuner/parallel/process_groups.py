@@ -44,8 +44,8 @@ def open_mesh(layout: Layout, cfg: Config) -> Iterator[Mesh]:
             "Check that machine's driver and CUDA_VISIBLE_DEVICES, or set device=cpu."
         )
     precision = resolve_dtype(cfg)
-    # FSDP keeps the master weights and does the offloading, so even one process needs a group for those.
-    needs_groups = layout.world_size > 1 or precision == "mixed" or cfg.fsdp_cpu_offload
+    # FSDP does the offloading, so even one process needs a group for that.
+    needs_groups = layout.world_size > 1 or cfg.fsdp_cpu_offload
     with ExitStack() as undo:
         undo.enter_context(torch.random.fork_rng(devices=[device] if device.type == "cuda" else []))
         if needs_groups and not dist.is_initialized():
