@@ -31,10 +31,12 @@ def guess_peak(cfg: Config, a: Architecture, layout: Layout, row: int) -> float:
     state = 0 if cfg.fsdp_cpu_offload and device == "cuda" else values * per_value / sharers
 
     gathered = 0.0
-    if sharers > 1 or dtype == "mixed" or cfg.fsdp_cpu_offload:
+    if sharers > 1 or cfg.fsdp_cpu_offload:
         reduced = 0 if cfg.lora else size + 4
         gathered = max((own_tables + 3 * block) * size + table * size + block * reduced, own_tables * (size + reduced))
         gathered += 0 if cfg.fsdp_reshard_after_forward else values * size
+    elif dtype == "mixed" and not cfg.lora:  # the bf16 copies
+        gathered = values * size
 
     row *= 2 if cfg.dpo else 1
     rows = -(-rows_per_step(cfg, layout.dp_size) // layout.dp_size)

@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from tuner.config import Config
 from tuner.config.layout import Layout
@@ -16,6 +17,7 @@ from tuner.core.batch import Batch
 from tuner.core.params import BlockState, local
 from tuner.data import Sampler
 from tuner.errors import UserError
+from tuner.parallel.mixed_precision import uses_bf16_copies
 from tuner.rehearsal.plan.memory_tracker import MemoryTracker
 from tuner.rehearsal.plan.trace_result import Trace
 from tuner.run.run import Run
@@ -51,7 +53,7 @@ class TracedRun(Run):
         self._cfg, self._engine, self._sampler = cfg, engine, sampler
         self._tracker, self._result, self._every_micro_batch = output.tracker, output.result, output.every_micro_batch
         self._passes: Counter[Hashable] = Counter()
-        self._watched: set[nn.Parameter] = set()
+        self._watched = WeakTensorKeyDictionary()  # weakly, or it would keep the bf16 copies past their step
 
     def __enter__(self) -> "TracedRun":
         return self
@@ -127,10 +129,12 @@ class TracedRun(Run):
 
     def _entering(self, places: Sequence[Hashable], modules: list[nn.Module], *_: object) -> None:
         self._mark("forward", places)
-        for module in modules:  # FSDP has just put the gathered weights in place
+        for module in modules:  # FSDP has just put the gathered weights in place, or the executor the bf16 copies
             for parameter in module.parameters(recurse=False):
                 if parameter.requires_grad and parameter not in self._watched:
-                    self._watched.add(parameter)
+                    self._watched[parameter] = True
+                    if uses_bf16_copies(self._engine.stages):
+                        self._tracker.rebook(parameter, "weights")
                     parameter.register_post_accumulate_grad_hook(self._on_gradient)
 
     def _leaving(self, places: Sequence[Hashable], module: nn.Module, inputs: object, output: Any) -> None:
@@ -160,8 +164,8 @@ class TracedRun(Run):
 
 def _enough_micro_batches(layout: Layout, count: int) -> int:
     """As many as reach the state that later ones only repeat."""
-    if layout.pp == 1:  # a first and a last; between them, replicas hold a sum that is not yet sent
-        return min(count, 3 if layout.dp_replicate > 1 else 2)
+    if layout.pp == 1:  # a first, and one that adds to its gradients
+        return min(count, 2)
     if layout.pipeline_schedule == "1f1b":
         return min(count, layout.pp + 2)
     in_even_rounds = layout.pipeline_schedule == "interleaved_1f1b" and count % layout.pp == 0
