@@ -78,7 +78,7 @@ class Custom(Mapping[str, Any]):
 
     def misspelt(self) -> dict[str, str]:
         """Each unread key that resembles one that the recipe asked for in vain, with that one. Both are dotted."""
-        found = {}
+        found: dict[str, str] = {}
         for key, value in self._values.items():
             if isinstance(value, Custom):
                 found |= value.misspelt()

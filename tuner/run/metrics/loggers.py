@@ -21,7 +21,7 @@ from tuner.run.output.run_folder import RunFolder
 log = logging.getLogger("tuner")
 
 _START_TIMEOUT_S = {"tensorboard": 120.0, "wandb": 120.0, "mlflow": 25.0}  # wandb gives up by itself after 90
-_CLOSE_TIMEOUT_S = 20.0  # for all loggers together
+_CLOSE_TIMEOUT_S = 15.0  # for all loggers together
 
 
 class _Record(NamedTuple):
