@@ -123,3 +123,16 @@ def test_a_bundled_recipe_is_refused_before_torchrun_starts(words, expected, cap
     monkeypatch.setattr("tuner.launch.torchrun.Agent.start", lambda _: pytest.fail("torchrun was started"))
     assert run("--nproc_per_node", 2, *words.split(), "model.path=m") == 2
     assert expected in capsys.readouterr().err
+
+
+def test_the_commands_that_rehearse_a_copy_of_dpo_give_it_pairs(tiny_model, pairs, capsys):
+    copy, settings = str(COPIES / "dpo.py"), [f"model.path={tiny_model}", f"dataset.path={pairs}", "device=cpu"]
+
+    def printed(*words):
+        assert main([*words, *settings]) == 0
+        return capsys.readouterr().out
+
+    assert printed("data", "--json", "--recipe", copy) == printed("data", "--json", "--recipe", "dpo") != ""
+    plans = [json.loads(printed("plan", "--json", "--no-search", "--recipe", each)) for each in (copy, "dpo")]
+    assert plans[0] == plans[1]
+    assert "Passed: dpo" in printed("verify", "--nproc_per_node", "2", copy)

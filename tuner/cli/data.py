@@ -6,7 +6,8 @@ import logging
 import sys
 
 from tuner.cli.arguments import add_config_arguments, training_config_from
-from tuner.config.objective_checks import implied_row_kind
+from tuner.config.objective_checks import implied_row_kind, with_pairs
+from tuner.errors import UserError
 
 _SAMPLE_ROWS = 3
 
@@ -29,7 +30,16 @@ def run(args: argparse.Namespace) -> None:
     from tuner.data.preparation import read_data
     from tuner.models.hub import find_model
 
-    data = read_data(cfg, find_model(cfg.model, weights=False), implied_row_kind(cfg))
+    source = find_model(cfg.model, weights=False)
+    try:
+        data = read_data(cfg, source, implied_row_kind(cfg))
+    except UserError as refusal:
+        if cfg.dpo or (cfg.recipe and cfg.recipe.trains):
+            raise
+        try:  # a user's recipe may train on pairs without any key that says so
+            data = read_data(with_pairs(cfg), source, "pair")
+        except UserError:
+            raise refusal from None
     rows = None if args.rows == "all" else args.rows
     if args.json:
         for text in inspection.problems(data):

@@ -12,7 +12,7 @@ STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1)
 @dataclass(frozen=True)
 class Policy:
     owns_process: bool = False
-    """Whether the job may end the process when it hangs, retune its allocator, and keep its signal handlers."""
+    """Whether the job may end the process when it hangs, and keep its signal handlers."""
     started: float | None = None
     """The `time.time()` from which `max_time` counts. None: from when the run begins."""
 

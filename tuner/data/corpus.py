@@ -117,10 +117,10 @@ def load_corpus(section: Section, tokenizer: Tokenizer, max_length: int, group_b
     )
     if tokenizer.default_system_prompt is not None:
         inputs_digest = digest_of(inputs_digest, tokenizer.default_system_prompt)
-    tokenizing: type[RowTokenizer] = PairTokenizer if section.cfg.dpo else RowTokenizer
+    tokenizing: type[RowTokenizer] = PairTokenizer if section.row_kind == "pair" else RowTokenizer
     if section.cfg.tokenizer.format:
         inputs_digest = digest_of(inputs_digest, section.cfg.tokenizer.format, section.cfg.tokenizer.role_tags)
-        tokenizing = FormatPairTokenizer if section.cfg.dpo else FormatRowTokenizer
+        tokenizing = FormatPairTokenizer if section.row_kind == "pair" else FormatRowTokenizer
     entry = Entry(digest_of(inputs_digest, tokenizing.__name__, max_length, tokenizer.end_tokens, code_version()))
     entry.ensure(lambda folder: tokenizing(section, source, tokenizer, max_length, group_by).write(folder))
     record = entry.record()

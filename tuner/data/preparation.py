@@ -113,7 +113,7 @@ def read_data(cfg: Config, source: ModelSource, row_kind: RowKind = "single") ->
     tokenizer = Tokenizer(cfg, source)
     limit = source.architecture.max_positions
     max_length = cfg.tokenizer.max_seq_len or limit
-    splits, split_notes, trained_rows = select_rows(cfg, tokenizer, max_length)
+    splits, split_notes, trained_rows = select_rows(cfg, tokenizer, max_length, row_kind)
     training = splits["train"].selections
     for selection in training:
         selection.form_packs()

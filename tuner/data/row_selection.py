@@ -8,6 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from tuner.config.schema import Config
+from tuner.config.schema.data import RowKind
 from tuner.data import held_out
 from tuner.data.corpus import Corpus, load_corpus
 from tuner.data.notes import counted, describe_places
@@ -22,13 +23,15 @@ log = logging.getLogger("tuner")
 _PLACES_SHOWN = 5
 
 
-def select_rows(cfg: Config, tokenizer: Tokenizer, max_length: int) -> tuple[dict[str, Split], list[str], np.ndarray]:
+def select_rows(
+    cfg: Config, tokenizer: Tokenizer, max_length: int, row_kind: RowKind
+) -> tuple[dict[str, Split], list[str], np.ndarray]:
     """The splits; sentences on what was done to keep them apart; and hashes of all that the model will have seen."""
     corpora = [
-        load_corpus(Section(cfg, f"dataset.{index}", keys), tokenizer, max_length, group_by)
+        load_corpus(Section(cfg, f"dataset.{index}", keys, row_kind), tokenizer, max_length, group_by)
         for index, (keys, group_by) in enumerate(zip(cfg.dataset, held_out.group_columns(cfg), strict=True))
     ]
-    files = _load_held_out_files(cfg, tokenizer, max_length)
+    files = _load_held_out_files(cfg, tokenizer, max_length, row_kind)
     hashes = [corpus.row_hashes for corpus in corpora]
     division = held_out.divide(cfg, hashes, [corpus.row_hashes for corpus in files.values()])
     intervals = held_out.intervals(cfg)
@@ -72,7 +75,7 @@ def select_rows(cfg: Config, tokenizer: Tokenizer, max_length: int) -> tuple[dic
     return splits, notes, trained
 
 
-def _load_held_out_files(cfg: Config, tokenizer: Tokenizer, max_length: int) -> dict[str, Corpus]:
+def _load_held_out_files(cfg: Config, tokenizer: Tokenizer, max_length: int, row_kind: RowKind) -> dict[str, Corpus]:
     files = {}
     prompts = {section.system_prompt for section in cfg.dataset}
     if len(prompts) == 1 and None not in prompts:  # held-out rows are scored as the model is trained to be asked
@@ -81,7 +84,7 @@ def _load_held_out_files(cfg: Config, tokenizer: Tokenizer, max_length: int) -> 
     for name, keys in held_out.held_out_sections(cfg).items():
         if keys.fraction:
             continue
-        files[name] = load_corpus(Section(cfg, f"dataset_{name}", keys), tokenizer, max_length, None)
+        files[name] = load_corpus(Section(cfg, f"dataset_{name}", keys, row_kind), tokenizer, max_length, None)
     return files
 
 

@@ -21,7 +21,7 @@ class SectionReader:
 
     def __init__(self, section: Section, group_by: str | None) -> None:
         self.section, self.source, self.notes = section, open_rows(section), Notes()
-        self._reader = (PairReader if section.cfg.dpo else ExampleReader)(section.keys, group_by, Notes())
+        self._reader = (PairReader if section.row_kind == "pair" else ExampleReader)(section.keys, group_by, Notes())
 
     def examples(self) -> Iterator[tuple[Place, Any, Example | Pair]]:
         """Each row that is not broken: its place, its columns, and what they mean."""

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tuner.config import load_config
+from tuner.config.objective_checks import implied_row_kind
 from tuner.config.schema import Config
 from tuner.config.schema.data import DatasetConfig
 from tuner.core import atomic_files
@@ -97,7 +98,11 @@ def _rebuild(run: Path, cfg: Config, followed: tuple[Path, ...]) -> TrainedRows:
             doubts.append(f"It has no record, and {ran.dataset[index].path or 'its data'} has changed.")
         hashes, _ = reader.hashes()
         sections.append(hashes)
-        chosen.append(held_out.within(hashes.rows["group" if group_by or ran.dpo else "original"], low, high))
+        chosen.append(
+            held_out.within(
+                hashes.rows["group" if group_by or implied_row_kind(ran) == "pair" else "original"], low, high
+            )
+        )
     if _began_on_other_rows(run):
         doubts.append("It has no record, and was continued with other rows than it began with.")
     return TrainedRows(
@@ -123,7 +128,8 @@ def _open_again(ran: Config, index: int, group_by: str | None, files: list[str],
     readers = {}
     for path in dict.fromkeys([keys.path, *(each.path for each in cfg.dataset if each.path)]):
         with suppress(UserError):
-            readers[path] = SectionReader(Section(ran, f"dataset.{index}", replace(keys, path=path)), group_by)
+            section = Section(ran, f"dataset.{index}", replace(keys, path=path), implied_row_kind(ran))
+            readers[path] = SectionReader(section, group_by)
             if readers[path].source.hashes == files:
                 return readers[path]
     if keys.path not in readers:

@@ -10,6 +10,7 @@ import numpy as np
 import xxhash
 
 from tuner.config.data_checks import has_rows
+from tuner.config.objective_checks import implied_row_kind
 from tuner.config.schema import Config
 from tuner.data import held_out
 from tuner.data.notes import EMPTY, SKIPPED, counted, describe_places
@@ -67,7 +68,7 @@ def read_questions(cfg: Config, trained: Trained | None = None) -> list[Question
     trained = trained or Trained(held_out.distinct([]))
     if not held.fraction:
         system = configured_system_prompt(cfg) if held.system_prompt is None else None
-        found = _questions(SectionReader(Section(cfg, key, held), None), None, system, trained)
+        found = _questions(SectionReader(Section(cfg, key, held, implied_row_kind(cfg)), None), None, system, trained)
     elif not has_rows(cfg):
         raise UserError(f"{cfg.describe(f'{key}.fraction')}, but dataset.path is not set. Set it as in the training.")
     else:
@@ -96,11 +97,13 @@ def _share(cfg: Config, split: str, trained: Trained) -> list[Question]:
     columns = held_out.group_columns(cfg)
 
     def reader(index: int) -> SectionReader:
-        return SectionReader(Section(cfg, f"dataset.{index}", cfg.dataset[index]), columns[index])
+        return SectionReader(
+            Section(cfg, f"dataset.{index}", cfg.dataset[index], implied_row_kind(cfg)), columns[index]
+        )
 
     hashes, numbers = zip(*(reader(index).hashes() for index in range(len(columns))), strict=True)
     files = [
-        SectionReader(Section(cfg, f"dataset_{name}", keys), None).hashes()[0]
+        SectionReader(Section(cfg, f"dataset_{name}", keys, implied_row_kind(cfg)), None).hashes()[0]
         for name, keys in held_out.held_out_sections(cfg).items()
         if not keys.fraction
     ]

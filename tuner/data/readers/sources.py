@@ -17,7 +17,7 @@ import xxhash
 from tuner.config.components import resolve
 from tuner.config.data_checks import shown_key
 from tuner.config.schema import Config
-from tuner.config.schema.data import RowsConfig
+from tuner.config.schema.data import RowKind, RowsConfig
 from tuner.core import atomic_files
 from tuner.core.terminal import printable
 from tuner.data.notes import FileName, Notes, Place, RowError, describe_places, excerpt, in_section
@@ -43,6 +43,7 @@ class Section(NamedTuple):
     cfg: Config
     dotted: str  # such as dataset.0
     keys: RowsConfig
+    row_kind: RowKind = "single"
 
     @property
     def key(self) -> str:

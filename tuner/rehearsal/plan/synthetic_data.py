@@ -4,9 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tuner.config import Config
 from tuner.config.batches import rows_per_step
 from tuner.config.layout import Layout
+from tuner.config.schema import Config
+from tuner.config.schema.data import RowKind
 from tuner.core.architecture import Architecture
 from tuner.core.batch import Row, TokenSequence
 from tuner.core.devices import auto_micro_batch_tokens
@@ -50,13 +51,14 @@ class _SyntheticData(Data):
         return []  # no file is behind these rows
 
 
-def fullest_data(cfg: Config, architecture: Architecture, layout: Layout, longest: int) -> Data:
+def fullest_data(cfg: Config, architecture: Architecture, layout: Layout, longest: int, row_kind: RowKind) -> Data:
     """Rows of `longest` tokens, or shorter ones where more of those make a larger micro-batch."""
-    sequences = 2 if cfg.dpo else 1
+    sequences = 2 if row_kind == "pair" else 1
 
     def data(tokens: int) -> Data:
         return _SyntheticData(
             splits={"train": _Rows(2 * rows_per_step(cfg, layout.dp_size), tokens, sequences)},  # type: ignore[dict-item]
+            row_kind=row_kind,
             architecture=architecture,
             tokenizer_files=TokenizerFiles(files={}, vocab_size=architecture.vocab_size, end_token_ids=()),
             vocab_size=architecture.vocab_size,

@@ -15,6 +15,7 @@ from typing import cast
 
 from tuner.assembly.build import WEIGHT_LOADER
 from tuner.config import Config
+from tuner.config.schema.data import RowKind
 from tuner.config.schema.training import ModelConfig
 from tuner.core.devices import resolve_device
 from tuner.core.hardware import HARDWARE
@@ -44,8 +45,8 @@ def trace(job: Job, pipeline_rank: int, blocks_kept: Callable[[int], int] | None
     def find_model(model: ModelConfig, weights: bool) -> ModelSource:
         return job.teacher if job.teacher and model.path != job.cfg.model.path else job.source
 
-    def read_rows(cfg: Config, *_: object) -> Data:
-        return fullest_data(cfg, job.source.architecture, job.layout, job.row_tokens)
+    def read_rows(cfg: Config, source: ModelSource, row_kind: RowKind) -> Data:
+        return fullest_data(cfg, job.source.architecture, job.layout, job.row_tokens, row_kind)
 
     with (
         quiet(),

@@ -16,6 +16,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from tuner.config.objective_checks import PairsWanted
 from tuner.errors import RunError, UserError
 
 _PRELOAD = ["torch._dynamo", "torch.distributed.pipelining", "tuner._public"]
@@ -116,6 +117,8 @@ def _rank(job: CpuJob, rank: int, environment: dict[str, str]) -> None:
 
 
 def _reported(error: BaseException, job: CpuJob, rank: int) -> Exception:
+    if isinstance(error, PairsWanted):
+        return error
     if isinstance(error, UserError):
         return UserError(str(error))
     cause = str(error) if isinstance(error, RunError) else "".join(traceback.format_exception(error)).rstrip()

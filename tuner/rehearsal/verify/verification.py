@@ -15,6 +15,7 @@ from tuner.config import Config
 from tuner.config.batches import rows_per_step
 from tuner.config.changes import replaced
 from tuner.config.layout import Layout
+from tuner.config.objective_checks import PairsWanted, implied_row_kind, with_pairs
 from tuner.config.schema.data import DatasetConfig, HeldOutConfig
 from tuner.config.schema.transforms import QatConfig
 from tuner.config.writer import dump, with_values
@@ -74,6 +75,13 @@ class Verification:
 
 def verify(run_recipe: Callable[[Config], None], cfg: Config, layout: Layout, layers: int | None) -> Verification:
     """`run_recipe` must pickle. Nothing is written outside a scratch folder."""
+    try:
+        return _verify(run_recipe, cfg, layout, layers)
+    except PairsWanted:  # no key says that a user's recipe trains on pairs, so it was given conversations
+        return _verify(run_recipe, with_pairs(cfg), layout, layers)
+
+
+def _verify(run_recipe: Callable[[Config], None], cfg: Config, layout: Layout, layers: int | None) -> Verification:
     source, teacher = models_of(cfg)
     plan = check_tp_plan(cfg, source.architecture, layout)
     needed = tiny_model.layers_needed(source, " ".join([*plan, dump(with_values(cfg))]))
@@ -122,15 +130,19 @@ def verify(run_recipe: Callable[[Config], None], cfg: Config, layout: Layout, la
 
 def _write_data(cfg: Config, rows: int, scratch: Path) -> dict[str, Any]:
     """Two whole steps, then a step of one row, which leaves ranks with none."""
-    packed = any(section.packed for section in cfg.dataset)
-    tiny_model.write_rows(scratch / "train.jsonl", 2 * rows + 1, packed=packed, pairs=bool(cfg.dpo))
+    packed, pairs = any(section.packed for section in cfg.dataset), implied_row_kind(cfg) == "pair"
+    tiny_model.write_rows(scratch / "train.jsonl", 2 * rows + 1, packed=packed, pairs=pairs)
     train_on_input = any(section.train_on_input for section in cfg.dataset)
-    sections: dict[str, Any] = {
-        "dataset": [DatasetConfig(path=str(scratch / "train.jsonl"), packed=packed, train_on_input=train_on_input)]
-    }
+    training = DatasetConfig(
+        path=str(scratch / "train.jsonl"),
+        format="preference" if pairs else "messages",
+        packed=packed,
+        train_on_input=train_on_input,
+    )
+    sections: dict[str, Any] = {"dataset": [training]}
     for key in ("dataset_val", "dataset_test"):
         if getattr(cfg, key) is not None:
-            tiny_model.write_rows(scratch / f"{key}.jsonl", _HELD_OUT_ROWS, pairs=bool(cfg.dpo))
+            tiny_model.write_rows(scratch / f"{key}.jsonl", _HELD_OUT_ROWS, pairs=pairs)
             sections[key] = HeldOutConfig(path=str(scratch / f"{key}.jsonl"))
     return sections
 
