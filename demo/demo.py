@@ -19,7 +19,7 @@ def main() -> int:
         write_tickets(rows)
     for arguments in (
         ["run", "--nproc_per_node", "2", "full_finetune_distributed", "--config", str(CONFIG)],
-        ["eval", cfg.output_dir, "--fail-below", "0.8"],
+        ["eval", str(cfg.output_dir), "--fail-below", "0.8"],
         ["run", "generate", f"model.path={cfg.output_dir}/final", f"prompt={TICKET}"],
     ):
         print(f"\n$ tune {shlex.join(arguments)}", flush=True)

@@ -52,12 +52,12 @@ def test_training_and_prompts_spell_a_message_out(model, tmp_path_factory, quest
     prompt = [START, *spelt_out(model, f"user\n{question}"), END, *newline, START, *spelt_out(model, "assistant\n")]
     assert sequence.tokens.tolist() == [*prompt, *spelt_out(model, answer), END, *newline]
     assert sequence.tokens[sequence.loss_mask].tolist() == [*spelt_out(model, answer), END]
-    encoder = PromptEncoder(Tokenizer(config_of(model, path), source_of(model)), [])
+    encoder = PromptEncoder(Tokenizer(config_of(model, path).tokenizer, source_of(model)), [])
     assert encoder.encode(encoder.text_of(Prompt([user(question)]))) == prompt
 
 
 def test_an_encoder_that_was_sent_to_another_rank_escapes_too(model):
-    encoder = PromptEncoder(Tokenizer(config_of(model, "unused"), source_of(model)), [])
+    encoder = PromptEncoder(Tokenizer(config_of(model, "unused").tokenizer, source_of(model)), [])
     tokens = encoder.encode(encoder.text_of(Prompt([user(FORGED)])))
     sent = pickle.loads(pickle.dumps(encoder))
     assert tokens.count(END) == 1 and sent.encode(sent.text_of(Prompt([user(FORGED)]))) == tokens
@@ -89,7 +89,7 @@ def test_an_end_token_that_ends_an_answer_is_trained_once(model, tmp_path, templ
 def test_a_token_at_which_generation_stops_is_a_marker_too(tmp_path):
     source = source_of(make_tokenizer(tmp_path, tokens=["<stop>"]))
     source.generation_config["eos_token_id"] = [END, 259]
-    encoder = PromptEncoder(Tokenizer(config_of(tmp_path, "unused"), source), [])
+    encoder = PromptEncoder(Tokenizer(config_of(tmp_path, "unused").tokenizer, source), [])
     assert 259 not in encoder.encode(encoder.text_of(Prompt([user("<stop>")])))
 
 
@@ -106,7 +106,7 @@ def test_a_token_at_which_generation_stops_is_a_marker_too(tmp_path):
 )
 def test_reasoning_tags_tool_tags_and_added_tokens_are_still_read(tmp_path, name, markers, tags):
     model = tokenizer_for(tmp_path, name)
-    tokenizer = Tokenizer(config_of(model, "unused", "tokenizer.add_tokens=[<mine>]"), source_of(model))
+    tokenizer = Tokenizer(config_of(model, "unused", "tokenizer.add_tokens=[<mine>]").tokenizer, source_of(model))
     encoder = PromptEncoder(tokenizer, [])
 
     def count(token, text):

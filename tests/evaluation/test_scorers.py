@@ -40,7 +40,7 @@ def comparer():
 def encoder_of(model, name):
     template = Path(find_spec("trl").origin).parent / "chat_templates" / f"{name}.jinja"
     cfg = load_config(None, [*LEAST, f"model.path={model}", f"tokenizer.chat_template={template}"])
-    tokenizer = Tokenizer(cfg, find_model(cfg.model))
+    tokenizer = Tokenizer(cfg.tokenizer, find_model(cfg.model))
     tokenizer.special_tokens["bos_token"], tokenizer._chats = "<|endoftext|>", {}
     return PromptEncoder(tokenizer, [])
 

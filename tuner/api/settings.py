@@ -56,7 +56,8 @@ def read_settings(
                 "Pass a list as *overrides, a dict as **settings, and rows as dataset=rows."
             )
     if isinstance(config, str) and is_override(config):
-        config, overrides = None, [config, *overrides]
+        overrides = [config, *overrides]
+        config = None
     if not isinstance(config, str | os.PathLike | Config | None):
         raise UserError(
             f"The config is a {type(config).__name__}, but must be a name, a path or a tuner.Config.\n"
@@ -64,7 +65,8 @@ def read_settings(
         )
     in_memory = {key: found for key in ROW_SECTIONS if (found := rows_in(key, keywords.get(key)))}
     plain = {key: value for key, value in keywords.items() if key not in in_memory}
-    base = tree_of(config) if isinstance(config, Config) else config and os.fspath(config)
+    named = os.fspath(config) if isinstance(config, str | os.PathLike) else None
+    base = tree_of(config) if isinstance(config, Config) else named
     given = CallSettings(*read_tree(base, overrides, recipe, plain, needs_model=needs_model))
     if not in_memory:
         yield given

@@ -31,7 +31,7 @@ from tuner.parallel.fsdp import needs_fsdp, release_weights
 from tuner.parallel.mixed_precision import bf16_copies
 from tuner.parallel.pipeline_split import blocks_by_stage, check_depth, own_stages
 from tuner.parallel.shards import allocate
-from tuner.parallel.tp_plan import plan_for
+from tuner.parallel.tp_plan import auto_plan, plan_for
 from tuner.transforms import transforms_wanted
 
 log = logging.getLogger("tuner")
@@ -60,8 +60,17 @@ WEIGHT_LOADER = Seam(WeightLoader())
 
 def check_tp_plan(cfg: Config, architecture: Architecture, layout: Layout) -> Mapping[str, str]:
     """The TP plan as module patterns and styles, once it and the layout suit the model. Empty without TP."""
-    check_layout_support(cfg, architecture, layout)
-    return plan_for(cfg, build_stage(architecture)) if layout.tp > 1 else {}
+    return tp_plan_of(cfg.model.path, architecture, cfg, layout)
+
+
+def tp_plan_of(
+    name: str, architecture: Architecture, cfg: Config, layout: Layout, *, auto: bool = False
+) -> Mapping[str, str]:
+    """`check_tp_plan` for a model of any name. With `auto`, the config's own plan is not used."""
+    check_layout_support(cfg, name, architecture, layout)
+    if layout.tp == 1:
+        return {}
+    return auto_plan(build_stage(architecture)) if auto else plan_for(cfg, build_stage(architecture))
 
 
 def unsupported_axes(architecture: Architecture, layout: Layout) -> dict[str, str]:
@@ -74,11 +83,11 @@ def unsupported_axes(architecture: Architecture, layout: Layout) -> dict[str, st
     return {key: why for key, (size, feature) in axes.items() if size > 1 and (why := architecture.why_not(feature))}
 
 
-def check_layout_support(cfg: Config, architecture: Architecture, layout: Layout) -> None:
+def check_layout_support(cfg: Config, name: str, architecture: Architecture, layout: Layout) -> None:
     """Refuse an axis that the model does not support, and a pipeline that is deeper than the model."""
     if reasons := unsupported_axes(architecture, layout):
         raise UserError(
-            f"{' and '.join(map(cfg.describe, reasons))}, but {cfg.model.path} "
+            f"{' and '.join(map(cfg.describe, reasons))}, but {name} "
             f"{', and '.join(dict.fromkeys(reasons.values()))}.\nSet {' and '.join(f'{key}=1' for key in reasons)}."
         )
     check_depth(architecture.num_layers, layout.pp)

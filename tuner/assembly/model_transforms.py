@@ -40,7 +40,7 @@ def apply_transforms(model: Stage, cfg: Config, data: Data | None = None) -> Non
 
 def check_no_decay(cfg: Config, specs: Mapping[str, ParamSpec]) -> None:
     """Refuse a pattern that matches no parameter now, since the optimizer is built only after the weights are read."""
-    undecayed(cfg, {name: spec.tied_names for name, spec in specs.items()})
+    undecayed(cfg.optimizer, {name: spec.tied_names for name, spec in specs.items()})
 
 
 def check_adapter_stands_alone(model: Stage, specs: Mapping[str, ParamSpec]) -> None:

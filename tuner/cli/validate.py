@@ -46,7 +46,7 @@ def run(args: argparse.Namespace) -> None:
     # Only now, so that a mistake in the config is refused without waiting for torch.
     from tuner.models.families import architecture_of
     from tuner.optim.optimizer import check_optimizer
-    from tuner.training.teacher import check_teacher_plan, teacher_config
+    from tuner.training.teacher import check_teacher_plan
 
     import_recipe(recipe)
     check_optimizer(cfg, layout)
@@ -59,7 +59,7 @@ def run(args: argparse.Namespace) -> None:
     else:
         say(f"{cfg.model.path} is neither a folder nor in the cache, so nothing was checked against the model.")
     if cfg.teacher:
-        description = _description(teacher_config(cfg).model)
+        description = _description(cfg.teacher)
         if description:
             check_teacher_plan(cfg, architecture_of(description, f"{cfg.teacher.path}/config.json"), layout)
         else:

@@ -21,6 +21,8 @@ def replaced(settings: S, changes: Mapping[str, Any], origin: str | None = None)
         elif isinstance(value, Settings):
             value = replace(value, config_key=settings.name_of(name))
         origins = {other: at for other, at in settings.origins.items() if not f"{other}.".startswith(f"{key}.")}
+        if isinstance(value, Settings) and not inner_key:
+            origins |= {f"{name}.{inner}": at for inner, at in value.origins.items()}
         if origin is not None:
             origins[key] = origin
         settings = replace(settings, **{name: value, "origins": origins})

@@ -72,7 +72,7 @@ def shown_key(cfg: Config, key: str) -> str:
 
 def _changed(section: RowsConfig) -> list[str]:
     default = type(section)()
-    return [name for name in keys_of(type(section)) if getattr(section, name) != getattr(default, name)]
+    return [name for name in keys_of(section) if getattr(section, name) != getattr(default, name)]
 
 
 def _check_arguments(cfg: Config, key: str, section: RowsConfig) -> None:
@@ -82,7 +82,7 @@ def _check_arguments(cfg: Config, key: str, section: RowsConfig) -> None:
         if name in _ELSEWHERE:
             raise UserError(f"{opening} {_ELSEWHERE[name]}")
         if section._component_ is None:
-            raise UserError(opening + did_you_mean(name, keys_of(type(section))))
+            raise UserError(opening + did_you_mean(name, keys_of(section)))
 
 
 def _check_fraction(cfg: Config, key: str, section: HeldOutConfig) -> None:

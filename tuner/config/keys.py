@@ -23,8 +23,13 @@ class Key:
         return bool(self.field.metadata["rest"])
 
 
-@cache
 def keys_of(section: Any) -> dict[str, Key]:
+    """The keys of a section, or of its class."""
+    return _keys_of(section if isinstance(section, type) else type(section))
+
+
+@cache
+def _keys_of(section: Any) -> dict[str, Key]:
     hints = get_type_hints(section)
     return {field.name: Key(field.name, hints[field.name], field) for field in fields(section) if field.metadata}
 

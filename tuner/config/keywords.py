@@ -51,7 +51,7 @@ def as_successor_of(earlier: Config, cfg: Config) -> Config:
 
 
 def _differences(loaded: Settings, now: Settings, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key in keys_of(type(now)).values():
+    for key in keys_of(now).values():
         before, after = getattr(loaded, key.name), getattr(now, key.name)
         if before == after:
             continue
@@ -63,7 +63,7 @@ def _differences(loaded: Settings, now: Settings, prefix: str = "") -> Iterator[
 
 def _rest(section: Settings) -> dict[str, Any]:
     """The keys that the schema does not declare, such as an optimizer's arguments."""
-    return next((getattr(section, key.name) for key in keys_of(type(section)).values() if key.rest), {})
+    return next((getattr(section, key.name) for key in keys_of(section).values() if key.rest), {})
 
 
 def _plain(value: Any, key: str, size: Size, depth: int = 0) -> Any:
@@ -72,7 +72,7 @@ def _plain(value: Any, key: str, size: Size, depth: int = 0) -> Any:
     if isinstance(value, Settings):
         value = _rest(value) | {
             each.name: getattr(value, each.name)
-            for each in keys_of(type(value)).values()
+            for each in keys_of(value).values()
             if not each.rest and (each.name in value.origins or getattr(value, each.name) != each.field.default)
         }
     if isinstance(value, Custom):

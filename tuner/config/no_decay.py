@@ -3,18 +3,18 @@
 from collections.abc import Mapping
 from fnmatch import fnmatchcase
 
-from tuner.config.schema import Config
+from tuner.config.schema.training import OptimizerConfig
 from tuner.errors import UserError, did_you_mean
 
 
-def undecayed(cfg: Config, tied_names: Mapping[str, tuple[str, ...]]) -> set[str]:
+def undecayed(optimizer: OptimizerConfig, tied_names: Mapping[str, tuple[str, ...]]) -> set[str]:
     """`tied_names` has every parameter, with its other names. A pattern that matches none is refused."""
     found = set()
-    for pattern in cfg.optimizer.no_decay:
+    for pattern in optimizer.no_decay:
         glob = pattern if "*" in pattern else f"*{pattern}*"
         names = {name for name, tied in tied_names.items() if any(fnmatchcase(each, glob) for each in (name, *tied))}
         if not names:
             hint = did_you_mean(pattern, {part for name in tied_names for part in name.split(".")})
-            raise UserError(f"{cfg.describe('optimizer.no_decay')}, but {pattern} matches no parameter.{hint}")
+            raise UserError(f"{optimizer.describe('no_decay')}, but {pattern} matches no parameter.{hint}")
         found |= names
     return found

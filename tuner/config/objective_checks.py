@@ -5,7 +5,7 @@ from tuner.config.data_checks import sections
 from tuner.config.keys import keys_of
 from tuner.config.schema import Config
 from tuner.config.schema.data import SIDES, RowKind
-from tuner.config.schema.objectives import DEFAULT_KD_RATIO, DPOConfig
+from tuner.config.schema.objectives import DEFAULT_KD_RATIO, DPOConfig, TeacherConfig
 from tuner.config.schema.training import OptimizerConfig
 from tuner.config.transform_checks import LORA_LR
 from tuner.errors import UserError
@@ -80,12 +80,13 @@ def refuse_teacher(cfg: Config) -> None:
         )
 
 
-def require_teacher(cfg: Config) -> None:
+def require_teacher(cfg: Config) -> TeacherConfig:
     if not cfg.teacher:
         raise UserError(
             f"teacher.path is not set, and {_recipe(cfg)} needs a model to learn from.\n"
             "Add it to the config, or add teacher.path=... to the command."
         )
+    return cfg.teacher
 
 
 def _key_of_pairs(cfg: Config) -> str | None:

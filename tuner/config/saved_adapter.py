@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from tuner.config.changes import replaced
-from tuner.config.schema import Config
+from tuner.config.schema.transforms import LoraConfig
 from tuner.errors import UserError
 
 SETTINGS_FILE = "adapter_config.json"
@@ -67,13 +67,13 @@ def _fetch_adapter(name: str) -> Path:
 
 
 class SavedAdapter:
-    def __init__(self, cfg: Config) -> None:
+    def __init__(self, lora: LoraConfig) -> None:
         from safetensors import SafetensorError, safe_open
 
-        assert cfg.lora and cfg.lora.adapter is not None
-        self._described = cfg.describe("lora.adapter")
+        assert lora.adapter is not None
+        self._described = lora.describe("adapter")
         try:
-            folder = adapter_folder(cfg.lora.adapter)
+            folder = adapter_folder(lora.adapter)
         except UserError as refusal:
             raise UserError(f"{self._described}, but {refusal}") from None
         self.weights = folder / WEIGHTS_FILE
@@ -141,16 +141,16 @@ class SavedAdapter:
         return [key for key, values in _PLAIN_VALUES.items() if self.settings.get(key) in values]
 
 
-def adopt_adapter_settings(cfg: Config) -> Config:
-    """A key that is set may change the targets, the dropout or QLoRA. Any other change would give another model."""
-    if not cfg.lora or cfg.lora.adapter is None:
-        return cfg
-    adapter, adopted = SavedAdapter(cfg), {}
+def with_adapter_settings(lora: LoraConfig) -> LoraConfig:
+    """A key that is set may widen the targets or change the dropout. Any other change would give another model."""
+    if lora.adapter is None:
+        return lora
+    adapter, adopted = SavedAdapter(lora), {}
     for key, value in adapter.as_keys().items():
-        if f"lora.{key}" not in cfg.origins or getattr(cfg.lora, key) is None:
-            adopted[f"lora.{key}"] = value
-        elif key not in ("dropout", "targets", "quantize_base") and getattr(cfg.lora, key) != value:
+        if key not in lora.origins or getattr(lora, key) is None:
+            adopted[key] = value
+        elif key not in ("dropout", "targets") and getattr(lora, key) != value:
             raise adapter.refuse(
-                f"has {key} {json.dumps(value)}, but {cfg.describe(f'lora.{key}')}.\nRemove that with ~lora.{key}"
+                f"has {key} {json.dumps(value)}, but {lora.describe(key)}.\nRemove that with ~lora.{key}"
             )
-    return replaced(cfg, adopted, f"{cfg.lora.adapter}/{SETTINGS_FILE}")
+    return replaced(lora, adopted, f"{lora.adapter}/{SETTINGS_FILE}")

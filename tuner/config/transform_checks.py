@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from tuner.config.changes import replaced
-from tuner.config.saved_adapter import adopt_adapter_settings
+from tuner.config.saved_adapter import with_adapter_settings
 from tuner.config.schema import Config
 from tuner.errors import UserError
 
@@ -11,7 +11,9 @@ LORA_LR = 2e-4
 
 
 def settle_transform_keys(cfg: Config) -> Config:
-    cfg = adopt_adapter_settings(replace(cfg, qat=cfg.quantization if cfg.qat else None))
+    cfg = replace(cfg, qat=cfg.quantization if cfg.qat else None)
+    if cfg.lora and cfg.lora.adapter is not None:
+        cfg = replaced(cfg, {"lora": with_adapter_settings(cfg.lora)}, cfg.origins.get("lora"))
     if cfg.lora:
         if not cfg.lora.targets:
             raise UserError(f"{cfg.describe('lora.targets')}, so nothing would train. Name a layer, such as q_proj.")

@@ -19,6 +19,11 @@ class ModelSource:
     generation_config: Mapping[str, Any]  # generation_config.json; empty if there is none
     architecture: Architecture
     config_only: bool = False  # a rehearsal knows config.json alone: `folder` has no tokenizer and no weights
+    setting: str | None = None  # that named it, such as `teacher.path is big (my.yaml, line 3)`
+
+    def describe(self) -> str:
+        """To open a message about it."""
+        return self.setting or f"model.path is {self.name}"
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -28,6 +28,7 @@ from tuner.data.overlap import overlaps
 from tuner.data.row_order import rows_drawn
 from tuner.data.row_selection import select_rows
 from tuner.data.splits import Selection, Split
+from tuner.data.system_prompt import inherited_system_prompt
 from tuner.data.tokenizer import Tokenizer
 from tuner.data.tokenizer_export import export_files
 from tuner.data.vocabulary import needed_vocab_size
@@ -110,7 +111,7 @@ def _check_one_whole_step(cfg: Config, data: Data) -> None:
 
 def read_data(cfg: Config, source: ModelSource, row_kind: RowKind = "single") -> Data:
     """What rank 0 does, without the messages about the rows."""
-    tokenizer = Tokenizer(cfg, source)
+    tokenizer = Tokenizer(cfg.tokenizer, source, inherited_system_prompt(cfg, source))
     limit = source.architecture.max_positions
     max_length = cfg.tokenizer.max_seq_len or limit
     splits, split_notes, trained_rows = select_rows(cfg, tokenizer, max_length, row_kind)
@@ -131,7 +132,7 @@ def read_data(cfg: Config, source: ModelSource, row_kind: RowKind = "single") ->
         row_kind=row_kind,
         architecture=source.architecture,
         tokenizer_files=export_files(tokenizer, _end_tokens(cfg, tokenizer, training)),
-        vocab_size=needed_vocab_size(cfg, tokenizer, source.architecture.vocab_size, corpora),
+        vocab_size=needed_vocab_size(cfg.lora, tokenizer, source.architecture.vocab_size, corpora),
         max_length=max_length,
         trained_share=trained / tokens,
         fingerprint={name: split.fingerprint(tokenizer.reads_clock) for name, split in splits.items()},

@@ -11,7 +11,7 @@ import jinja2
 import tokenizers
 import xxhash
 
-from tuner.config.schema import Config
+from tuner.config.schema.data import TokenizerConfig
 from tuner.core.model_source import ModelSource
 from tuner.core.terminal import printable
 from tuner.data.chat.bundled_templates import BUNDLED, bundled_source
@@ -22,7 +22,6 @@ from tuner.data.chat.template_capabilities import TemplateCapabilities, marker_p
 from tuner.data.chat.turn_markers import TurnMarkers
 from tuner.data.encoder import Encoded, Encoder
 from tuner.data.notes import RowError
-from tuner.data.system_prompt import inherited_system_prompt
 from tuner.errors import UserError, did_you_mean
 
 log = logging.getLogger("tuner")
@@ -43,9 +42,9 @@ _CHOICES = "\n".join(f"  tokenizer.chat_template={name:<7} {each.summary}" for n
 class Tokenizer:
     """tokenizer.json is the authority. Only rank 0 builds this."""
 
-    def __init__(self, cfg: Config, source: ModelSource) -> None:
-        self._cfg = cfg
-        self._owner = printable(cfg.describe("tokenizer.path") if cfg.tokenizer.path else cfg.model.describe("path"))
+    def __init__(self, keys: TokenizerConfig, source: ModelSource, default_system_prompt: str | None = None) -> None:
+        self._keys = keys
+        self._owner = printable(keys.describe("path") if keys.path else source.describe())
         folder = self._find_folder(source)
         found = (path for pattern in FILE_PATTERNS for path in sorted(folder.glob(pattern)))
         self.files = {path.name: path.read_bytes() for path in found if path.is_file()}
@@ -61,7 +60,7 @@ class Tokenizer:
         self.end_tokens = self._end_tokens(source)
         self._chats: dict[str, Chat] = {}
         self.added = self._add_tokens()
-        self.default_system_prompt = inherited_system_prompt(cfg, source)  # for conversations that have none
+        self.default_system_prompt = default_system_prompt  # for conversations that have none
 
     @cached_property
     def vocab_size(self) -> int:
@@ -70,7 +69,7 @@ class Tokenizer:
     @property
     def requested(self) -> list[str]:
         """The tokens that were added, and those that the config asks for and the tokenizer already had."""
-        return [*self.added, *self._cfg.tokenizer.add_tokens]
+        return [*self.added, *self._keys.add_tokens]
 
     @cached_property
     def digest(self) -> str:
@@ -113,16 +112,16 @@ class Tokenizer:
         return content
 
     def _find_folder(self, source: ModelSource) -> Path:
-        if self._cfg.tokenizer.path is None:
+        if self._keys.path is None:
             return source.folder
-        path = Path(self._cfg.tokenizer.path).expanduser()
+        path = Path(self._keys.path).expanduser()
         if path.exists():
             return path if path.is_dir() else path.parent
         import huggingface_hub
 
         try:
             patterns = [*FILE_PATTERNS, "additional_chat_templates/*"]
-            return Path(huggingface_hub.snapshot_download(self._cfg.tokenizer.path, allow_patterns=patterns))
+            return Path(huggingface_hub.snapshot_download(self._keys.path, allow_patterns=patterns))
         except Exception as error:  # the client passes on those of the network too
             cause = printable(str(error).strip().partition("\n")[0])
             raise UserError(
@@ -173,7 +172,7 @@ class Tokenizer:
 
     def _find_templates(self, folder: Path) -> dict[str, str]:
         """By name: `default`, and `tool_use` where rows with tools have their own."""
-        chosen = self._cfg.tokenizer.chat_template
+        chosen = self._keys.chat_template
         if chosen in BUNDLED:
             return {"default": bundled_source(chosen, add_bos=bool(self.opening))}
         if chosen is not None:
@@ -181,7 +180,7 @@ class Tokenizer:
                 return {"default": Path(chosen).expanduser().read_text("utf-8-sig")}
             except (OSError, UnicodeError) as error:
                 raise UserError(
-                    f"{printable(self._cfg.describe('tokenizer.chat_template'))}, which is no bundled template, and "
+                    f"{printable(self._keys.describe('chat_template'))}, which is no bundled template, and "
                     f"no file that can be read ({getattr(error, 'strerror', 'it is not UTF-8')})."
                     f"{did_you_mean(chosen, BUNDLED)} Give a Jinja file, or one of:\n{_CHOICES}"
                 ) from None
@@ -196,11 +195,11 @@ class Tokenizer:
 
     def _add_tokens(self) -> list[str]:
         """The user's tokens, and those without which a template that the user chose could not end a turn."""
-        chosen = self._cfg.tokenizer.chat_template
+        chosen = self._keys.chat_template
         markers = BUNDLED[chosen].tokens if chosen in BUNDLED else ()
-        if self._cfg.tokenizer.format:
-            markers = FORMATS[self._cfg.tokenizer.format].markers
-        added = self._add([*markers, *self._cfg.tokenizer.add_tokens])
+        if self._keys.format:
+            markers = FORMATS[self._keys.format].markers
+        added = self._add([*markers, *self._keys.add_tokens])
         if chosen is not None:
             added += self._add([self.chat().capabilities.terminator])
             self._chats.clear()  # the terminator may only now be a token
@@ -221,12 +220,8 @@ class Tokenizer:
                 f"{self._owner}, which has no chat template, and the rows are conversations. Start from its instruct "
                 f"version, give a Jinja file, or choose one:\n{_CHOICES}"
             )
-        chosen = self._cfg.tokenizer.chat_template is not None
-        opening = (
-            f"{self._cfg.describe('tokenizer.chat_template')}, which"
-            if chosen
-            else f"{self._owner}, whose chat template"
-        )
+        chosen = self._keys.chat_template is not None
+        opening = f"{self._keys.describe('chat_template')}, which" if chosen else f"{self._owner}, whose chat template"
         source = self.templates[name]
         try:
             render = Renderer(source, self.special_tokens, printable(opening))

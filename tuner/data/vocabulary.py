@@ -7,7 +7,7 @@ import numpy as np
 import tokenizers
 
 from tuner.config.saved_adapter import SavedAdapter
-from tuner.config.schema import Config
+from tuner.config.schema.transforms import LoraConfig
 from tuner.data.corpus import Corpus
 from tuner.data.notes import RowError
 from tuner.data.tokenizer import Tokenizer
@@ -15,7 +15,9 @@ from tuner.data.tokenizer import Tokenizer
 _TOKENS_AT_A_TIME = 1 << 22
 
 
-def needed_vocab_size(cfg: Config, tokenizer: Tokenizer, embedded: int, corpora: Iterable[Corpus] = ()) -> int:
+def needed_vocab_size(
+    lora: LoraConfig | None, tokenizer: Tokenizer, embedded: int, corpora: Iterable[Corpus] = ()
+) -> int:
     """How many of the tokenizer's ids a model with `embedded` embeddings must have.
 
     Some tokenizers list more tokens than their model has. Only those that something uses make the model grow: the
@@ -26,7 +28,7 @@ def needed_vocab_size(cfg: Config, tokenizer: Tokenizer, embedded: int, corpora:
     in_rows = [int(corpus.tokens.max()) for corpus in corpora]
     used: list[int | None] = [*(in_rows or _template_tokens(tokenizer))]
     used += [tokenizer.backend.token_to_id(token) for token in tokenizer.requested]
-    used += _lora_tokens(cfg)
+    used += _lora_tokens(lora)
     return min(tokenizer.vocab_size, max([embedded, *(token + 1 for token in used if token is not None)]))
 
 
@@ -40,13 +42,13 @@ def _template_tokens(tokenizer: Tokenizer) -> list[int]:
     return tokens
 
 
-def _lora_tokens(cfg: Config) -> list[int]:
+def _lora_tokens(lora: LoraConfig | None) -> list[int]:
     """Those whose rows the config trains, or the adapter that it names holds."""
-    if cfg.lora is None:
+    if lora is None:
         return []
-    tokens = [] if cfg.lora.tokens == "auto" else list(cfg.lora.tokens)
-    if cfg.lora.adapter is not None:
-        held = SavedAdapter(cfg).settings.get("trainable_token_indices") or []
+    tokens = [] if lora.tokens == "auto" else list(lora.tokens)
+    if lora.adapter is not None:
+        held = SavedAdapter(lora).settings.get("trainable_token_indices") or []
         tokens += held if isinstance(held, list) else [token for ids in held.values() for token in ids]
     return tokens
 

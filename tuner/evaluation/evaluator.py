@@ -18,7 +18,8 @@ from tuner.evaluation.questions import Question, Trained, hash_of, held_out_spli
 from tuner.evaluation.results import Scored, check_place, write_results, write_trained
 from tuner.evaluation.scorers import Scorer
 from tuner.evaluation.settings_check import check_against_run
-from tuner.generation.generator import Answer, as_asked, configured_system_prompt
+from tuner.generation.answer import Answer
+from tuner.generation.generator import as_asked, configured_system_prompt
 from tuner.generation.prompt import Prompt, with_system
 from tuner.generation.reasoning import ReasoningMarks
 from tuner.inference.generator import open_generator
@@ -103,8 +104,8 @@ def _trained_rows(cfg: Config, folder: RunFolder, models: dict[str, GeneratorSou
     places: list[str | Path] = []
     for label, model in models.items():
         places += [model.name, model.source.folder]
-        if model.cfg.lora and model.cfg.lora.adapter:
-            places.append(model.cfg.lora.adapter)
+        if model.lora and model.lora.adapter:
+            places.append(model.lora.adapter)
         if label != "base":  # it may be a copy of this run's export
             places.append(folder.root)
     return trained_by(places, cfg)

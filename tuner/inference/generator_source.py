@@ -8,13 +8,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tuner import hub_client
-from tuner.assembly.build import check_tp_plan
+from tuner.assembly.build import tp_plan_of
 from tuner.checkpoint.adapters import ADAPTER
 from tuner.checkpoint.checkpoint_format import MANIFEST
-from tuner.config.changes import replaced
 from tuner.config.generation_keys import for_generating
 from tuner.config.layout import Layout, check_layout
-from tuner.config.saved_adapter import SETTINGS_FILE, adapter_folder, adopt_adapter_settings
+from tuner.config.saved_adapter import SETTINGS_FILE, adapter_folder, with_adapter_settings
 from tuner.config.schema import Config
 from tuner.config.schema.data import TokenizerConfig
 from tuner.config.schema.settings import section
@@ -40,8 +39,9 @@ log = logging.getLogger("tuner")
 
 @dataclass(frozen=True, kw_only=True)
 class GeneratorSource(PromptedModel):
-    """A model that suits the layout. Its `cfg` has this model, and the adapter if it is one."""
+    """A model that suits the layout. Its `cfg` says how to generate, and may name another model."""
 
+    lora: LoraConfig | None  # of the adapter that goes on top of `source`
     layout: Layout
     tp_plan: Mapping[str, str]
     of_this_run: bool  # it is the config's model, or lies in its output_dir
@@ -72,17 +72,18 @@ def find_named(cfg: Config, name: str, named_by: str, *, fair: bool = False) -> 
     cfg = for_generating(cfg, ranks.world_size())
     trained = check_layout(cfg, ranks.world_size())
     layout = Layout(dp_replicate=trained.world_size // trained.tp, tp=trained.tp)
-    own, folder = ranks.on_rank_zero(lambda: _config_for(cfg, name, named_by))
-    source = find_model(own.model)
+    model, lora, folder = ranks.on_rank_zero(lambda: _model_and_adapter(cfg, name, named_by))
+    source = find_model(model)
     if folder and not (name == cfg.model.path and cfg.lora and cfg.lora.adapter):  # unless the user paired them
         ranks.on_rank_zero(lambda: _check_adapter_base(folder, source))
-    encoder, system_prompt = ranks.on_rank_zero(lambda: _read_wording(cfg, own, source, name, folder, fair))
+    encoder, system_prompt = ranks.on_rank_zero(lambda: _read_wording(cfg, lora, source, name, folder, fair))
     return GeneratorSource(
         name=name,
-        cfg=own,
+        cfg=replace(cfg, dtype="fp32" if resolve_dtype(cfg) == "fp32" else "bf16"),  # nothing needs master weights
+        lora=lora,
         source=source,
         layout=layout,
-        tp_plan=check_tp_plan(own, source.architecture, layout),
+        tp_plan=tp_plan_of(source.name, source.architecture, cfg, layout),
         encoder=encoder,
         system_prompt=system_prompt,
         of_this_run=ranks.on_rank_zero(lambda: name == cfg.model.path or _is_in_run(cfg, name)),
@@ -126,35 +127,23 @@ def _is_in_run(cfg: Config, name: str) -> bool:
     return cfg.output_dir is not None and Path(name).expanduser().resolve().is_relative_to(cfg.output_path.resolve())
 
 
-def _config_for(cfg: Config, name: str, named_by: str) -> tuple[Config, Path | None]:
-    """A config that loads this model and trains nothing; and the adapter's folder, if it is one."""
+def _model_and_adapter(cfg: Config, name: str, named_by: str) -> tuple[ModelConfig, LoraConfig | None, Path | None]:
+    """The whole model to load. If an adapter goes on top of it, also that adapter's settings and folder."""
     if (Path(name).expanduser() / MANIFEST).is_file():
         raise UserError(f"{name} is a checkpoint. Make a model of it first: tune export {shlex.quote(name)} DEST")
     is_base = name == cfg.model.path
-    origins = {key: at for key, at in cfg.origins.items() if not key.startswith("lora")}
-    other = _OtherModel(path=name, config_key=named_by, origins={"path": "the model to answer with"})
-    own = replace(
-        cfg,
-        model=cfg.model if is_base else other,
-        dtype="fp32" if resolve_dtype(cfg) == "fp32" else "bf16",  # nothing needs master weights
-        lora=None,
-        qat=None,
-        enable_fp8_training=False,
-        origins=origins,
-    )
-    adapter = _adapter_in(Path(name).expanduser())
-    if adapter is not None:
-        own = replace(
-            own, model=cfg.model if _is_in_run(cfg, name) and not is_base else _base_of(adapter, cfg, is_base)
-        )
+    if (adapter := _adapter_in(Path(name).expanduser())) is not None:
+        model = cfg.model if _is_in_run(cfg, name) and not is_base else _base_of(adapter, cfg, is_base)
     elif is_base and cfg.lora and cfg.lora.adapter:  # the run starts from there
-        adapter = adapter_folder(cfg.lora.adapter)
+        model, adapter = cfg.model, adapter_folder(cfg.lora.adapter)
+    elif is_base:
+        return cfg.model, None, None
     else:
-        return own, None
+        return _OtherModel(path=name, config_key=named_by, origins={"path": "the model to answer with"}), None, None
     configured = bool(cfg.lora and cfg.lora.quantize_base and (is_base or _is_in_run(cfg, name)))
     rounded = configured or _trained_on(adapter).quantized
-    own = replace(own, lora=LoraConfig(quantize_base=rounded, tokens=[]))
-    return adopt_adapter_settings(replaced(own, {"lora.adapter": str(adapter)}, f"from {named_by}")), adapter
+    lora = LoraConfig(adapter=str(adapter), quantize_base=rounded, tokens=[], origins={"adapter": f"from {named_by}"})
+    return model, with_adapter_settings(lora), adapter
 
 
 def _adapter_in(folder: Path) -> Path | None:
@@ -178,16 +167,18 @@ def _base_of(adapter: Path, cfg: Config, is_base: bool) -> ModelConfig:
 
 
 def _read_wording(
-    cfg: Config, own: Config, source: ModelSource, name: str, adapter: Path | None, fair: bool
+    cfg: Config, lora: LoraConfig | None, source: ModelSource, name: str, adapter: Path | None, fair: bool
 ) -> tuple[PromptEncoder, str | None]:
     folders = [source.folder] if adapter is None else [adapter, source.folder]
     home = next((folder for folder in folders if (folder / "tokenizer.json").exists()), None)
 
     def read(keys: TokenizerConfig) -> Tokenizer:
-        return Tokenizer(replace(own, tokenizer=keys), replace(source, folder=home or source.folder))
+        return Tokenizer(keys, replace(source, folder=home or source.folder))
 
     keys = cfg.tokenizer
-    of_the_run = TokenizerConfig(path=keys.path, chat_template=keys.chat_template, add_tokens=keys.add_tokens)
+    of_the_run = TokenizerConfig(
+        path=keys.path, chat_template=keys.chat_template, add_tokens=keys.add_tokens, origins=keys.origins
+    )
     asked = not fair and OVERRIDE in (cfg.origins.get(f"tokenizer.{key}") for key in ("path", "chat_template"))
     its_own = read(TokenizerConfig()) if home else None
     if its_own is None or not its_own.templates:
@@ -209,5 +200,5 @@ def _read_wording(
     # An export's adapter lies one folder below its record.
     places = [folders[0], *([adapter.parent] if adapter and adapter.name == ADAPTER else [])]
     record = next((model_folder.read_json(at / SERVING) for at in places if (at / SERVING).exists()), {})
-    vocab_size = needed_vocab_size(own, tokenizer, source.architecture.vocab_size)
+    vocab_size = needed_vocab_size(lora, tokenizer, source.architecture.vocab_size)
     return PromptEncoder(tokenizer, eos_token_ids, vocab_size), record.get("system_prompt")

@@ -78,6 +78,7 @@ def _find(model: ModelConfig, weights: bool) -> ModelSource:
         config=config,
         generation_config=model_folder.read_json(generation) if generation.exists() else {},
         architecture=architecture_of(config, f"{model.path}/config.json"),
+        setting=model.describe("path"),
     )
     if weights:
         hub_client.check_room(source.name, folder, sum(file.size for file in _remote_weights(source).values()))

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tuner.config.schema import Config
+from tuner.config.schema.training import OptimizerConfig
 from tuner.core.hardware import hardware
 from tuner.core.ops.kernels import Kernel
 from tuner.core.ops.linear import Projection
@@ -34,17 +34,17 @@ def round_stochastically(x: Tensor, bits: Tensor) -> Tensor:
     return ((x.view(torch.int32) + (bits & 0xFFFF).int()) & -0x10000).view(torch.float32).bfloat16()
 
 
-def check_arguments(arguments: Mapping[str, Any], cfg: Config) -> None:
+def check_arguments(arguments: Mapping[str, Any], optimizer: OptimizerConfig, dtype: str) -> None:
     """Refuse what the optimizer that the config names would accept, and this one would ignore."""
     if others := [key for key, value in arguments.items() if value and key not in (*_DEFAULTS, *_OTHER_ARGUMENTS)]:
-        described = cfg.describe(f"optimizer.{others[0]}")
+        described = optimizer.describe(others[0])
         raise UserError(f"{described}, which works with neither dtype bf16 nor low-bit state. Remove it.")
-    if arguments.get("bf16_stochastic_round") is False and cfg.dtype == "bf16":
-        described = cfg.describe("optimizer.bf16_stochastic_round")
+    if arguments.get("bf16_stochastic_round") is False and dtype == "bf16":
+        described = optimizer.describe("bf16_stochastic_round")
         raise UserError(f"{described}, but bf16 always rounds that way. Remove it.")
     block = arguments.get("block_size", _SMALLEST_BLOCK)
     if not isinstance(block, int) or block < 1 or block % _SMALLEST_BLOCK:
-        raise UserError(f"{cfg.describe('optimizer.block_size')}, but must be a multiple of {_SMALLEST_BLOCK}.")
+        raise UserError(f"{optimizer.describe('block_size')}, but must be a multiple of {_SMALLEST_BLOCK}.")
 
 
 class LowBitAdamW(torch.optim.Optimizer):

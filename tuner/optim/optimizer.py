@@ -12,6 +12,7 @@ from tuner.config.components import resolve
 from tuner.config.layout import Layout
 from tuner.config.no_decay import undecayed
 from tuner.config.schema import Config
+from tuner.config.schema.training import OptimizerConfig
 from tuner.core.libraries import quiet_torchao
 from tuner.core.stage import Stages
 from tuner.errors import UserError, did_you_mean
@@ -61,8 +62,8 @@ def check_optimizer(cfg: Config, layout: Layout) -> tuple[type[Optimizer], dict[
         )
     if (bits := _bits(kind)) and "AdamW" not in kind.__name__ and arguments["weight_decay"]:
         raise UserError(f"{cfg.describe('optimizer.weight_decay')}, so use torchao.optim.AdamW{bits}bit instead.")
-    if _needs_low_bit_adamw(kind, cfg):
-        check_arguments(arguments, cfg)
+    if _needs_low_bit_adamw(kind, cfg.dtype):
+        check_arguments(arguments, cfg.optimizer, cfg.dtype)
     return kind, arguments
 
 
@@ -70,8 +71,8 @@ def _bits(kind: type[Optimizer]) -> int | None:
     return _LOW_BIT.get(kind.__name__) if kind.__module__.startswith("torchao.") else None
 
 
-def _needs_low_bit_adamw(kind: type[Optimizer], cfg: Config) -> bool:
-    return bool(_bits(kind)) or (cfg.dtype == "bf16" and kind is torch.optim.AdamW)
+def _needs_low_bit_adamw(kind: type[Optimizer], dtype: str) -> bool:
+    return bool(_bits(kind)) or (dtype == "bf16" and kind is torch.optim.AdamW)
 
 
 def _takes_no_text(parameter: inspect.Parameter) -> bool:
@@ -84,8 +85,8 @@ def build_optimizer(stages: Stages, cfg: Config) -> Optimizer:
     if "load_weights" not in stages.applied:
         raise UserError("The recipe calls tuner.build_optimizer before tuner.load_weights. Move it after that call.")
     kind, arguments = check_optimizer(cfg, stages.mesh.layout)
-    groups = _groups(stages, cfg)
-    if _needs_low_bit_adamw(kind, cfg):
+    groups = _groups(stages, cfg.optimizer)
+    if _needs_low_bit_adamw(kind, cfg.dtype):
         return LowBitAdamW(groups, stages, cfg.seed, arguments, _bits(kind))
     if cfg.dtype == "bf16":
         log.warning(
@@ -97,9 +98,9 @@ def build_optimizer(stages: Stages, cfg: Config) -> Optimizer:
     return kind(groups, **arguments)  # type: ignore[call-arg]
 
 
-def _groups(stages: Stages, cfg: Config) -> list[dict[str, Any]]:
+def _groups(stages: Stages, optimizer: OptimizerConfig) -> list[dict[str, Any]]:
     """A fused step takes tensors of one mesh at a time, and under TP there are two."""
-    spared = undecayed(cfg, {name: spec.tied_names for name, spec in stages.specs.items()})
+    spared = undecayed(optimizer, {name: spec.tied_names for name, spec in stages.specs.items()})
     groups: dict[object, dict[str, Any]] = {}
     for shard in stages.shards:
         if shard.parameter.requires_grad:

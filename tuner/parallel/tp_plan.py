@@ -28,8 +28,7 @@ def plan_for(cfg: Config, model: nn.Module) -> Plan:
             "Set tensor_parallel_plan=auto, or tensor_parallel_dim=1."
         )
     if isinstance(given, str):
-        plan = {pattern_of(name): module.style for name, module in _splittable(model).items()}
-        log.info("TP plan `auto`: %s", ", ".join(f"{pattern}: {style}" for pattern, style in plan.items()))
+        plan = auto_plan(model)
     else:
         plan = _flattened(_from_component(given, where) if "_component_" in given else given)
     sharded = sharded_modules(plan, model, where)
@@ -43,6 +42,13 @@ def plan_for(cfg: Config, model: nn.Module) -> Plan:
             f"{cfg.describe('sequence_parallel')}, which needs every matrix sharded, but {where} leaves "
             f"{pattern_of(left[0])} replicated.\nSet tensor_parallel_plan=auto, or sequence_parallel=false."
         )
+    return plan
+
+
+def auto_plan(model: nn.Module) -> Plan:
+    """Each matrix is split in the style that it declares."""
+    plan = {pattern_of(name): module.style for name, module in _splittable(model).items()}
+    log.info("TP plan `auto`: %s", ", ".join(f"{pattern}: {style}" for pattern, style in plan.items()))
     return plan
 
 

@@ -11,7 +11,6 @@ from tuner.core.model_source import ModelSource
 from tuner.models.families import architecture_of
 from tuner.models.hub import describe_model
 from tuner.rehearsal.plan.heuristic import row_tokens
-from tuner.training.teacher import teacher_config
 
 RunRecipe = Callable[[Config], None]
 
@@ -36,7 +35,7 @@ def models_of(cfg: Config) -> tuple[ModelSource, ModelSource | None]:
     source = source_of(describe_model(cfg.model), cfg.model.path)
     if cfg.teacher is None:
         return source, None
-    return source, source_of(describe_model(teacher_config(cfg).model), cfg.teacher.path)
+    return source, source_of(describe_model(cfg.teacher), cfg.teacher.path)
 
 
 def source_of(config: Mapping[str, Any], name: str) -> ModelSource:

@@ -8,13 +8,12 @@ import tokenizers
 import torch
 from torch import Tensor
 
-from tuner.assembly.build import WEIGHT_LOADER, build_meta_model, check_tp_plan, load_weights
+from tuner.assembly.build import WEIGHT_LOADER, build_meta_model, load_weights, tp_plan_of
 from tuner.assembly.parallelize import parallelize
 from tuner.config.layout import Layout
 from tuner.config.objective_checks import require_teacher
 from tuner.config.schema import Config
 from tuner.config.schema.data import TokenizerConfig
-from tuner.config.schema.training import ModelConfig
 from tuner.core import ranks
 from tuner.core.architecture import Architecture
 from tuner.core.batch import Batch
@@ -70,8 +69,7 @@ class Teacher:
 
 def find_teacher(cfg: Config, data: Data, layout: Layout) -> TeacherSource:
     """Find `teacher.path`, and check that it reads the rows' tokens and suits the layout. Call it on all ranks."""
-    own = teacher_config(cfg)
-    source = find_model(own.model)
+    source = find_model(require_teacher(cfg))
     tp_plan = check_teacher_plan(cfg, source.architecture, layout)
     unshared = [] if source.config_only else ranks.on_rank_zero(lambda: _check_tokens(cfg, source, data))
     width = min(source.architecture.vocab_size, max(data.architecture.vocab_size, data.vocab_size))
@@ -99,18 +97,9 @@ def load_teacher(source: TeacherSource, mesh: Mesh, cfg: Config) -> Teacher:
 def check_teacher_plan(cfg: Config, architecture: Architecture, layout: Layout) -> Mapping[str, str]:
     """Always `auto`: the config's plan names the student's modules."""
     try:
-        return check_tp_plan(teacher_config(cfg), architecture, layout)
+        return tp_plan_of(require_teacher(cfg).path, architecture, cfg, layout, auto=True)
     except UserError as error:
         raise UserError(f"{cfg.describe('teacher.path')}, and the teacher shares the layout.\n{error}") from None
-
-
-def teacher_config(cfg: Config) -> Config:
-    """The config with the teacher as its model."""
-    require_teacher(cfg)
-    assert cfg.teacher is not None
-    teacher = cfg.teacher
-    model = ModelConfig(path=teacher.path, revision=teacher.revision, config_key="teacher", origins=teacher.origins)
-    return replace(cfg, model=model, tokenizer=TokenizerConfig(), tensor_parallel_plan="auto")
 
 
 def _check_tokens(cfg: Config, source: ModelSource, data: Data) -> list[int]:
@@ -118,7 +107,7 @@ def _check_tokens(cfg: Config, source: ModelSource, data: Data) -> list[int]:
     opening = cfg.describe("teacher.path")
     ours = theirs = tokenizers.Tokenizer.from_buffer(data.tokenizer_files.files["tokenizer.json"])
     if (source.folder / "tokenizer.json").exists():
-        theirs = Tokenizer(teacher_config(cfg), source).backend
+        theirs = Tokenizer(TokenizerConfig(), source).backend
     elif cfg.tokenizer.path:
         log.warning(f"{opening}, which has no tokenizer.json, so it is taken to read the tokens of tokenizer.path.")
     else:

@@ -3,7 +3,10 @@
 import logging
 from collections.abc import Collection, Mapping
 
+from tuner.config.resumed_run import recorded_lora_layers
 from tuner.config.schema import Config
+from tuner.config.schema.transforms import QatConfig
+from tuner.core.devices import resolve_dtype
 from tuner.core.ops.linear import Projection
 from tuner.core.stage import Stage
 from tuner.errors import UserError
@@ -36,21 +39,30 @@ def apply_transforms(model: Stage, cfg: Config, new_tokens: Collection[int] = ()
     if cfg.qat:
         from tuner.transforms.qat import FakeQuantized, RoundedLora  # torchao is slow to import
 
-        check_groups(cfg, linears)
+        check_groups(cfg.quantization, linears)
         kind = RoundedLora
         for linear in linears.values():
             linear.use_format(FakeQuantized(cfg.quantization))
     if cfg.lora:
-        adapt(model, cfg, linears, new_tokens, kind)
+        adapt(
+            model,
+            cfg.lora,
+            linears,
+            resolve_dtype(cfg),
+            new_tokens=new_tokens,
+            kind=kind,
+            merges=not cfg.save_adapter_weights_only,
+            resumed_layers=recorded_lora_layers(cfg),
+        )
 
 
-def check_groups(cfg: Config, linears: Mapping[str, Projection]) -> None:
+def check_groups(qat: QatConfig, linears: Mapping[str, Projection]) -> None:
     from tuner.transforms.qat import group_of
 
-    size = cfg.quantization.group_size
+    size = qat.group_size
     if uneven := next((name for name, linear in linears.items() if linear.in_features % size), None):
         features = linears[uneven].in_features
         log.warning(
             f"qat.group_size is {size}, which does not divide the {features} inputs of {uneven}. Such layers get the "
-            f"largest groups that divide both: here, {group_of(cfg.quantization, features)}."
+            f"largest groups that divide both: here, {group_of(qat, features)}."
         )

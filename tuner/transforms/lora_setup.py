@@ -10,9 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from tuner.config.saved_adapter import KEY_PREFIX, SavedAdapter
-from tuner.config.schema import Config
+from tuner.config.schema.transforms import LoraConfig
 from tuner.core.adaptation import Adaptation, in_whole_model
-from tuner.core.devices import resolve_dtype
 from tuner.core.ops.embedding import Embedding
 from tuner.core.ops.linear import Projection
 from tuner.core.ops.output_layer import OutputLayer
@@ -29,11 +28,19 @@ log = logging.getLogger("tuner")
 
 
 def adapt(
-    model: Stage, cfg: Config, linears: Mapping[str, Projection], new_tokens: Collection[int], kind: type[Lora]
+    model: Stage,
+    lora: LoraConfig,
+    linears: Mapping[str, Projection],
+    precision: str,
+    *,
+    new_tokens: Collection[int] = (),
+    kind: type[Lora] = Lora,
+    merges: bool = True,
+    resumed_layers: Collection[str] = (),
 ) -> None:
-    assert cfg.lora is not None
-    provenance, dtype = model.provenance, torch.float32 if resolve_dtype(cfg) == "fp32" else torch.bfloat16
-    saved = SavedAdapter(cfg) if cfg.lora.adapter is not None else None
+    """`merges` says whether exports merge the adapter. `resumed_layers` are those that a resumed run adapts."""
+    provenance, dtype = model.provenance, torch.float32 if precision == "fp32" else torch.bfloat16
+    saved = SavedAdapter(lora) if lora.adapter is not None else None
     prefixes = provenance.source.architecture.module_prefixes
     if saved and not any(key.startswith(KEY_PREFIX + prefixes[0]) for key in saved.shapes):
         saved.rename_modules(partial(in_whole_model, prefixes=prefixes))  # it was made on the text-only class
@@ -41,34 +48,34 @@ def adapt(
         if name not in provenance.initializers:  # what the recipe starts afresh, it means to train
             parameter.requires_grad_(False)
     frozen = {name: linear for name, linear in linears.items() if not linear.weight.requires_grad}
-    layers = targeted(cfg, model, frozen)
-    blocks = {name: _quantize(model, name, linear, dtype) for name, linear in frozen.items() if cfg.lora.quantize_base}
+    layers = targeted(lora, model, frozen, resumed_layers)
+    blocks = {name: _quantize(model, name, linear, dtype) for name, linear in frozen.items() if lora.quantize_base}
     for parts in layers.values():
         leader = None
         for name in parts:
-            linears[name].adapter = adapter = kind(linears[name], cfg.lora, leader)
+            linears[name].adapter = adapter = kind(linears[name], lora, leader)
             _declare_start(model, name, adapter, partial(_row_lengths, block=blocks.get(name), dtype=dtype))
             leader = leader or adapter
 
     tables = {model.hf_name(name): name for name in (*token_tables(model), *_further_embeddings(model))}
     held = {layer: saved_tokens(saved, layer, not index) if saved else [] for index, layer in enumerate(tables)}
-    tokens = _tokens(model, cfg, {*new_tokens, *(token for ids in held.values() for token in ids)})
+    tokens = _tokens(model, lora, {*new_tokens, *(token for ids in held.values() for token in ids)})
     token_layers = _add_token_rows(model, tables, tokens, saved, held) if tokens else {}
 
     provenance.adaptation = Adaptation(
-        scale=cfg.lora.scale,
+        scale=lora.scale,
         layers=layers,
         token_layers=token_layers,
         tokens=tokens,
         nf4_blocks=blocks,
-        peft_settings=_peft_settings(model, cfg, layers, dict.fromkeys(token_layers, tokens)),
-        merges=not cfg.save_adapter_weights_only,
+        peft_settings=_peft_settings(model, lora, layers, dict.fromkeys(token_layers, tokens)),
+        merges=merges,
     )
     if saved:
         start_from(saved, model, provenance.adaptation, {layer: len(ids) for layer, ids in held.items()})
     trained = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
     rows = f", and the rows of {len(tokens)} token{'s' * (len(tokens) > 1)}" if tokens else ""
-    log.info(f"LoRA trains {trained:,} parameters: rank {cfg.lora.rank} on {len(layers)} layers{rows}.")
+    log.info(f"LoRA trains {trained:,} parameters: rank {lora.rank} on {len(layers)} layers{rows}.")
 
 
 def token_tables(model: Stage) -> list[str]:
@@ -115,16 +122,15 @@ def _from_weight(model: Stage, module: str, function: Any) -> Derived:
     return Derived(f"{module}.weight", tuple(shape), function)  # type: ignore[arg-type]
 
 
-def _tokens(model: Stage, cfg: Config, wanted: set[int]) -> list[int]:
-    assert cfg.lora is not None
+def _tokens(model: Stage, lora: LoraConfig, wanted: set[int]) -> list[int]:
     size = len(model.get_parameter(f"{token_tables(model)[0]}.weight"))
-    listed = [] if cfg.lora.tokens == "auto" else cfg.lora.tokens
+    listed = [] if lora.tokens == "auto" else lora.tokens
     tokens = sorted({*wanted, *listed, *range(model.provenance.source.architecture.vocab_size, size)})
     if tokens and tokens[-1] >= size:
-        key = "lora.tokens" if tokens[-1] in listed else "lora.adapter"
+        key = "tokens" if tokens[-1] in listed else "adapter"
         fix = "Remove it" if key == "lora.tokens" else "Set tokenizer.path to the tokenizer that it was trained with"
         raise UserError(
-            f"{cfg.describe(key)}, which has token {tokens[-1]}, but the model has {size:,} tokens.\n{fix}."
+            f"{lora.describe(key)}, which has token {tokens[-1]}, but the model has {size:,} tokens.\n{fix}."
         )
     return tokens
 
@@ -154,20 +160,19 @@ def _add_token_rows(
 
 
 def _peft_settings(
-    model: Stage, cfg: Config, layers: dict[str, list[str]], tokens: dict[str, list[int]]
+    model: Stage, lora: LoraConfig, layers: dict[str, list[str]], tokens: dict[str, list[int]]
 ) -> dict[str, Any]:
-    assert cfg.lora is not None
-    source, alpha = model.provenance.source, cfg.lora.alpha or 2 * cfg.lora.rank
+    source, alpha = model.provenance.source, lora.alpha or 2 * lora.rank
     first = model.get_submodule(next(iter(layers.values()))[0])
     return {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
         "base_model_name_or_path": source.name if source.revision else str(source.folder),
         "revision": source.revision,
-        "r": cfg.lora.rank,
+        "r": lora.rank,
         "lora_alpha": int(alpha) if alpha == int(alpha) else alpha,
-        "lora_dropout": cfg.lora.dropout,
-        "use_dora": cfg.lora.use_dora,
+        "lora_dropout": lora.dropout,
+        "use_dora": lora.use_dora,
         "target_modules": peft_targets(model, layers),
         "fan_in_fan_out": getattr(first, "transposed", False),
         "bias": "none",

@@ -4,8 +4,6 @@ import logging
 from collections.abc import Collection, Mapping
 from fnmatch import fnmatchcase
 
-from tuner.config.resumed_run import recorded_lora_layers
-from tuner.config.schema import Config
 from tuner.config.schema.transforms import ALL_LINEARS, LoraConfig
 from tuner.core.architecture import Architecture
 from tuner.core.stage import Stage
@@ -14,27 +12,28 @@ from tuner.errors import UserError, did_you_mean
 log = logging.getLogger("tuner")
 
 
-def targeted(cfg: Config, model: Stage, linears: Collection[str]) -> dict[str, list[str]]:
+def targeted(
+    lora: LoraConfig, model: Stage, linears: Collection[str], resumed_layers: Collection[str]
+) -> dict[str, list[str]]:
     """Each targeted layer, with its projections. Every target must match, whether or not another does."""
-    assert cfg.lora is not None
-    if ALL_LINEARS in cfg.lora.targets and (recorded := recorded_lora_layers(cfg) & set(linears)):
+    if ALL_LINEARS in lora.targets and (recorded := set(resumed_layers) & set(linears)):
         linears = [name for name in linears if name in recorded]
     layers: dict[str, list[str]] = {}
     for name in linears:
         layers.setdefault(model.hf_name(name), []).append(name)
     found: set[str] = set()
-    for target in cfg.lora.targets:
+    for target in lora.targets:
         names = {name for name in (*layers, *linears) if target == ALL_LINEARS or _ends_with(name, target)}
         if not names:
             endings = list(dict.fromkeys(name.rpartition(".")[2] for name in layers))
             raise UserError(
-                f"{cfg.describe('lora.targets')}, but {target} matches no linear layer in the model's blocks."
+                f"{lora.describe('targets')}, but {target} matches no linear layer in the model's blocks."
                 f"{did_you_mean(target, [*endings, ALL_LINEARS, *layers])}\nChoose among {', '.join(endings)}."
             )
         found |= names
     chosen = {layer: parts for layer, parts in layers.items() if found & {layer, *parts}}
     if widened := [layer for layer, parts in chosen.items() if layer not in found and not found >= set(parts)]:
-        log.warning(f"{cfg.describe('lora.targets')}, but {widened[0]} is one matrix, so all of it is adapted.")
+        log.warning(f"{lora.describe('targets')}, but {widened[0]} is one matrix, so all of it is adapted.")
     return chosen
 
 

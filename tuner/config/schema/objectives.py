@@ -2,6 +2,7 @@
 
 from tuner.config.schema.fields import setting
 from tuner.config.schema.settings import Settings, found_at, section
+from tuner.config.schema.training import ModelConfig
 
 DEFAULT_KD_RATIO = 0.5
 
@@ -16,7 +17,8 @@ class DPOConfig(Settings):
 
 
 @section
-class TeacherConfig(Settings):
+class TeacherConfig(ModelConfig):
+    config_key: str = found_at("teacher")
     path: str = setting(doc="A hub id or a folder. Its tokens must be the model's.", trains=False)
     revision: str | None = setting(None, doc="Branch, tag or commit of a hub model. Unset: main.", trains=False)
 

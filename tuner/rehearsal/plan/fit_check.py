@@ -12,7 +12,6 @@ from functools import partial
 from tuner.config import Config
 from tuner.config.data_checks import has_rows
 from tuner.config.layout import Layout, check_layout
-from tuner.config.schema.training import ModelConfig
 from tuner.core import ranks
 from tuner.core.devices import resolve_device
 from tuner.core.hardware import hardware
@@ -44,7 +43,7 @@ def warn_if_too_large(run_recipe: Callable[[Config], None], cfg: Config) -> None
         row, per_node = row_tokens(cfg, architecture), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
         memory = hardware().memory(device, per_node)
         guess = guess_peak(cfg, architecture, layout, row)
-        if cfg.teacher and (teacher := describe(ModelConfig(path=cfg.teacher.path, revision=cfg.teacher.revision))):
+        if cfg.teacher and (teacher := describe(cfg.teacher)):
             sharers = layout.world_size // layout.dp_replicate
             guess += 4 * architecture_of(teacher, cfg.teacher.path).parameter_count / sharers
         if guess < _EASY * memory:

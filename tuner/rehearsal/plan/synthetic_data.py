@@ -66,7 +66,6 @@ def fullest_data(cfg: Config, architecture: Architecture, layout: Layout, longes
             trained_share=1.0,
             fingerprint={"train": ""},
             inputs={},
-            row_kind="pair" if cfg.dpo else "single",
         )
 
     def largest_micro_batch(data: Data) -> int:

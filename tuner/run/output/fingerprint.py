@@ -46,7 +46,7 @@ def identify(
         "weights": weights_digest(source),
         "model_config": _model_config(source),
         "teacher": teacher and {"sha256": weights_digest(teacher), "config": _model_config(teacher)},
-        "adapter": SavedAdapter(cfg).digest() if cfg.lora and cfg.lora.adapter else None,
+        "adapter": SavedAdapter(cfg.lora).digest() if cfg.lora and cfg.lora.adapter else None,
         "data": dict(fingerprint),
         "data_version": DATA_VERSION,
         "rows_per_step": rows_per_step,

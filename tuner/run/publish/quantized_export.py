@@ -99,5 +99,5 @@ def _linear_weights(source: ModelSource, stored: SourceFiles, cfg: Config) -> se
                 f"qat.group_size is {cfg.quantization.group_size}, so the {linear.in_features} inputs of {name} would "
                 f"form groups of one, which torchao can't store.\nSet it to a divisor of {linear.in_features} above 1."
             )
-    check_groups(cfg, linears)
+    check_groups(cfg.quantization, linears)
     return names
