@@ -2,7 +2,7 @@
 
 import json
 import os
-import shutil
+import runpy
 import signal
 import subprocess
 import sys
@@ -15,6 +15,7 @@ import tuner
 from tests.support.command import PATIENCE_S, ROOT, wait_until
 from tuner.cli.main import main
 from tuner.config import bundled
+from tuner.errors import Stopped
 
 SETTINGS = ["device=cpu", "global_batch_size=4", "optimizer.lr=1e-2", "dataset_test.fraction=0.25"]
 
@@ -75,11 +76,15 @@ def test_a_refusal_on_the_ranks_is_a_user_error(job, tmp_path):
 
 
 def test_evaluate_returns_what_the_command_prints(result, tmp_path, capsys):
-    moved = Path(shutil.copytree(result, tmp_path / "moved"))
-    scores = tuner.evaluate(moved, max_new_tokens=4)
-    capsys.readouterr()
-    assert main(["eval", str(moved), "--json", "max_new_tokens=4"]) == 0
-    assert scores == json.loads(capsys.readouterr().out)
+    moved = result.output_dir.rename(tmp_path / "moved")  # with the rows that were saved in it
+    try:
+        scores = tuner.evaluate(moved, max_new_tokens=4)
+        capsys.readouterr()
+        assert main(["eval", str(moved), "--json", "max_new_tokens=4"]) == 0
+    finally:
+        moved.rename(result)
+    printed = capsys.readouterr()
+    assert scores == json.loads(printed.out) and "was trained on" not in printed.err
     assert [each["label"] for each in scores] == ["base", "final"]
 
 
@@ -101,6 +106,23 @@ def test_a_hung_job_raises_here(job, tmp_path):
     (tmp_path / "hangs.py").write_text(text.replace("engine.update_weights()", "__import__('time').sleep(600)"))
     with pytest.raises(tuner.RunError, match="step 1 has not ended after"):
         tuner.train(*SETTINGS, **job, recipe=tmp_path / "hangs.py", step_timeout=0.5, output_dir=tmp_path / "run")
+
+
+def test_a_recipe_that_is_called_directly_is_a_guest_in_the_process(job, expected, tmp_path, monkeypatch):
+    train = runpy.run_path(str(bundled.recipes()["full_finetune_distributed"]))["main"]
+    cfg = tuner.load_config(*SETTINGS, **job, output_dir=tmp_path)
+    finish_step, handler = tuner.Run.finish_step, signal.getsignal(signal.SIGTERM)
+    with monkeypatch.context() as patch, pytest.raises(Stopped, match="after step 1"):
+        patch.setattr(
+            tuner.Run,
+            "finish_step",
+            lambda run, **line: (signal.raise_signal(signal.SIGTERM), finish_step(run, **line)),
+        )
+        train(cfg)
+    assert signal.getsignal(signal.SIGTERM) is handler
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(train, cfg).result()
+    assert losses(lines(tmp_path / "logs/metrics.jsonl")) == expected
 
 
 # With no guard for __main__. The first call waits in step 2 for the test's interrupt.

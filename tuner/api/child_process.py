@@ -13,6 +13,7 @@ import subprocess
 import sys
 import tempfile
 from collections import deque
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -92,6 +93,11 @@ def _how(exit_code: int) -> str:
     return signal.Signals(-exit_code).name if exit_code < 0 else f"status {exit_code}"
 
 
+def _unless_closed() -> suppress:
+    """A closed terminal or pipe is no reason to stop a run."""
+    return suppress(OSError, ValueError)
+
+
 class _Bar(tqdm):
     monitor_interval = 0  # or tqdm would leave a thread behind
 
@@ -134,7 +140,7 @@ class _Output:
         if log.hasHandlers():
             log.log(level, "%s", message)
         elif level >= log.level:
-            _Bar.write(prefix_for(level) + message, file=self._screen)
+            self._write(prefix_for(level) + message)
 
     def _relay(self, timeout: float) -> bool:
         ready = self._pipes.select(timeout)
@@ -142,7 +148,7 @@ class _Output:
             if not (chunk := os.read(key.fd, 2**16)):
                 self._pipes.unregister(key.fileobj)
             elif key.fileobj is self._child.stdout:
-                with _Bar.external_write_mode(file=sys.stdout):
+                with _unless_closed(), _Bar.external_write_mode(file=sys.stdout):
                     print(key.data.decode(chunk), end="", flush=True)
             else:
                 self._take_errors(key.data.decode(chunk))
@@ -152,15 +158,22 @@ class _Output:
         *lines, self._unfinished_line = (self._unfinished_line + text).split("\n")
         for line in lines:
             plain, event = events.parse(line)
-            if plain:
-                self.last_lines.append(plain)
-                _Bar.write(plain, file=self._screen)
             if isinstance(event, ExitStatus):
                 self.ending = event
-            elif event and event.progress and self._draws_bar and log.level <= logging.INFO:
-                self._draw(*event.progress)
-            elif event:
+            if plain:
+                self.last_lines.append(plain)
+                self._write(plain)
+            if not isinstance(event, events.Message):
+                continue
+            if event.progress and self._draws_bar and log.level <= logging.INFO:
+                with _unless_closed():
+                    self._draw(*event.progress)
+            else:
                 self.show(event.level, event.text)
+
+    def _write(self, line: str) -> None:
+        with _unless_closed():
+            _Bar.write(line, file=self._screen)
 
     def _draw(self, step: int, total_steps: int, description: str) -> None:
         if self._bar is None:

@@ -32,7 +32,10 @@ def check_against_run(cfg: Config, folder: RunFolder, names: Sequence[str]) -> N
         warn("model.path", f"started from {start}")
     if (cfg.dataset_test or cfg.dataset_val or HeldOutConfig()).fraction:
         for index, section in enumerate(cfg.dataset):
-            if section.path is not None and _place(str(section.path)) not in trained:
+            # Rows that were saved in the run's folder move with it.
+            if section.path is None or _place(section.path).parent == folder.rows.resolve():
+                continue
+            if _place(section.path) not in trained:
                 warn(f"dataset.{index}.path", f"was trained on {sections[0].get('path') or 'other rows'}")
 
 
