@@ -1,6 +1,7 @@
 # `make demo` and `make test` each build their environment first. VENV=path puts it elsewhere.
 VENV ?= .venv
 PYTHON ?= python3
+# A file's tests stay on one worker, because they share its models and oracles.
 PYTEST_ARGS ?= -n 2 --dist loadfile
 BIN = $(abspath $(VENV))/bin
 PIP = "$(BIN)/python" -m pip install --quiet --no-compile --constraint constraints.txt
@@ -16,9 +17,9 @@ demo: $(VENV)/.has-transformers
 test: $(VENV)/.has-test
 	$(MAKE) check
 
-# Also the cases that repeat a test on more models and layouts.
+# Also the tests marked slow: more models and layouts, the largest plans, and the longest waits.
 test-all: $(VENV)/.has-test
-	TEST_ALL=1 $(MAKE) check
+	$(MAKE) check PYTEST_ARGS="--slow $(PYTEST_ARGS)"
 
 # The checks alone, in an environment that is ready.
 check:
@@ -32,7 +33,7 @@ check-types:
 	nice -n 19 "$(BIN)/mypy"
 
 check-tests:
-	"$(BIN)/python" -m pytest $(PYTEST_ARGS)
+	"$(BIN)/python" -m pytest --durations=25 -rfEs $(PYTEST_ARGS)
 
 docs: $(VENV)/.has-test
 	"$(BIN)/python" -m tuner.config.reference_page docs/config.md

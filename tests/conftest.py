@@ -1,10 +1,14 @@
 import gc
 import os
+import signal
 import sys
 
 import pytest
 from hypothesis import HealthCheck, settings
 
+from tests.support.hub import hub, sharded  # noqa: F401 (fixtures)
+from tests.support.ranks import close_shared_ranks
+from tests.support.tiers import MARKERS, tier_of
 from tests.support.tiny import make_chats, make_model
 
 # Tiny models gain nothing from threads, and idle ones spin on cores that other tests' ranks need.
@@ -18,6 +22,32 @@ settings.register_profile(
     database=None,
 )
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="also run the tests that are marked slow")
+
+
+def pytest_configure(config):
+    for name, meaning in MARKERS.items():
+        config.addinivalue_line("markers", f"{name}: {meaning}")
+    # nohup and a shell's `&` ignore these signals, and `tune` would inherit that. A handler is not inherited.
+    for number in (signal.SIGHUP, signal.SIGINT):
+        if signal.getsignal(number) == signal.SIG_IGN:
+            signal.signal(number, lambda *_: None)
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m selects
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("slow"):
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("slow")])
+        items[:] = [item for item in items if not item.get_closest_marker("slow")]
+    for item in items:
+        item.add_marker(tier_of(item))
+
+
+def pytest_sessionfinish():
+    close_shared_ranks()
 
 
 @pytest.hookimpl(wrapper=True)

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from tests.support.command import finish, free_port, start_tune, wait_until
-from tests.support.depth import more
+from tests.support.tiers import slow
 
 PROBE = Path(__file__).with_name("probe.py")
 TWO = ["--nproc_per_node", 2]
@@ -98,7 +98,7 @@ def test_nodes_with_different_settings_are_refused(start):
         assert finish(process, status=2).stderr.startswith("error: seed is 0 on rank 0, but 1 on rank 1.")
 
 
-@pytest.mark.parametrize(("name", "target"), [("SIGUSR1", "every process"), *more(("SIGTERM", "tune"))])
+@pytest.mark.parametrize(("name", "target"), [("SIGUSR1", "every process"), *slow(("SIGTERM", "tune"))])
 def test_a_signal_waits_for_the_save(start, tmp_path, name, target):
     number = signal.Signals[name]
     impatient = ["--shutdown_timeout", 0] if torch.__version__ >= "2.13" else []
@@ -110,7 +110,7 @@ def test_a_signal_waits_for_the_save(start, tmp_path, name, target):
     assert sorted(file.name for file in tmp_path.glob("saved_*")) == ["saved_0", "saved_1"]
 
 
-@pytest.mark.parametrize("ranks", [1, *more(2)])
+@pytest.mark.parametrize("ranks", [1, *slow(2)])
 def test_a_closed_terminal_still_saves(start, tmp_path, ranks):
     ours, theirs = pty.openpty()
     process = start("save_on_signal", *(TWO if ranks == 2 else []), stdout=theirs, stderr=theirs)

@@ -13,7 +13,7 @@ import yaml
 
 from tests.compat.helpers import metrics, translated, tune, write_rows
 from tests.models import zoo
-from tests.support.depth import ALL
+from tests.support.tiers import slow
 from tests.support.tiny import public_data
 from tuner.compat.migration import without_defaults
 from tuner.compat.stock_configs import stock_config
@@ -100,7 +100,8 @@ def tiny_of(tmp_path_factory):
     return folder
 
 
-def test_each_mix_of_recipe_family_and_method_trains(configs, tiny_of, tmp_path, capsys):
+@pytest.mark.parametrize("mixes_tried", ["a sample", *slow("all")])
+def test_each_mix_of_recipe_family_and_method_trains(mixes_tried, configs, tiny_of, tmp_path, capsys):
     rows = [{"instruction": f"Add {n}", "input": "", "output": str(n)} for n in range(140)]
     alpaca = write_rows(tmp_path / "alpaca.jsonl", rows)
     pairs = [{"question": str(n), "response_j": "yes", "response_k": "no"} for n in range(140)]
@@ -114,7 +115,7 @@ def test_each_mix_of_recipe_family_and_method_trains(configs, tiny_of, tmp_path,
 
     seen = set()
     for number, ((recipe, family, method), file) in enumerate(mixes.items()):
-        if not ALL and {recipe, family, method} <= seen:
+        if mixes_tried != "all" and {recipe, family, method} <= seen:
             continue
         seen |= {recipe, family, method}
         output, folder = tmp_path / str(number), tiny_of(family)

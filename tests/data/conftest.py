@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 
 from tests.data.helpers import make_tokenizer
+from tests.support.tiers import missing
 
 
 @pytest.fixture(scope="session")
@@ -22,7 +23,7 @@ def smollm2():
         names = ("tokenizer.json", "tokenizer_config.json")
         paths = [try_to_load_from_cache(repository, name) or hf_hub_download(repository, name) for name in names]
     except OSError as error:
-        pytest.skip(f"{repository} cannot be fetched: {error}")
+        missing(f"{repository} cannot be fetched: {error}")
     return Path(paths[0]).parent
 
 

@@ -1,6 +1,7 @@
 """Every chat template that trl ships, held to transformers' rendering and to trl's hand-marked twins."""
 
 import re
+from itertools import groupby
 
 import pytest
 from transformers import PreTrainedTokenizerFast
@@ -17,10 +18,15 @@ from tests.data.helpers import (
     user,
     write_chats,
 )
+from tests.support.tiers import slow
 from tuner.data.chat.renderer import Renderer
 from tuner.errors import UserError
 
 NAMES = sorted(path.stem for path in TEMPLATES.glob("*.jinja") if not path.stem.endswith("_training"))
+# Most are revisions of another, with a longer name. `make test` takes the first and the last of each maker's.
+_MAKERS = [list(names) for _, names in groupby(NAMES, lambda name: re.match("[a-z]+", name)[0])]
+SAMPLE = sorted({name for names in _MAKERS for name in (names[0], names[-1])})
+CASES = SAMPLE + slow(*(name for name in NAMES if name not in SAMPLE))
 TURNS = [user("First question?"), assistant("Réponse <one> & 1."), user("Second question?"), assistant("Answer two.")]
 TOOL_TURNS = [
     {"role": "system", "content": "Be brief."},
@@ -54,7 +60,7 @@ def without_space(text):
     return "".join(text.split())
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", CASES)
 def test_text_is_that_of_transformers_and_masks_are_those_of_the_twin(tmp_path, name):
     model = tokenizer_for(tmp_path, name)
     oracle = PreTrainedTokenizerFast(tokenizer_file=str(model / "tokenizer.json"), bos_token="<s>", eos_token="</s>")
@@ -98,7 +104,7 @@ def test_the_package_has_templates_to_test():
     assert len(NAMES) > 30
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", CASES)
 def test_a_call_is_trained_or_refused_whatever_the_words_beside_it_are(tmp_path, name):
     searching = assistant("Let me search for that.", tool_calls=[call({"city": "Oslo"}, "search")])
     path = write_chats(tmp_path / "rows.jsonl", [user("Rain?"), searching])

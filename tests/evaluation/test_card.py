@@ -2,15 +2,14 @@
 
 import json
 import shutil
-import subprocess
 
 import pytest
 from huggingface_hub import ModelCard
 from hypothesis import given
 from hypothesis import strategies as st
-from markdown_it import MarkdownIt
 
 from tests.run.harness import Job, transformers_loss
+from tests.support.cards import PARSER, card, requests_in
 from tests.support.scores import write_scores
 from tests.support.tiny import CHATML
 from tuner.cli.main import main
@@ -20,7 +19,6 @@ from tuner.run.publish import markdown
 from tuner.run.publish.eval_scores import record_scores
 
 PROMPT = 'It\'s "$HOME" `id` $(id) \\n é\n```\nJSON\n\n## Scores\n\n<b>x</b> | \x1b[31m\u2028'
-PARSER = MarkdownIt("commonmark").enable("table")
 
 
 @pytest.fixture(scope="module")
@@ -38,16 +36,6 @@ def trained(tiny_model, chats, tmp_path_factory):
 @pytest.fixture
 def copy(trained, tmp_path):
     return trained.at(shutil.copytree(trained.out, tmp_path / "out"))
-
-
-def card(folder):
-    return (folder / "README.md").read_text()
-
-
-def requests_in(text):
-    """The bodies that a real shell hands to curl."""
-    scripts = [token.content for token in PARSER.parse(text) if token.type == "fence" and "curl" in token.content]
-    return [json.loads(subprocess.check_output(["sh", "-c", "curl() { cat; }\n" + script])) for script in scripts]
 
 
 def test_every_export_records_the_system_prompt_and_the_request(trained, tmp_path):

@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 from tokenizers import Tokenizer, decoders, pre_tokenizers
 
-from tests.evaluation.test_card import PARSER, card, requests_in
 from tests.run.harness import Job, transformers_loss
+from tests.support.cards import PARSER, card, requests_in
 from tuner.checkpoint.model_files import for_other_tools
 from tuner.cli.main import main
 from tuner.core.atomic_files import json_bytes, write_files

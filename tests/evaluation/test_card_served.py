@@ -15,8 +15,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.evaluation.test_card import card, requests_in
 from tests.run.harness import Job
+from tests.support.cards import card, requests_in
 from tests.support.command import free_port, wait_until
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -9,7 +9,7 @@ import torch
 
 from tests.evaluation.answering import END, our_tokens, run_jobs, their_tokens
 from tests.models import zoo
-from tests.support.ranks import run_ranks
+from tests.support.ranks import on_shared_ranks
 from tuner.generation.sampling import Sampling
 
 NATIVE = {"llama": ("llama", zoo.SIZES | {"attention_bias": True}), **zoo.NATIVE}
@@ -57,12 +57,15 @@ def test_no_layout_changes_an_answer(case):
     jobs += [(llama, PROMPTS, MOST, ENDS, *DRAWN, *layout) for layout in ([], ["tensor_parallel_dim=2"])]
     jobs += [(case("gpt2")[0], PROMPTS, MOST, ENDS), (llama, PROMPTS[:1], MOST[:1], ENDS)]  # a rank has no row
     expected = [*(case(name)[1] for name in NATIVE), drawn, drawn, case("gpt2")[1], case("llama")[1][:1]]
-    assert run_ranks(2, run_jobs, jobs) == [expected] * 2
+    assert on_shared_ranks(2, run_jobs, jobs) == [expected] * 2
 
 
 def test_tp_groups_share_the_rows(case):
     folder, expected = case("qwen3")
-    assert run_ranks(4, our_tokens, folder, PROMPTS[:5], MOST[:5], ENDS, "tensor_parallel_dim=2") == [expected[:5]] * 4
+    assert (
+        on_shared_ranks(4, our_tokens, folder, PROMPTS[:5], MOST[:5], ENDS, "tensor_parallel_dim=2")
+        == [expected[:5]] * 4
+    )
 
 
 @pytest.mark.parametrize("name", ["llama", "gpt2"])

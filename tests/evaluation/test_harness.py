@@ -11,7 +11,6 @@ import yaml
 from tests.evaluation.answering import END, their_tokens, write_lines
 from tests.models import zoo
 
-pytest.importorskip("lm_eval")
 QUESTIONS = ["2 and 2?", "The sky is", "Up or down?", "left out by limit"]
 CHOICES = ["a", "bb", "7"]
 

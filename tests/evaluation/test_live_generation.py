@@ -9,7 +9,7 @@ from tests.evaluation.answering import END, asked, their_answers, their_tokens, 
 from tests.models import zoo
 from tests.run.harness import Job, assert_same_weights, edited_recipe
 from tests.support.parity import make_steps, micro_batches, with_engine
-from tests.support.ranks import run_ranks
+from tests.support.ranks import on_shared_ranks
 from tuner.checkpoint.gather import gather_tensors
 from tuner.core import ranks
 from tuner.errors import RunError, UserError
@@ -80,7 +80,7 @@ def assert_same_completions(ours, expected, settings):
 def test_no_layout_changes_a_sample_and_no_sample_changes_the_training(llama, tmp_path):
     gpt2 = zoo.make(tmp_path, *zoo.FALLBACK["gpt2"])
     cases = [*((llama, *each) for each in LAYOUTS), (gpt2, "", "")]
-    by_rank = run_ranks(4, with_and_without_sampling, [(folder, f"{a} {b}") for folder, a, b in cases])
+    by_rank = on_shared_ranks(4, with_and_without_sampling, [(folder, f"{a} {b}") for folder, a, b in cases])
     assert all(each == by_rank[0] for each in by_rank)
     alone = {(folder, shared): None for folder, shared, _ in cases}
     alone = dict(zip(alone, with_and_without_sampling(alone), strict=True))
@@ -138,7 +138,7 @@ def refusals(folder):
 
 
 def test_every_rank_of_a_pipeline_gets_a_refusal(llama):
-    assert run_ranks(2, refusals, llama) == [True, True]
+    assert on_shared_ranks(2, refusals, llama) == [True, True]
 
 
 def test_a_recipe_samples_in_its_loop_and_a_resume_draws_the_same(tiny_model, tmp_path, capsys):

@@ -6,10 +6,17 @@ import pytest
 import torch
 
 from tests.run.harness import Job
-from tests.support.parity import assert_same_training, make_steps, our_training, our_trainings, plain_training
+from tests.support.parity import (
+    assert_close,
+    assert_same_training,
+    make_steps,
+    our_training,
+    our_trainings,
+    plain_training,
+)
+from tests.support.prefixes import alike, branching_steps
 from tests.support.ranks import run_ranks
 from tests.support.tiny import make_model
-from tests.training.test_prefixes import alike, branching_steps
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 STEPS = make_steps(longest=150)
@@ -45,17 +52,6 @@ def model(tmp_path_factory):
 @pytest.fixture(scope="module")
 def expected(model):
     return plain_training(model, STEPS)
-
-
-def assert_close(ours, expected, similarity=0.995):
-    for step, wanted in zip(ours.steps, expected.steps, strict=True):
-        assert step.loss == pytest.approx(wanted.loss, rel=0.01)
-        assert step.grad_norm == pytest.approx(wanted.grad_norm, rel=0.05)
-    for name, gradient in expected.steps[0].gradients.items():
-        ours_flat = ours.steps[0].gradients[name].float().flatten()
-        assert torch.cosine_similarity(ours_flat, gradient.flatten(), dim=0) > similarity, name
-    gain = expected.steps[0].loss - expected.val_loss
-    assert ours.val_loss == pytest.approx(expected.val_loss, abs=0.15 * abs(gain))
 
 
 def on_gpus(jobs):

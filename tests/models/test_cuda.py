@@ -5,9 +5,8 @@ from functools import cache
 import pytest
 import torch
 
-from tests.gpu.test_cuda import assert_close
 from tests.models import zoo
-from tests.support.parity import assert_same_training, make_steps, our_training, plain_training
+from tests.support.parity import assert_close, assert_same_training, make_steps, our_training, plain_training
 from tuner.core.model_inputs import Spans
 from tuner.models.attention_kernels import attend, eager_attention
 

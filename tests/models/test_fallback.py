@@ -16,7 +16,7 @@ from tests.support.parity import (
     plain_training,
     with_engine,
 )
-from tests.support.ranks import run_ranks
+from tests.support.ranks import on_shared_ranks
 from tuner.assembly.build import check_tp_plan
 from tuner.config.layout import check_layout
 from tuner.core.batch import Batch, Segment
@@ -56,7 +56,7 @@ def on_two_ranks(folder, tmp_path_factory):
     jobs |= {("mixed", name): (folder(name), f"{FSDP} dtype=mixed", STEPS) for name in MIXED}
     jobs["dropping"] = (folder("dropping"), f"{FSDP} {RECOMPUTE}", STEPS)
     jobs["lora"] = (folder("gemma4-vision"), f"{FSDP} {RECOMPUTE} {LORA}", STEPS)
-    return dict(zip(jobs, run_ranks(2, zoo.run_jobs, list(jobs.values()))[0], strict=True)) | {"exports": exports}
+    return dict(zip(jobs, on_shared_ranks(2, zoo.run_jobs, list(jobs.values()))[0], strict=True)) | {"exports": exports}
 
 
 @pytest.mark.parametrize("name", ["phi2", "granite", "bloom", "idefics3"])

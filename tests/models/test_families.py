@@ -2,28 +2,31 @@
 
 import json
 from functools import cache
+from itertools import product
 
 import pytest
 import torch
 
 from tests.models import zoo
-from tests.support.depth import more
-from tests.support.parity import assert_same_training, make_steps, our_training, plain_training
-from tests.support.ranks import run_ranks
+from tests.support.layouts import settings_of
+from tests.support.parity import (
+    assert_same_training,
+    make_steps,
+    on_layout,
+    our_training,
+    our_training_on,
+    plain_training,
+)
+from tests.support.tiers import slow
 
 STEPS = make_steps(sizes=(4, 1))
 TOKENS = torch.randint(0, 259, (23,), generator=torch.Generator().manual_seed(0))
-TP_PP = "tensor_parallel_dim=2 pipeline_parallel_dim=2"
-LAYOUTS = {
-    "tp2 pp2": (TP_PP, list(zoo.NATIVE)),
-    "cp2 fsdp2": ("context_parallel_dim=2 data_parallel_shard_dim=2", ["mistral", *more("gemma2", "phi4-mini")]),
-    "tp2 sp cp2 ac": (
-        "tensor_parallel_dim=2 sequence_parallel=true context_parallel_dim=2 enable_activation_checkpointing=true",
-        ["gemma3", *more("qwen3", "gemma2")],
-    ),
-    "tp2 fsdp2": ("tensor_parallel_dim=2 data_parallel_shard_dim=2", more("qwen3")),
-}
-CASES = [(layout, family) for layout, (_, families) in LAYOUTS.items() for family in families]
+CASES = [
+    *product(["tp2 pp2"], zoo.NATIVE),
+    *[("cp2 fsdp2", "mistral"), ("tp2 sp cp2 ac", "gemma3")],
+    *slow(*product(["cp2 fsdp2"], ["gemma2", "phi4-mini"]), *product(["tp2 sp cp2 ac"], ["qwen3", "gemma2"])),
+    *slow(("tp2 fsdp2", "qwen3")),
+]
 EXPORTED = ["gemma3-vision", "phi4-mini"]  # from several ranks; the others from one
 
 
@@ -40,15 +43,6 @@ def oracle(folder):
 @pytest.fixture(scope="module")
 def dropping(tmp_path_factory):
     return zoo.make(tmp_path_factory.mktemp("dropping"), *zoo.NATIVE["gemma2"], attention_dropout=0.3)
-
-
-@pytest.fixture(scope="module")
-def on_four_ranks(folder, dropping, tmp_path_factory):
-    exports = tmp_path_factory.mktemp("exports")
-    jobs = {(layout, family): (folder(family), LAYOUTS[layout][0], STEPS) for layout, family in CASES}
-    jobs["dropout"] = (dropping, LAYOUTS["tp2 sp cp2 ac"][0], STEPS)
-    jobs |= {family: (folder(family), TP_PP, STEPS, exports / family) for family in EXPORTED}
-    return dict(zip(jobs, run_ranks(4, zoo.run_jobs, list(jobs.values()))[0], strict=True)) | {"exports": exports}
 
 
 @pytest.mark.parametrize("family", zoo.NATIVE)
@@ -79,19 +73,20 @@ def test_export(family, folder, oracle, tmp_path):
 
 
 @pytest.mark.parametrize(("layout", "family"), CASES)
-def test_layout(layout, family, on_four_ranks, oracle):
-    assert_same_training(on_four_ranks[layout, family], oracle(family))
+def test_layout(layout, family, folder, oracle):
+    assert_same_training(our_training_on(layout, folder(family), STEPS), oracle(family))
 
 
 @pytest.mark.parametrize("family", EXPORTED)
-def test_export_from_ranks(family, on_four_ranks, folder, oracle):
-    zoo.assert_export_is(on_four_ranks["exports"] / family, folder(family), oracle(family))
+def test_export_from_ranks(family, folder, oracle, tmp_path):
+    on_layout("tp2 pp2", zoo.train_and_export, folder(family), settings_of("tp2 pp2"), STEPS, tmp_path / "export")
+    zoo.assert_export_is(tmp_path / "export", folder(family), oracle(family))
 
 
-def test_dropout_within_a_window_is_the_same_on_ranks(on_four_ranks, dropping, oracle):
+def test_dropout_within_a_window_is_the_same_on_ranks(dropping, oracle):
     alone = our_training(dropping, "", STEPS)
     assert abs(alone.steps[0].loss - oracle("gemma2").steps[0].loss) > 1e-4
-    assert_same_training(on_four_ranks["dropout"], alone)
+    assert_same_training(our_training_on("tp2 sp cp2 ac", dropping, STEPS), alone)
 
 
 @pytest.mark.parametrize("family", ["mistral", "gemma2"])

@@ -7,8 +7,8 @@ from pathlib import PurePosixPath
 import pytest
 import torch
 
-from tests.cli.test_models import find, hub, sharded  # noqa: F401 (fixtures)
 from tests.models import zoo
+from tests.support.hub import find
 from tests.support.tiny import make_model
 from tuner.cli.main import main
 from tuner.errors import UserError
@@ -55,7 +55,7 @@ def test_bin_files(form, tiny_model, tmp_path, expected):
 
 
 @pytest.mark.parametrize("shards", [1, 2])
-def test_bin_files_on_a_hub(shards, hub, tiny_model, tmp_path, expected):  # noqa: F811
+def test_bin_files_on_a_hub(shards, hub, tiny_model, tmp_path, expected):
     hub.files = {file.name: file.read_bytes() for file in as_bin(tiny_model, tmp_path / "model", shards).iterdir()}
     source = find("acme/open")
     assert not any(file.endswith(".bin") for file in hub.fetched)

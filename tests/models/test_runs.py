@@ -58,7 +58,8 @@ def test_a_fallback_model_with_dropout_resumes_exactly_and_exports(chats, tmp_pa
 
 @pytest.mark.parametrize("name", ["gpt2", "gemma4-vision", "gemma3-vision", "phi3"])
 def test_peft_loads_the_adapter_onto_the_source_and_gives_the_merged_logits(name, chats, tmp_path):
-    peft = pytest.importorskip("peft")
+    import peft
+
     source, tokens = zoo.make(tmp_path / "model", *(zoo.NATIVE | zoo.FALLBACK)[name]), torch.arange(20)
     job = Job(source, chats, tmp_path / "out")
     job.train("max_steps=2", "global_batch_size=2", "lora.rank=2", "optimizer.lr=0.02")
@@ -70,7 +71,8 @@ def test_peft_loads_the_adapter_onto_the_source_and_gives_the_merged_logits(name
 
 @pytest.mark.parametrize("name", ["qwen3.5-vision", "qwen3-moe", "gpt-oss"])
 def test_peft_finds_the_base_of_a_fallback_models_adapter(name, chats, tmp_path):
-    peft = pytest.importorskip("peft")
+    import peft
+
     source, tokens = zoo.make(tmp_path / "model", *zoo.FALLBACK[name]), torch.arange(20)
     job = Job(source, chats, tmp_path / "out")
     job.train("max_steps=1", "global_batch_size=1", "lora.rank=2", "optimizer.lr=0.02", "lr_scheduler.warmup_steps=0")
@@ -81,7 +83,8 @@ def test_peft_finds_the_base_of_a_fallback_models_adapter(name, chats, tmp_path)
 
 
 def test_lora_holds_the_added_rows_of_both_of_gemma_4s_embeddings(chats, tmp_path):
-    peft = pytest.importorskip("peft")
+    import peft
+
     source, tokens = zoo.make(tmp_path / "model", *zoo.FALLBACK["gemma4-vision"]), torch.tensor([1, 264, 263, 259, 2])
     data = tmp_path / "chats.jsonl"
     data.write_text(chats.read_text().replace("1", "<a>").replace("2", "<f>"))

@@ -1,8 +1,8 @@
 """Both recipes on every layout, against TRL's DPO trainer and a plain distillation loop: losses and gradients."""
 
 import math
-import os
 from functools import cache
+from itertools import product
 
 import pytest
 import torch
@@ -20,21 +20,18 @@ from tests.objectives.helpers import (
     sequences_of,
 )
 from tests.run.harness import assert_same_weights
-from tests.support.depth import more
-from tests.support.ranks import run_ranks
-from tests.training.test_layouts import settings_of
+from tests.support.layouts import ranks_of, settings_of
+from tests.support.parity import on_layout
+from tests.support.tiers import slow
 
 METHODS = ["dpo", "distill"]
-FULL = {1: ["one"], 2: ["pp2", "ddp2"], 4: ["tp2 fsdp2", "tp2 sp cp2 ac", *more("pp2 fsdp2 zero2 interleaved")]}
-LORA = {1: ["one"], 2: ["pp2"], 4: more("tp2 fsdp2")}
+RESUMED = [*product(["pp2", "tp2 fsdp2"], METHODS, [False]), *product(["pp2"], METHODS, [True])]
 CASES = [
-    (ranks, layout, method, lora)
-    for lora, table in [(False, FULL), (True, LORA)]
-    for ranks, layouts in table.items()
-    for layout in layouts
-    for method in METHODS
+    *RESUMED,
+    *product(["one"], METHODS, [False, True]),
+    *slow(*product(["ddp2", "tp2 sp cp2 ac", "pp2 fsdp2 zero2 interleaved"], METHODS, [False])),
 ]
-RESUMED = [case for case in CASES if case[1] in ("pp2", "tp2 fsdp2")]
+RESUMED_TOO = list(product(["tp2 fsdp2"], METHODS, [True]))
 _TRL_METRICS = {
     "reward_accuracy": "rewards/accuracies",
     "reward_margin": "rewards/margins",
@@ -45,7 +42,7 @@ _TRL_METRICS = {
 
 def trl_training(folder, adapter, rows, val_rows, scratch):
     """The loss is TRL's own. From step 2 on, the policy is unlike the reference."""
-    trl = pytest.importorskip("trl")
+    import trl
     from datasets import Dataset
     from transformers import AutoTokenizer
 
@@ -85,69 +82,47 @@ def oracle(student, teacher, adapter, files, tmp_path_factory):
     return of
 
 
-def _run_all(jobs):
-    """Each job with a cache of its own, so that it scores its reference; some once more, from their first step."""
-    results = []
-    for job, resumed in jobs:
-        os.environ["TUNE_CACHE_DIR"] = f"{job.out}_cache"
-        training = observed(job)
-        again = job.at(job.out.with_name("resumed")).plus(f"resume_from_checkpoint={job.checkpoint(1)}")
-        results.append((job, training, again, again.train().log if resumed else None))
-    return results
-
-
 @pytest.fixture(scope="module")
-def trained(student, teacher, adapter, files, tmp_path_factory, request):
-    """All the selected cases with one number of ranks share their processes."""
-    items = [item for item in request.session.items if item.module is request.module]
-    selected = dict.fromkeys(item.callspec.params["case"] for item in items)
+def trained(student, teacher, adapter, files, tmp_path_factory):
+    """The job, and what its engine computed. Each has a cache of its own, so that it scores its reference."""
 
-    def job(case):
-        _, layout, method, lora = case
+    def train(layout, method, lora):
         kind = "pairs" if method == "dpo" else "chats"
         settings = [f"dpo.beta={BETA}"] if method == "dpo" else [f"teacher.path={teacher}", f"kd_ratio={KD_RATIO}"]
         settings += [f"dataset_val.path={files}/{kind}_val.jsonl", *settings_of(layout).split()]
-        settings += [f"lora.adapter={adapter}", "lora.tokens=[]"] if lora else []
-        settings += ["save_every_n_steps=1", "keep_last_n_checkpoints=3"] if case in RESUMED else ["save_at_end=false"]
-        return job_of(student, files / f"{kind}_train.jsonl", tmp_path_factory.mktemp(method) / "run", *settings)
+        if lora:
+            settings += [f"lora.adapter={adapter}", "lora.tokens=[]"]
+        if (layout, method, lora) in RESUMED + RESUMED_TOO:
+            settings += ["save_every_n_steps=1", "keep_last_n_checkpoints=3"]
+        else:
+            settings += ["save_at_end=false"]
+        job = job_of(student, files / f"{kind}_train.jsonl", tmp_path_factory.mktemp(method) / "run", *settings)
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("TUNE_CACHE_DIR", f"{job.out}_cache")
+            return job, on_layout(layout, observed, job)
 
-    @cache
-    def on(ranks):
-        cases = [case for case in selected if case[0] == ranks]
-        try:
-            results = run_ranks(ranks, _run_all, [(job(case), case in RESUMED) for case in cases])[0]
-            return dict(zip(cases, results, strict=True))
-        except Exception as error:
-            return error
-
-    def result(case):
-        if isinstance(results := on(case[0]), Exception):
-            raise results
-        return results[case]
-
-    return result
+    return cache(train)
 
 
-def _name(case):
-    return f"{case[2]}{' lora' * case[3]} {case[1]}"
-
-
-@pytest.mark.parametrize("case", CASES, ids=_name)
-def test_losses_gradients_and_metrics_are_the_oracles(case, trained, oracle):
-    job, training, *_ = trained(case)
-    assert_matches(training, job.lines(), oracle(*case[2:]))
-    if case[2] == "dpo":
+@pytest.mark.parametrize(("layout", "method", "lora"), CASES + slow(*RESUMED_TOO))
+def test_losses_gradients_and_metrics_are_the_oracles(layout, method, lora, trained, oracle):
+    job, training = trained(layout, method, lora)
+    assert_matches(training, job.lines(), oracle(method, lora))
+    if method == "dpo":
         first, second, _ = job.column("loss")
         assert [first, job.summary()["scores"]["initial_val_loss"]] == pytest.approx([math.log(2)] * 2, abs=1e-12)
         assert abs(second - first) > 1e-3
 
 
-@pytest.mark.parametrize("case", RESUMED, ids=_name)
-def test_a_resumed_run_ends_with_the_same_bits(case, trained):
-    job, _, again, log = trained(case)
+@pytest.mark.parametrize(("layout", "method", "lora"), RESUMED + slow(*RESUMED_TOO))
+def test_a_resumed_run_ends_with_the_same_bits(layout, method, lora, trained, monkeypatch):
+    job, _ = trained(layout, method, lora)
+    monkeypatch.setenv("TUNE_CACHE_DIR", f"{job.out}_cache")
+    again = job.at(job.out.with_name("resumed")).plus(f"resume_from_checkpoint={job.checkpoint(1)}")
+    log = again.train(ranks=ranks_of(layout)).log
     assert "after step 1 of 3" in log
     assert again.column("loss") == job.column("loss")
     assert_same_weights(again.out / "final", job.out / "final")
     torch.testing.assert_close(again.summary()["scores"], job.summary()["scores"], rtol=0, atol=0)
-    if case[2] == "dpo":
+    if method == "dpo":
         assert "12 pairs from the cache" in log and "scoring" not in log

@@ -8,7 +8,7 @@ import pytest
 
 from benchmarks import plan_accuracy
 from tests.support.command import ROOT
-from tests.support.depth import ALL
+from tests.support.tiers import slow
 from tuner.cli.main import main
 from tuner.config import bundled, load_config
 from tuner.core.hardware import Hardware
@@ -35,7 +35,7 @@ def test_the_large_configs_state_their_hardware():
         assert f"tune run {size} " in bundled.configs()[name].read_text() and arguments[-1] == name
 
 
-@pytest.mark.parametrize("name", sorted(STATED.keys() - {"llama70b_tp2"}) if ALL else ["llama70b_lora"])
+@pytest.mark.parametrize("name", slow(*sorted(STATED.keys() - {"llama70b_tp2"})))
 def test_a_config_fits_the_hardware_that_it_states(plan, name):
     assert plan(*STATED[name], "--no-search")["fits"]
 

@@ -4,6 +4,7 @@ import json
 import logging
 import os
 import signal
+from argparse import Namespace
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -12,7 +13,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from tests.support.ranks import run_ranks
+from tests.support.ranks import on_shared_ranks, run_ranks
 from tuner.errors import Finished, RunError, Stopped, UserError
 
 RECIPE = Path(__file__).parents[2] / "recipes" / "full_finetune_distributed.py"
@@ -50,9 +51,16 @@ class Job:
         return [*paths, *self.settings, *more]
 
     def attempt(self, *overrides, ranks=1, recipe=None, faults=(), fork=False):
-        """How the launch ended, which must be alike on all ranks. One rank runs in this process, unless `fork`."""
+        """How the launch ended, which must be alike on all ranks.
+
+        One rank runs in this process, and several on the shared ranks. With `fork`, or a fault or a recipe that may
+        leave several ranks changed, the processes are new.
+        """
         arguments = (self.overrides(*overrides), recipe and str(recipe), faults)
-        first, *others = run_ranks(ranks, _launch, *arguments) if fork or ranks > 1 else [_launch(*arguments)]
+        if ranks == 1 and not fork:
+            return _launch(*arguments)
+        run = run_ranks if fork or faults or recipe else on_shared_ranks
+        first, *others = run(ranks, _launch, *arguments)
         assert all(repr(other.ending) == repr(first.ending) for other in others)
         return first
 
@@ -157,6 +165,16 @@ def edited_recipe(path, *edits):
         text = text.replace(old, new)
     path.write_text(text)
     return path
+
+
+def tune_export(checkpoint, destination, model=None):
+    """`tune export`, with its refusal as an exception."""
+    from tuner.cli import export
+
+    export.run(
+        Namespace(checkpoint=str(checkpoint), destination=str(destination), dtype=None, recipe=None, model=model)
+    )
+    return destination
 
 
 def weights(folder):

@@ -70,8 +70,11 @@ def test_ranks_must_share_the_folder(job, tmp_path):
 
 
 def test_a_run_that_saved_nothing_yields_to_a_corrected_command(job, tmp_path):
-    refusal = ("        optimizer = tuner", "        raise tuner.UserError('no')\n        optimizer = tuner")
-    job.attempt(recipe=edited_recipe(tmp_path / "wrong.py", refusal)).ended(UserError, "no")
+    refusal = (
+        "        optimizer = tuner",
+        "        raise tuner.UserError('planted refusal')\n        optimizer = tuner",
+    )
+    job.attempt(recipe=edited_recipe(tmp_path / "wrong.py", refusal)).ended(UserError, "planted refusal")
     job.train("optimizer.lr=1e-3", "max_steps=1", "resume_from_checkpoint=false")
 
 

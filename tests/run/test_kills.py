@@ -1,4 +1,4 @@
-"""One run, killed again and again. TUNE_TEST_ALL_KILLS=1 runs 20 moments in place of 6."""
+"""One run, killed again and again."""
 
 import os
 import random
@@ -8,6 +8,7 @@ from functools import partial
 import pytest
 
 from tests.run.harness import assert_same_weights, at_step, die
+from tests.support.tiers import slow
 from tuner.errors import Finished
 
 STEPS, SAVE_EVERY = 24, 2
@@ -44,7 +45,8 @@ def _moments(in_saves, in_steps, in_export):
     yield "before the summary", partial(_in_file_operation, ".summary.json.partial", 5)
 
 
-def test_a_run_killed_at_seeded_moments_ends_bit_identical(job, tmp_path):
+@pytest.mark.parametrize(("in_saves", "in_steps", "in_export"), [(3, 1, 1), *slow((9, 7, 3))])
+def test_a_run_killed_at_seeded_moments_ends_bit_identical(in_saves, in_steps, in_export, job, tmp_path):
     job = job.plus(
         "global_batch_size=2",
         "epochs=2",
@@ -54,8 +56,7 @@ def test_a_run_killed_at_seeded_moments_ends_bit_identical(job, tmp_path):
     ).plus("export_shard_gib=0.00003")
     whole = job.at(tmp_path / "whole")
     whole.train(ranks=2)
-    moments = list(_moments(9, 7, 3) if os.environ.get("TUNE_TEST_ALL_KILLS") else _moments(3, 1, 1))
-    for description, fault in moments:
+    for description, fault in _moments(in_saves, in_steps, in_export):
         newest, trace = max(job.saved_steps(), default=0), tmp_path / "steps"
         trace.write_text("")
         # The other rank may be first to end, on its broken connection.

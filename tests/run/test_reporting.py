@@ -102,7 +102,8 @@ def _interrupted_run(job, *settings, **how):
 
 
 def test_tensorboard_shows_one_point_a_step(job, held_out):
-    reading = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
+    from tensorboard.backend.event_processing import event_accumulator as reading
+
     losses = _interrupted_run(job, "metric_logger.name=tensorboard", f"dataset_val.path={held_out}")
     events = reading.EventAccumulator(str(job.out / "logs" / "tensorboard")).Reload()
     assert {event.step: event.value for event in events.Scalars("loss")} == pytest.approx(losses)
@@ -110,7 +111,8 @@ def test_tensorboard_shows_one_point_a_step(job, held_out):
 
 
 def test_mlflow_continues_one_run(job, offline):
-    mlflow = pytest.importorskip("mlflow")
+    import mlflow
+
     losses = _interrupted_run(job, "metric_logger.name=mlflow", "metric_logger.project=trial")
     client = mlflow.MlflowClient((job.out / "logs" / "mlflow").as_uri())
     (run,) = client.search_runs([client.get_experiment_by_name("trial").experiment_id])
@@ -137,7 +139,6 @@ class _FailingMlflow(BaseHTTPRequestHandler):
 
 
 def test_a_server_that_answers_503_holds_up_neither_the_steps_nor_the_exit(job, offline, monkeypatch, tmp_path):
-    pytest.importorskip("mlflow")
     monkeypatch.setattr(loggers, "_CLOSE_TIMEOUT_S", 0.2)
     server, before = ThreadingHTTPServer(("127.0.0.1", 0), _FailingMlflow), set(threading.enumerate())
     threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
@@ -161,7 +162,6 @@ def test_a_server_that_answers_503_holds_up_neither_the_steps_nor_the_exit(job, 
 
 
 def test_wandb_continues_one_run(job, offline):
-    pytest.importorskip("wandb")
     losses = _interrupted_run(job, "metric_logger.name=wandb", "metric_logger.run_name=mine")
     files = sorted((job.out / "logs" / "wandb").glob("offline-run-*/*.wandb"))
     assert len({file.name for file in files}) == 1
@@ -188,8 +188,6 @@ def _wandb_records(file):
 
 
 def test_tokens_reach_no_file_or_message(job, offline, monkeypatch):
-    for name in ("tensorboard", "wandb", "mlflow"):
-        pytest.importorskip(name)
     monkeypatch.setenv("HF_TOKEN", TOKEN)
     settings = ["custom.hf_token=${oc.env:HF_TOKEN}", "custom.api_key=spelt-out-secret"]
     monkeypatch.setattr(sys, "argv", ["tune", "run", *settings])
@@ -205,7 +203,8 @@ def test_a_missing_logger_is_refused_and_a_failing_one_dropped(job, monkeypatch)
     with monkeypatch.context() as patch:
         patch.setitem(sys.modules, "wandb", None)
         job.attempt("metric_logger.name=wandb").ended(UserError, "pip install wandb")
-    writing = pytest.importorskip("torch.utils.tensorboard")
+    from torch.utils import tensorboard as writing
+
     monkeypatch.setattr(writing.SummaryWriter, "add_scalar", lambda *_: _fail())
     assert job.train("metric_logger.name=tensorboard", "max_steps=2").log.count("tensorboard failed") == 1
 

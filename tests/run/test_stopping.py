@@ -15,6 +15,7 @@ import torch
 
 from tests.run.harness import RECIPE, assert_same_weights, at_step, edited_recipe, poison, weights
 from tests.support.command import finish, start_tune, tune, wait_until
+from tests.support.tiers import slow
 from tuner.cli.main import main
 from tuner.config import load_config
 from tuner.config.run_checks import seconds
@@ -36,15 +37,17 @@ def _pausing_recipe(path, pause):
     return edited_recipe(path, ("import tuner\n", "import os, time\nimport tuner\n"), ("grad_norm = engine", inserted))
 
 
-def test_each_signal_saves_at_the_end_of_a_step_longer_than_torchruns_grace(job, unbroken, tmp_path):
+@pytest.mark.parametrize(("processes", "wait_s"), [(1, 1), *slow((2, TORCHRUN_GRACE + 2))])
+def test_each_signal_saves_at_the_end_of_a_long_step(processes, wait_s, job, unbroken, tmp_path):
     """Side by side. SIGINT is a Ctrl-C and SIGHUP a closed terminal, each in a terminal of its own."""
+    flags = ["--nproc_per_node", processes] if processes > 1 else []
     release = tmp_path / "release"
     recipe = _pausing_recipe(tmp_path / "slow.py", f"while not os.path.exists({str(release)!r}): time.sleep(0.2)")
     jobs = {number: job.at(tmp_path / number.name) for number in SIGNALS}
     terminals = {number: _Terminal() for number in (signal.SIGINT, signal.SIGHUP)}
     launches = {
         number: start_tune(
-            *("run", "--nproc_per_node", 2, recipe, *each.overrides()),
+            *("run", *flags, recipe, *each.overrides()),
             **(terminals[number].options if number in terminals else {}),
         )
         for number, each in jobs.items()
@@ -57,7 +60,7 @@ def test_each_signal_saves_at_the_end_of_a_step_longer_than_torchruns_grace(job,
         os.close(terminals[signal.SIGHUP].master)
         for number in (signal.SIGTERM, signal.SIGUSR1):
             launches[number].send_signal(number)
-        time.sleep(TORCHRUN_GRACE + 2)
+        time.sleep(wait_s)
         release.touch()
         results = {number: finish(launch, status=128 + number) for number, launch in launches.items()}
     finally:

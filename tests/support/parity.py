@@ -1,11 +1,17 @@
 """A few steps through our engine and through a plain transformers loop, on the same rows, and their comparison."""
 
-from contextlib import ExitStack
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
-from unittest.mock import patch
+from functools import cache, partial
+from types import SimpleNamespace
 
 import numpy as np
+import pytest
 import torch
+
+from tests.support.command import ROOT
+from tests.support.layouts import ranks_of, settings_of
+from tests.support.ranks import on_shared_ranks
 
 LR = 3e-3
 # With AdamW's usual 1e-8, a gradient that is rounding noise moves its weight by the whole learning rate.
@@ -96,33 +102,57 @@ def config_for(folder, settings=""):
     return load_config(None, [*base.split(), *settings.split()])
 
 
-def with_engine(folder, settings, use, objective=None, change=None, skip=(), **model_arguments):
-    """Assemble the model as the recipe does, less the calls in `skip`, and hand the engine to `use`."""
-    from tuner.assembly import build, parallelize
-    from tuner.assembly.model_transforms import apply_transforms
-    from tuner.config.layout import check_layout
-    from tuner.core.ranks import world_size
-    from tuner.models.hub import find_model
-    from tuner.objectives.next_token import NextTokenLoss
-    from tuner.optim.optimizer import build_optimizer
-    from tuner.parallel.process_groups import open_mesh
-    from tuner.training.engine import Engine
+class _Used(Exception):
+    """Ends the recipe where its loop would begin."""
 
-    cfg = config_for(folder, settings)
-    layout, source = check_layout(cfg, world_size()), find_model(cfg.model)
-    plan = build.check_tp_plan(cfg, source.architecture, layout)
-    with open_mesh(layout, cfg) as mesh:
-        model = build.build_meta_model(source, **model_arguments)
+
+@cache
+def _recipe():
+    path = ROOT / "recipes" / "full_finetune_distributed.py"
+    return compile(path.read_text(), path, "exec")
+
+
+def with_engine(folder, settings, use, objective=None, change=None, skip=(), **model_arguments):
+    """Let the bundled recipe assemble its engine, less the calls in `skip`, and return what `use` makes of it.
+
+    The recipe reads no rows and writes no folder, so that `use` can give the engine rows that no file would.
+    """
+    import tuner
+
+    results = []
+
+    def build_meta_model(source, **arguments):
+        model = tuner.build_meta_model(source, **arguments | model_arguments)
         if change:
             change(model)
-        if "apply_transforms" not in skip:
-            apply_transforms(model, cfg)
-        with ExitStack() as skipped:
-            for call in set(skip) - {"apply_transforms"}:
-                skipped.enter_context(patch.object(parallelize, call))
-            stages = parallelize.parallelize(model, mesh, cfg, plan, "training")
-        build.load_weights(stages, source, mesh, seed=cfg.seed)
-        return use(Engine(stages, objective or NextTokenLoss(), build_optimizer(stages, cfg), mesh, cfg))
+        return model
+
+    def run(cfg, engine, sampler, output):
+        results.append(use(engine))
+        raise _Used
+
+    calls = {name: getattr(tuner, name) for name in tuner.__all__} | {
+        "prepare_data": lambda *_: SimpleNamespace(vocab_size=0, trained_share=1.0),
+        "claim_output": lambda *_: nullcontext(),
+        "open_mesh": partial(_open_mesh_until_used, tuner.open_mesh),
+        "build_meta_model": build_meta_model,
+        "apply_transforms": lambda model, cfg, data: tuner.apply_transforms(model, cfg),
+        "NextTokenLoss": lambda: objective or tuner.NextTokenLoss(),
+        "Sampler": lambda *_, **__: None,
+        "Run": run,
+    }
+    recipe = {}
+    exec(_recipe(), recipe)
+    recipe["tuner"] = SimpleNamespace(**calls | dict.fromkeys(skip, lambda *_: None))
+    recipe["main"](config_for(folder, settings))
+    return results[0]
+
+
+@contextmanager
+def _open_mesh_until_used(open_mesh, *arguments):
+    """The mesh closes as it does after a whole run, and not as after an error."""
+    with open_mesh(*arguments) as mesh, suppress(_Used):
+        yield mesh
 
 
 def micro_batches(rows, mesh, size=2):
@@ -153,6 +183,17 @@ def our_training(folder, settings, steps, options=None, size=2):
     return with_engine(folder, settings, train, **options or {})
 
 
+def our_training_on(layout, folder, steps, settings="", options=None):
+    """Rank 0's result, on as many shared ranks as the layout takes."""
+    return on_layout(layout, our_training, folder, f"{settings_of(layout)} {settings}", steps, options)
+
+
+def on_layout(layout, function, *args):
+    """Rank 0's result. A layout of one process runs in this one."""
+    ranks = ranks_of(layout)
+    return function(*args) if ranks == 1 else on_shared_ranks(ranks, function, *args)[0]
+
+
 def our_trainings(jobs):
     """Several jobs in one group of processes."""
     return [our_training(*job) for job in jobs]
@@ -178,6 +219,18 @@ def assert_same_training(ours, expected, scalars=1e-5, tensors=1e-4):
         assert_same_tensors(step.gradients, wanted.gradients, tensors, f"gradient in step {number}")
     assert_same_tensors(ours.weights, expected.weights, tensors, "final weight")
     assert abs(ours.val_loss - expected.val_loss) <= scalars * abs(expected.val_loss), "validation loss"
+
+
+def assert_close(ours, expected, similarity=0.995):
+    """For a training at lower precision."""
+    for step, wanted in zip(ours.steps, expected.steps, strict=True):
+        assert step.loss == pytest.approx(wanted.loss, rel=0.01)
+        assert step.grad_norm == pytest.approx(wanted.grad_norm, rel=0.05)
+    for name, gradient in expected.steps[0].gradients.items():
+        ours_flat = ours.steps[0].gradients[name].float().flatten()
+        assert torch.cosine_similarity(ours_flat, gradient.flatten(), dim=0) > similarity, name
+    gain = expected.steps[0].loss - expected.val_loss
+    assert ours.val_loss == pytest.approx(expected.val_loss, abs=0.15 * abs(gain))
 
 
 def assert_same_tensors(ours, expected, tolerance, what):

@@ -1,17 +1,46 @@
-"""Real processes in a real gloo group. A fork server that has torch loaded starts eight in a few seconds."""
+"""Real processes in a real gloo group, forked from a server that has torch loaded."""
 
 import multiprocessing
 import os
 import pickle
 import tempfile
+import time
 import traceback
-from contextlib import chdir
+from contextlib import chdir, closing, suppress
 from datetime import timedelta
 from multiprocessing import forkserver
 from multiprocessing.connection import wait
 from pathlib import Path
 
 from tests.support.command import ROOT
+
+_SHARED = {}  # by number of ranks
+
+
+def run_ranks(count, function, *args, timeout=600):
+    """Call a module-level function on `count` new processes, and return their results or raise a rank's exception.
+
+    For a function that kills or signals its process, or leaves it changed. Others cost less with `on_shared_ranks`.
+    """
+    with closing(_Ranks(count)) as ranks:
+        return ranks.call(function, args, timeout)
+
+
+def on_shared_ranks(count, function, *args, timeout=600):
+    """Like `run_ranks`, on processes that all tests share. Each call gets the caller's folder and environment."""
+    ranks = _SHARED.pop(count, None) or _Ranks(count)
+    try:
+        results = ranks.call(function, args, timeout)
+    except BaseException:
+        ranks.close()  # the others may be stuck in a collective, so the next test gets new ones
+        raise
+    _SHARED[count] = ranks
+    return results
+
+
+def close_shared_ranks():
+    while _SHARED:
+        _SHARED.popitem()[1].close()
 
 
 def start_fork_server():
@@ -21,56 +50,87 @@ def start_fork_server():
         forkserver.ensure_running()
 
 
-def run_ranks(count, function, *args, timeout=600):
-    """Call a module-level function on `count` ranks, and return their results. A rank's exception is raised here."""
-    start_fork_server()
-    context = multiprocessing.get_context("forkserver")
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        launch = (count, folder, dict(os.environ), Path.cwd(), function, args)
-        processes = [context.Process(target=_rank, args=(rank, *launch)) for rank in range(count)]
-        for process in processes:
-            process.start()
-        try:
-            running = {process.sentinel: process for process in processes}
-            while running:
-                ended = wait(list(running), timeout)
-                assert ended, f"no rank ended in {timeout} s"
-                for process in map(running.pop, ended):
-                    process.join()
-                    if errors := sorted(folder.glob("*.error"), key=lambda path: path.stat().st_mtime_ns):
-                        error, text = pickle.loads(errors[0].read_bytes())
-                        error.add_note(text)
-                        raise error
-                    assert process.exitcode == 0, f"rank {processes.index(process)} ended with {process.exitcode}"
-        finally:
-            for process in processes:
-                process.kill()
-                process.join()
-        return [pickle.loads((folder / f"{rank}.result").read_bytes()) for rank in range(count)]
+class _Ranks:
+    def __init__(self, count):
+        start_fork_server()
+        context = multiprocessing.get_context("forkserver")
+        self.folder = tempfile.TemporaryDirectory()
+        self.pipes, self.processes = [], []
+        for rank in range(count):
+            ours, theirs = context.Pipe()
+            process = context.Process(target=_serve, args=(rank, count, self.folder.name, theirs))
+            with theirs:
+                process.start()
+            self.pipes.append(ours)
+            self.processes.append(process)
+
+    def call(self, function, args, timeout):
+        for pipe in self.pipes:
+            pipe.send((dict(os.environ), Path.cwd(), pickle.dumps((function, args))))
+        waiting, results = dict(enumerate(self.pipes)), {}
+        while waiting:
+            ready = wait(waiting.values(), timeout)
+            assert ready, f"no rank ended in {timeout} s"
+            errors, dead = {}, []
+            for rank in map(self.pipes.index, ready):
+                try:
+                    failed_at, results[rank] = pickle.loads(waiting.pop(rank).recv_bytes())
+                except (EOFError, ConnectionError):
+                    dead.append(rank)
+                    continue
+                if failed_at is not None:
+                    errors[failed_at] = results[rank]
+            if errors:  # one rank's failure breaks the others' connections, so the earliest is the cause
+                raise errors[min(errors)]
+            for rank in dead:
+                self.processes[rank].join()
+                raise AssertionError(f"rank {rank} ended with {self.processes[rank].exitcode}")
+        return [results[rank] for rank in sorted(results)]
+
+    def close(self):
+        for process in self.processes:
+            process.kill()
+        for process, pipe in zip(self.processes, self.pipes, strict=True):
+            process.join()
+            pipe.close()
+        self.folder.cleanup()
 
 
-def _rank(rank, count, folder, environment, working_folder, function, args):
+def _serve(rank, count, folder, pipe):
     import torch
     import torch.distributed as dist
 
     from tuner.parallel.host import share_cores_politely
 
     share_cores_politely()
-    os.chdir(working_folder)
-    os.environ.clear()
-    os.environ.update(environment, RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(count))
-    os.environ["LOCAL_WORLD_SIZE"] = str(count)
     torch.set_num_threads(1)
-    try:
-        if count > 1:
-            store = f"file://{folder}/store"
-            dist.init_process_group("gloo", store, timeout=timedelta(minutes=10), rank=rank, world_size=count)
-        (folder / f"{rank}.result").write_bytes(pickle.dumps(function(*args)))
-        if count > 1:
-            dist.barrier()
-    except BaseException as error:
-        (folder / f"{rank}.tmp").write_bytes(pickle.dumps((error, f"On rank {rank}:\n{traceback.format_exc()}")))
-        (folder / f"{rank}.tmp").rename(folder / f"{rank}.error")
-        os._exit(1)
-    os._exit(0)
+    while True:
+        try:
+            environment, working_folder, call = pipe.recv()
+        except EOFError:
+            os._exit(0)
+        os.chdir(working_folder)
+        os.environ.clear()
+        os.environ.update(environment, RANK=str(rank), LOCAL_RANK=str(rank))
+        os.environ.update(WORLD_SIZE=str(count), LOCAL_WORLD_SIZE=str(count))
+        try:
+            if count > 1 and not dist.is_initialized():
+                store = f"file://{folder}/store"
+                dist.init_process_group("gloo", store, timeout=timedelta(minutes=10), rank=rank, world_size=count)
+            function, args = pickle.loads(call)
+            reply = pickle.dumps((None, function(*args)))
+            if count > 1:
+                dist.barrier()
+        except BaseException as error:
+            _report(error, rank, pipe)
+            os._exit(1)
+        pipe.send_bytes(reply)
+
+
+def _report(error, rank, pipe):
+    failed_at, trace = time.monotonic_ns(), f"On rank {rank}:\n{traceback.format_exc()}"
+    error.add_note(trace)
+    reply = pickle.dumps((failed_at, RuntimeError(trace)))
+    with suppress(Exception):  # not every exception survives pickling
+        reply = pickle.dumps(pickle.loads(pickle.dumps((failed_at, error))))
+    pipe.send_bytes(reply)

@@ -1,10 +1,13 @@
 """Tiny models and data sets, made by transformers and tokenizers so that they owe nothing to the code under test."""
 
 import json
+import os
 import random
 from pathlib import Path
 
 import pytest
+
+from tests.support.tiers import missing
 
 CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
@@ -73,8 +76,9 @@ def make_chats(path, rows=24, seed=0):
 
 
 def public_data(name):
-    """A path in the public data kept beside the checkout; the test skips where that is absent."""
+    """A path in the public data kept beside the checkout."""
     path = Path(__file__).parents[3] / "shared" / "data" / name
     if not path.exists():
-        pytest.skip(f"the public data set {name} is not beside this checkout")
+        give_up = pytest.skip if os.environ.get("GITHUB_ACTIONS") else missing  # GitHub's runners have no copy
+        give_up(f"the public data set {name} is not beside this checkout")
     return path

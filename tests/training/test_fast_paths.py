@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 from torch.utils.flop_counter import FlopCounterMode
 
 from tests.support.parity import assert_same_training, make_steps, our_training, plain_training, with_engine
+from tests.support.prefixes import branching_steps
 from tests.support.ranks import run_ranks
 from tests.support.tiny import make_model
-from tests.training.test_prefixes import branching_steps
 from tuner.assembly.flops import known_peak
 from tuner.core.batch import Batch, Row, TokenSequence
 from tuner.core.model_inputs import Spans

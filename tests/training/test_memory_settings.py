@@ -15,7 +15,7 @@ from tests.support.parity import (
     plain_training,
     with_engine,
 )
-from tests.support.ranks import run_ranks
+from tests.support.ranks import on_shared_ranks
 from tests.support.tiny import make_model
 from tuner.checkpoint.gather import gather_tensors
 from tuner.core.randomness import mix
@@ -52,7 +52,7 @@ def on_four_ranks(wide_model):
     settings = [f"{TP_FSDP} {each}" for each in (*EXACT, *ROUNDED, IN_BACKWARD)]
     settings += [f"tensor_parallel_dim=2 data_parallel_replicate_dim=2 {each}" for each in (IN_BACKWARD, "dtype=bf16")]
     jobs = [(wide_model, each, STEPS) for each in settings]
-    return dict(zip(settings, run_ranks(4, our_trainings, jobs)[0], strict=True))
+    return dict(zip(settings, on_shared_ranks(4, our_trainings, jobs)[0], strict=True))
 
 
 @pytest.fixture(scope="module")

@@ -18,7 +18,7 @@ from tests.support.parity import (
     plain_training,
     with_engine,
 )
-from tests.support.ranks import run_ranks
+from tests.support.ranks import on_shared_ranks
 from tests.support.tiny import make_model
 
 GUIDE = (Path(__file__).parents[2] / "docs" / "recipes.md").read_text()
@@ -87,7 +87,7 @@ def test_a_users_loss_and_parameters_match_a_plain_loop_on_every_layout(tiny_mod
     expected = plain_training(tiny_model, STEPS, every_view, add_gains)
     options = {"objective": EveryView(), "change": add_and_declare_gains}
     assert_same_training(our_training(tiny_model, "", STEPS, options), expected)
-    for training in run_ranks(4, our_trainings, [(tiny_model, layout, STEPS, options) for layout in LAYOUTS])[0]:
+    for training in on_shared_ranks(4, our_trainings, [(tiny_model, layout, STEPS, options) for layout in LAYOUTS])[0]:
         assert_same_training(training, expected)
 
 
@@ -96,7 +96,7 @@ def test_dropout_and_new_embedding_rows_are_the_same_on_every_layout(tiny_model)
     steps = make_steps(vocab_size=270)
     alone = our_training(tiny_model, "", steps, options)
     layouts = [*LAYOUTS, "data_parallel_shard_dim=2 context_parallel_dim=2"]
-    for training in run_ranks(4, our_trainings, [(tiny_model, layout, steps, options) for layout in layouts])[0]:
+    for training in on_shared_ranks(4, our_trainings, [(tiny_model, layout, steps, options) for layout in layouts])[0]:
         assert_same_training(training, alone)
     assert alone.weights["model.embed_tokens.weight"].shape[0] == 270
     assert our_training(tiny_model, "seed=1", steps, options).steps[0].loss != alone.steps[0].loss
@@ -171,6 +171,6 @@ def test_a_change_that_would_be_lost_is_refused(change, message, tiny_model):
 def test_a_setting_that_no_call_applied_is_refused(setting, call, tiny_model):
     with pytest.raises(tuner.UserError, match=f"never calls tuner.{call}"):
         if setting.endswith("2"):
-            run_ranks(2, our_training, tiny_model, setting, STEPS, {"skip": [call]})
+            on_shared_ranks(2, our_training, tiny_model, setting, STEPS, {"skip": [call]})
         else:
             our_training(tiny_model, setting, STEPS, {"skip": [call]})

@@ -16,7 +16,7 @@ from tests.support.parity import (
     plain_training,
     with_engine,
 )
-from tests.support.ranks import run_ranks
+from tests.support.ranks import on_shared_ranks
 from tuner.core.batch import Batch
 from tuner.parallel.context_parallel import deal_pieces
 from tuner.parallel.pipeline_split import balanced_cuts
@@ -72,7 +72,7 @@ def test_partial_plans_train_as_one_process(tiny_model):
     first_layer = {pattern.replace("*", "0"): style for pattern, style in ATTENTION.items()}
     plans = [{"_component_": f"{__name__}.mlp_plan"}, first_layer | VOCAB]
     steps = make_steps()
-    for training in run_ranks(2, our_trainings, [(tiny_model, with_plan(plan), steps) for plan in plans])[0]:
+    for training in on_shared_ranks(2, our_trainings, [(tiny_model, with_plan(plan), steps) for plan in plans])[0]:
         assert_same_training(training, plain_training(tiny_model, steps))
 
 
@@ -85,7 +85,7 @@ def _rows_by_global_rank(model):
 
 def test_other_rows_within_a_tp_group_are_refused(tiny_model):
     with pytest.raises(tuner.UserError, match=r"dp_rank=mesh\.dp_rank"):
-        run_ranks(2, _rows_by_global_rank, tiny_model)
+        on_shared_ranks(2, _rows_by_global_rank, tiny_model)
 
 
 @given(st.integers(1, 7), st.floats(0, 5), st.integers(2, 3), st.booleans())

@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 
 from tests.models import zoo
 from tests.support.parity import assert_same_training, our_trainings, plain_training, with_engine
-from tests.support.ranks import run_ranks
+from tests.support.prefixes import alike, branching_steps
+from tests.support.ranks import on_shared_ranks
 from tests.support.tiny import make_model
 from tuner.core.batch import Batch, Row, TokenSequence
 from tuner.core.prefixes import Sharing
@@ -72,20 +73,6 @@ def test_long_and_short_sequences_of_a_longrope_model_share_nothing():
     assert len(Batch.from_rows(rows, Sharing(long_from=6)).tokens) == 4 + 8
 
 
-def branching_steps():
-    """A long common beginning, two branches of it, a repeated row, a row inside another, a pack and a stranger."""
-    rng = np.random.default_rng(0)
-
-    def step(first):
-        trunk, left, right, *ends = (rng.integers(0, 259, length) for length in (17, 5, 3, 4, 7, 2, 6, 9))
-        tails = [[left, ends[0]], [left, ends[1]], [right, ends[2]], [left, ends[0]], [left], [ends[3]], [right]]
-        texts = [*(np.concatenate([trunk, *tail]) for tail in tails), ends[4]]
-        sequences = [TokenSequence(first + n, text, rng.random(len(text)) < 0.5) for n, text in enumerate(texts)]
-        return [Row(first + n, [each]) for n, each in enumerate(sequences[:6])] + [Row(first + 6, sequences[6:])]
-
-    return [step(0), step(8)]
-
-
 LAYOUTS = {
     1: ["", "enable_activation_checkpointing=true"],
     2: [
@@ -104,7 +91,7 @@ def test_gradients_are_those_of_transformers_on_each_row_alone(tiny_model, ranks
     assert len(Batch.from_rows(steps[0][:2], Sharing()).tokens) < len(Batch.from_rows(steps[0][:2]).tokens) - 20
     expected = plain_training(tiny_model, steps)
     jobs = [(tiny_model, settings, steps, None, size) for settings in LAYOUTS[ranks] for size in (2, 7)]
-    for ours in run_ranks(ranks, our_trainings, jobs)[0]:
+    for ours in on_shared_ranks(ranks, our_trainings, jobs)[0]:
         assert_same_training(ours, expected)
 
 
@@ -113,17 +100,11 @@ def test_windows_and_soft_caps_reach_into_a_shared_prefix(tmp_path):
     steps, families = [branching_steps()[0], alike(7, common=90, own=3, trained_from=85)], ["gemma2", "gemma3"]
     folders = [zoo.make(tmp_path / family, *zoo.NATIVE[family]) for family in families]
     jobs = [(folder, layout, steps, None, 7) for folder in folders for layout in ("", "context_parallel_dim=2")]
-    results = iter(run_ranks(2, our_trainings, jobs)[0])
+    results = iter(on_shared_ranks(2, our_trainings, jobs)[0])
     for folder in folders:
         expected = plain_training(folder, steps)
         assert_same_training(next(results), expected)
         assert_same_training(next(results), expected)
-
-
-def alike(count, common, own, trained_from):
-    rng = np.random.default_rng(0)
-    prefix, trained = rng.integers(0, 259, common), np.arange(common + own) >= trained_from
-    return [Row(n, [TokenSequence(n, np.append(prefix, rng.integers(0, 259, own)), trained)]) for n in range(count)]
 
 
 def bytes_kept(folder):
@@ -141,7 +122,7 @@ def bytes_kept(folder):
 
 
 def test_context_parallelism_keeps_no_copy_of_the_prefixs_keys_for_each_row(tmp_path):
-    shared, alone = run_ranks(2, bytes_kept, make_model(tmp_path, max_position_embeddings=1024))[0]
+    shared, alone = on_shared_ranks(2, bytes_kept, make_model(tmp_path, max_position_embeddings=1024))[0]
     assert shared < 1.2 * alone
 
 

@@ -114,6 +114,16 @@ def in_our_names(tensors):
     return renamed
 
 
+def fused(gradients):
+    """Ours, as Phi has them. The first part of a matrix has the one `a`."""
+    gradients = dict(gradients)
+    for whole, parts in {"qkv_proj": ["q_proj", "k_proj", "v_proj"], "gate_up_proj": ["gate_proj", "up_proj"]}.items():
+        for name in [name for name in gradients if f".{parts[0]}." in name]:
+            names = [other for part in parts if (other := name.replace(parts[0], part)) in gradients]
+            gradients[name.replace(parts[0], whole)] = torch.cat([gradients.pop(other) for other in names])
+    return gradients
+
+
 def trained_only(training):
     training.weights = {name: training.weights[name] for name in training.steps[0].gradients}
     return training

@@ -4,11 +4,10 @@ import pytest
 import torch
 
 from tests.models import zoo
-from tests.run.harness import Job, assert_same_weights
-from tests.support.depth import more
+from tests.run.harness import Job, assert_same_weights, tune_export
 from tests.support.parity import assert_same_tensors, make_steps, our_training
-from tests.transforms.oracles import assert_same_logits, load, make_adapter, their_training, with_adapter
-from tests.transforms.test_runs import tune_export
+from tests.support.tiers import slow
+from tests.transforms.oracles import assert_same_logits, fused, load, make_adapter, their_training, with_adapter
 from tuner.errors import UserError
 
 STEPS = make_steps(sizes=(3,))
@@ -17,16 +16,6 @@ STEPS = make_steps(sizes=(3,))
 @pytest.fixture(scope="module")
 def folders(tmp_path_factory):
     return zoo.folders_of(zoo.NATIVE | zoo.FALLBACK, tmp_path_factory)
-
-
-def fused(gradients):
-    """Ours, as Phi has them. The first part of a matrix has the one `a`."""
-    gradients = dict(gradients)
-    for whole, parts in {"qkv_proj": ["q_proj", "k_proj", "v_proj"], "gate_up_proj": ["gate_proj", "up_proj"]}.items():
-        for name in [name for name in gradients if f".{parts[0]}." in name]:
-            names = [other for part in parts if (other := name.replace(parts[0], part)) in gradients]
-            gradients[name.replace(parts[0], whole)] = torch.cat([gradients.pop(other) for other in names])
-    return gradients
 
 
 @pytest.mark.parametrize("family", ["phi3", "gpt2", "granite"])
@@ -43,7 +32,7 @@ def test_gradients_are_pefts(family, folders, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "family", ["phi3", "qwen3.5-vision", "qwen3-moe", *more("gpt2", "gemma3-vision", "gemma4-vision", "idefics3")]
+    "family", ["phi3", "qwen3.5-vision", "qwen3-moe", *slow("gpt2", "gemma3-vision", "gemma4-vision", "idefics3")]
 )
 def test_peft_loads_the_adapter(family, folders, chats, tmp_path):
     job = Job(folders(family), chats, tmp_path / "out").plus("max_steps=1", "global_batch_size=1", "save_at_end=true")

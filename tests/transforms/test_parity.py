@@ -1,21 +1,20 @@
 """Each method on each layout against peft and torchao: three steps of losses, norms and gradients, then the weights."""
 
 from functools import cache, partial
+from itertools import product
 from typing import NamedTuple
 
 import pytest
 import torch
 
-from tests.support.depth import more
 from tests.support.parity import (
     assert_same_tensors,
     assert_same_training,
     make_steps,
     our_training,
-    our_trainings,
+    our_training_on,
 )
-from tests.support.ranks import run_ranks
-from tests.training.test_layouts import settings_of
+from tests.support.tiers import slow
 from tests.transforms.oracles import dequantise_base, fake_quantise, make_adapter, their_training, trained_only
 from tuner.core.dropout import Dropout
 
@@ -43,14 +42,11 @@ METHODS = {
 }
 MAIN = ["lora", "dora", "qlora", "qat", "qat-lora"]
 CASES = [
-    *((1, "one", method) for method in METHODS),
-    *((2, "pp2", method) for method in MAIN),
-    *((4, "tp2 fsdp2", method) for method in (*MAIN, *more("lora-some", "qdora"))),
-    *((2, "cp2 ac", method) for method in ("qdora", *more("lora", "qat"))),
-    *((2, "tp2 sp ac", method) for method in ("dora", *more("lora", "qlora"))),
-    (2, "ddp2", "lora"),
-    (2, "fsdp2 offload", "qdora"),
-    *more((4, "pp2 fsdp2 interleaved", "lora")),
+    *product(["one"], METHODS),
+    *product(["pp2", "tp2 fsdp2"], MAIN),
+    *[("cp2 ac", "qdora"), ("tp2 sp ac", "dora"), ("ddp2", "lora"), ("fsdp2 offload", "qdora")],
+    *slow(*product(["tp2 fsdp2"], ["lora-some", "qdora"]), *product(["cp2 ac"], ["lora", "qat"])),
+    *slow(*product(["tp2 sp ac"], ["lora", "qlora"]), ("pp2 fsdp2 interleaved", "lora")),
 ]
 # No oracle draws our masks, and rounded inputs make a step's last bits matter: these are held to one process.
 DROPOUT = "lora.dropout=0.3 lora.use_dora=true lora.quantize_base=true"
@@ -79,52 +75,37 @@ def oracle(models, adapters):
 
 @pytest.fixture(scope="module")
 def trained(models, adapters):
-    """All the cases with one number of ranks share their processes."""
+    """By layout, and a method's name or settings."""
 
-    def job(layout, name):
+    def train(layout, name):
         if name not in METHODS:
-            return models("untied"), f"{settings_of(layout)} {name}", STEPS[:2]
+            return trained_only(our_training_on(layout, models("untied"), STEPS[:2], name))
         start = f"lora.adapter={adapters(name)}" if adapters(name) else ""
-        return models(METHODS[name].model), f"{settings_of(layout)} {start} {METHODS[name].settings}", STEPS
+        method = METHODS[name]
+        return trained_only(our_training_on(layout, models(method.model), STEPS, f"{start} {method.settings}"))
 
-    @cache
-    def on(ranks):
-        cases = [(layout, name) for count, layout, name in CASES if count == ranks]
-        cases += [({1: "one", 2: "pp2", 4: "tp2 fsdp2"}[ranks], settings) for settings in (DROPOUT, ACTIVATIONS)]
-        jobs = [job(*case) for case in cases]
-        try:
-            results = our_trainings(jobs) if ranks == 1 else run_ranks(ranks, our_trainings, jobs)[0]
-        except Exception as error:
-            return error
-        return dict(zip(cases, map(trained_only, results), strict=True))
-
-    def result(ranks, layout, name):
-        if isinstance(results := on(ranks), Exception):
-            raise results
-        return results[layout, name]
-
-    return result
+    return cache(train)
 
 
-@pytest.mark.parametrize(("ranks", "layout", "method"), CASES)
-def test_method(ranks, layout, method, trained, oracle):
-    assert_same_training(trained(ranks, layout, method), oracle(method))
+@pytest.mark.parametrize(("layout", "method"), CASES)
+def test_method(layout, method, trained, oracle):
+    assert_same_training(trained(layout, method), oracle(method))
 
 
-@pytest.mark.parametrize(("ranks", "layout"), [(2, "pp2"), (4, "tp2 fsdp2")])
-def test_new_adapters_and_their_dropout_are_those_of_one_process(ranks, layout, trained):
-    ours, one = trained(ranks, layout, DROPOUT), trained(1, "one", DROPOUT)
+@pytest.mark.parametrize("layout", ["pp2", "tp2 fsdp2"])
+def test_new_adapters_and_their_dropout_are_those_of_one_process(layout, trained):
+    ours, one = trained(layout, DROPOUT), trained("one", DROPOUT)
     assert_same_training(ours, one)
 
 
-@pytest.mark.parametrize(("ranks", "layout"), [(1, "one"), (2, "pp2"), (4, "tp2 fsdp2")])
-def test_rounded_inputs(ranks, layout, trained, models):
+@pytest.mark.parametrize("layout", ["one", "pp2", "tp2 fsdp2"])
+def test_rounded_inputs(layout, trained, models):
     rounding = partial(fake_quantise, bits=4, group=24, activations=True)
     (wanted,), found = (
         their_training(models("untied"), STEPS[:1], after=rounding).steps,
-        trained(ranks, layout, ACTIVATIONS),
+        trained(layout, ACTIVATIONS),
     )
-    unrounded = trained(1, "one", "qat").steps[0]
+    unrounded = trained("one", "qat").steps[0]
     assert abs(found.steps[0].loss - wanted.loss) < 0.1 * abs(unrounded.loss - wanted.loss)
     assert_same_tensors(found.steps[0].gradients, wanted.gradients, 1e-2, "gradient")
 

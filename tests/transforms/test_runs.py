@@ -2,7 +2,6 @@
 
 import json
 import shutil
-from argparse import Namespace
 from dataclasses import replace
 from functools import cache
 
@@ -10,12 +9,10 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests.run.harness import Job, _launch, assert_same_weights, edited_recipe, transformers_loss, weights
-from tests.support.ranks import run_ranks
-from tests.training.test_layouts import settings_of
+from tests.run.harness import Job, assert_same_weights, edited_recipe, transformers_loss, tune_export, weights
+from tests.support.layouts import settings_of
 from tests.transforms.oracles import assert_same_logits, dequantise_base, load, logits, with_adapter
 from tuner.checkpoint.dcp_chunks import ChunkReader
-from tuner.cli import export
 from tuner.errors import UserError
 
 METHODS = {
@@ -30,35 +27,20 @@ RANKS = {"tp2 fsdp2": 4, "pp2": 2}
 SHORT = ("max_steps=3", "optimizer.lr=1e-2")
 
 
-def _launch_all(commands):
-    return [_launch(overrides, None, ()) for overrides in commands]
-
-
-def tune_export(checkpoint, destination, model=None):
-    export.run(
-        Namespace(checkpoint=str(checkpoint), destination=str(destination), dtype=None, recipe=None, model=model)
-    )
-    return destination
-
-
 @pytest.fixture(scope="module")
 def runs(models, chats, tmp_path_factory):
-    """For each method, an unbroken run and one that resumes from its second step. A layout's share their processes."""
+    """For a layout and a method, an unbroken run and one that resumes from its second step."""
 
-    @cache
-    def on(layout):
-        root, jobs = tmp_path_factory.mktemp("runs"), {}
-        for name, (model, settings) in METHODS.items():
-            whole = Job(models(model), chats, root / name).plus(*SHORT, *f"{settings} {settings_of(layout)}".split())
-            resumed = whole.at(root / f"{name}-resumed").plus(f"resume_from_checkpoint={whole.checkpoint(2)}")
-            jobs[name] = whole.plus("save_every_n_steps=2", "save_at_end=true"), resumed
-        for outcome in run_ranks(RANKS[layout], _launch_all, [j.overrides() for pair in jobs.values() for j in pair])[
-            0
-        ]:
-            outcome.ended(type(None))
+    def train(layout, method):
+        root, (model, settings) = tmp_path_factory.mktemp("runs"), METHODS[method]
+        whole = Job(models(model), chats, root / method).plus(*SHORT, *f"{settings} {settings_of(layout)}".split())
+        resumed = whole.at(root / f"{method}-resumed").plus(f"resume_from_checkpoint={whole.checkpoint(2)}")
+        jobs = whole.plus("save_every_n_steps=2", "save_at_end=true"), resumed
+        for job in jobs:
+            job.train(ranks=RANKS[layout])
         return jobs
 
-    return on
+    return cache(train)
 
 
 @pytest.fixture
@@ -69,7 +51,7 @@ def job(models, chats, tmp_path):
 @pytest.mark.parametrize("method", METHODS)
 @pytest.mark.parametrize("layout", RANKS)
 def test_a_resumed_run_is_the_unbroken_one(layout, method, runs):
-    whole, resumed = runs(layout)[method]
+    whole, resumed = runs(layout, method)
     assert resumed.column("loss") == whole.column("loss")
     assert_same_weights(resumed.out / "final", whole.out / "final")
 
@@ -77,7 +59,7 @@ def test_a_resumed_run_is_the_unbroken_one(layout, method, runs):
 @pytest.mark.parametrize("method", ADAPTED)
 @pytest.mark.parametrize("layout", RANKS)
 def test_peft_loads_the_adapter_and_gives_the_merged_models_logits(layout, method, runs):
-    whole, _ = runs(layout)[method]
+    whole, _ = runs(layout, method)
     base = dequantise_base(load(whole.model)) if method == "qlora" else load(whole.model)
     merged, before = load(whole.out / "final"), logits(base)
     assert_same_logits(merged, with_adapter(base, whole.out / "final" / "adapter"))
@@ -86,7 +68,7 @@ def test_peft_loads_the_adapter_and_gives_the_merged_models_logits(layout, metho
 
 @pytest.mark.parametrize("method", ADAPTED)
 def test_a_checkpoint_holds_only_what_trains_and_exports_with_the_base(method, runs, tmp_path):
-    whole, _ = runs("tp2 fsdp2")[method]
+    whole, _ = runs("tp2 fsdp2", method)
     assert all(".adapter." in name for name in ChunkReader(whole.checkpoint(3)).tensors)
     exported = tune_export(whole.checkpoint(3), tmp_path / "export")
     assert_same_weights(exported, whole.out / "final")
@@ -94,7 +76,7 @@ def test_a_checkpoint_holds_only_what_trains_and_exports_with_the_base(method, r
 
 
 def test_the_base_is_found_by_its_content(runs, models, tmp_path):
-    whole, _ = runs("pp2")["qlora"]
+    whole, _ = runs("pp2", "qlora")
     with pytest.raises(UserError, match=r"weights have changed since\.\n.*--model"):
         tune_export(whole.checkpoint(3), tmp_path / "wrong", model=str(models("tied")))
     moved = shutil.copytree(whole.model, tmp_path / "moved")
@@ -160,7 +142,7 @@ def test_added_and_untrained_tokens_train_and_ship_in_the_adapter(model, models,
 
 
 def test_another_adapter_is_another_training(runs, job, tmp_path):
-    first, second = (runs(layout)["qat-lora"][0].out / "final" / "adapter" for layout in RANKS)
+    first, second = (runs(layout, "qat-lora")[0].out / "final" / "adapter" for layout in RANKS)
     other = shutil.copytree(second, tmp_path / "other")
     tensors = load_file(other / "adapter_model.safetensors")
     save_file({name: tensor * 2 for name, tensor in tensors.items()}, other / "adapter_model.safetensors")
