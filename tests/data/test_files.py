@@ -200,7 +200,7 @@ def test_any_json_array_is_read_back_across_chunks(rows, indent, chunk):
         ("a.xlsx", b"PK\x03\x04....", ["Save the sheet as CSV"]),
         ("a.parquet", "not parquet", ["cannot be read as Parquet"]),
         ("a.jsonl.gz", gzip.compress(JSONL.encode())[:-12], ["cannot be read"]),
-        ("a.dat", "just words", ["dataset.format=text"]),
+        ("a.dat", "just words", ["end its name with .txt"]),
     ],
     ids=lambda value: value if isinstance(value, str) and value.startswith("a.") else "",
 )
