@@ -17,6 +17,7 @@ from tuner.cli.main import main
 from tuner.config import bundled
 from tuner.errors import Stopped
 
+pytestmark = pytest.mark.e2e  # each call starts a process
 SETTINGS = ["device=cpu", "global_batch_size=4", "optimizer.lr=1e-2", "dataset_test.fraction=0.25"]
 
 

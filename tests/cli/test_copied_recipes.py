@@ -62,7 +62,6 @@ def test_a_copy_of_quantize_needs_no_rows(tmp_path):
 
 
 def test_a_copy_of_eleuther_eval_writes_nothing_without_a_folder(tiny_model, tmp_path, monkeypatch, capsys):
-    pytest.importorskip("lm_eval")
     monkeypatch.chdir(tmp_path)
     Path("rows.jsonl").write_text(json.dumps({"question": "1+1", "choices": ["2", "3"], "answer": 0}))
     Path("sums.yaml").write_text(

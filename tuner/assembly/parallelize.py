@@ -7,7 +7,6 @@ from tuner.assembly.build import split_pipeline
 from tuner.config.schema import Config
 from tuner.core.mesh import Mesh
 from tuner.core.stage import Stage, Stages
-from tuner.parallel.activation_checkpoint import apply_activation_checkpointing
 from tuner.parallel.compilation import apply_compile
 from tuner.parallel.context_parallel import apply_context_parallel
 from tuner.parallel.fsdp import apply_fsdp
@@ -19,7 +18,7 @@ def parallelize(
     mesh: Mesh,
     cfg: Config,
     tp_plan: Mapping[str, str],
-    purpose: Literal["training", "scoring", "generating"],
+    purpose: Literal["scoring", "generating"],
     trained_share: float = 1.0,
 ) -> Stages:
     """This rank's stages, sharded and ready for `load_weights`.
@@ -28,13 +27,10 @@ def parallelize(
     and each replica holds all of its weights, because replicas make different numbers of passes.
     """
     stages = split_pipeline(model, mesh, trained_share)
-    if purpose != "training":
-        _freeze(stages)
+    _freeze(stages)
     apply_tensor_parallel(stages, mesh, tp_plan)
     apply_context_parallel(stages, mesh)
-    if purpose == "training":
-        apply_activation_checkpointing(stages, cfg)
-    if purpose != "generating":
+    if purpose == "scoring":
         apply_compile(stages, cfg)
         apply_fsdp(stages, mesh, cfg)
     return stages
