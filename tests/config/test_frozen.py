@@ -39,6 +39,8 @@ def test_an_assignment_says_what_to_do_instead(cfg):
         cfg.optimizer.lr = 1.0
     with pytest.raises(dataclasses.FrozenInstanceError, match="epochs cannot be assigned"):
         cfg.epochs = 2
+    with pytest.raises(UserError, match=r"custom\.gain cannot be assigned"):
+        cfg.custom.gain = 2
     assert (cfg.optimizer.lr, cfg.epochs) == (2e-4, 1)
 
 

@@ -2,9 +2,21 @@
 
 import difflib
 from collections.abc import Iterator, Mapping
+from dataclasses import FrozenInstanceError
 from typing import Any
 
 from tuner.errors import UserError, did_you_mean
+
+
+class FrozenSetting(UserError, FrozenInstanceError):
+    """An assignment to a config."""
+
+    @classmethod
+    def of(cls, key: str) -> "FrozenSetting":
+        return cls(
+            f"{key} cannot be assigned, because a config is frozen.\n"
+            f'Derive another instead: cfg = tuner.load_config(cfg, "{key}=VALUE")'
+        )
 
 
 class MissingSetting(UserError, AttributeError):
@@ -41,6 +53,11 @@ class Custom(Mapping[str, Any]):
         if key.startswith("__") or "_values" not in vars(self):  # copy and pickle ask before __init__ has run
             raise AttributeError(key)
         return self[key]
+
+    def __setattr__(self, key: str, value: Any) -> None:
+        if not key.startswith("_"):
+            raise FrozenSetting.of(f"{self._name}.{key}")
+        super().__setattr__(key, value)
 
     def get(self, key: str, default: Any = None) -> Any:
         return self[key] if key in self else default  # noqa: SIM401 (this is `get`)

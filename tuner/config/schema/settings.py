@@ -1,25 +1,16 @@
 """What a config and each of its sections share: they are frozen, and can say where a key was set."""
 
 from collections.abc import Mapping
-from dataclasses import FrozenInstanceError, dataclass, field, is_dataclass
+from dataclasses import dataclass, field, is_dataclass
 from typing import Any, NoReturn, TypeVar, dataclass_transform
 
-from tuner.config.custom import Custom
-from tuner.errors import UserError
+from tuner.config.custom import Custom, FrozenSetting
 
 T = TypeVar("T")
 
 
-class FrozenSetting(UserError, FrozenInstanceError):
-    """An assignment to a config."""
-
-
 def _refuse_change(self: Any, name: str, value: object = None) -> NoReturn:
-    key = self.name_of(name)
-    raise FrozenSetting(
-        f"{key} cannot be assigned, because a config is frozen.\n"
-        f'Derive another instead: cfg = tuner.load_config(cfg, "{key}=VALUE")'
-    )
+    raise FrozenSetting.of(self.name_of(name))
 
 
 @dataclass_transform(frozen_default=True, kw_only_default=True)
