@@ -35,14 +35,14 @@ def check(job, files, student, teacher, **options):
 
 
 def test_a_student_with_more_embeddings_keeps_them_and_logits_come_in_chunks(job, files, student, teacher, monkeypatch):
-    sizes, whole_logits = [], output_layer.OutputLayer.whole_logits
+    sizes, whole_logits = [], output_layer.OutputLayer._gathered_logits
 
     def noting(layer, hidden, weight):
         sizes.append(len(hidden))
         return whole_logits(layer, hidden, weight)
 
     monkeypatch.setitem(output_layer._CHUNK_LOGITS, "cpu", 4 * 7 * 271)
-    monkeypatch.setattr(output_layer.OutputLayer, "whole_logits", noting)
+    monkeypatch.setattr(output_layer.OutputLayer, "_gathered_logits", noting)
     check(job, files, teacher, student, shared=slice(263))
     assert max(sizes) <= 7 < job.column("tokens")[0] / 4
     assert len(weights(job.out / "final")["lm_head.weight"]) == 271

@@ -20,6 +20,12 @@ class DecodeCache(Protocol):
     def begin(self, runs: Sequence[TokenRange]) -> None:
         """Say what the next pass's tokens are."""
 
+    def reserve(self, tokens: int) -> int:
+        """Make room for that many tokens in each slot, and return the room. Memory moves only when that changes."""
+
+    def begin_static(self, positions: Tensor) -> None:
+        """The next pass has one token for each of the first slots, and its shapes depend on the room alone."""
+
     def copy(self, source: int, destination: int | slice, length: int) -> None:
         """Give other slots the first `length` tokens of the slot `source`."""
 

@@ -1,6 +1,6 @@
 """What an objective sees of the model."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property
 
 import torch
@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 from tuner.core.hardware import hardware
 from tuner.core.model_inputs import ModelInputs
 from tuner.core.ops.collectives import reduce_from_group
+from tuner.core.ops.kernels import Kernel
 from tuner.core.ops.output_layer import OutputLayer
 from tuner.core.ops.row_gather import gather_rows
 
@@ -80,6 +81,30 @@ class Head:
         parts = [checkpoint(values, self._hidden[c], self._inputs.own_targets[c], use_reentrant=False) for c in chunks]
         return self._for_all_targets(torch.cat(parts))
 
+    def mapped_sum(
+        self, function: Callable[[Tensor, Tensor], Tensor], weights: Sequence[float]
+    ) -> tuple[Tensor, Tensor]:
+        """The weighted sum of `map_logits(function)`, [targets, terms], and each term's sum, which has no gradient.
+
+        Where it can, it takes the gradient while the logits are at hand, so that the function runs only once. The
+        function must then depend on nothing else that is trained.
+        """
+        factors, context, cp = self._on_device(torch.tensor(weights)), self._inputs.context, self._inputs.cp
+        if context.holds_graph or not torch.is_grad_enabled():  # as in `nll_sum`
+            sums = self.map_logits(function).sum(0)
+            return (sums * factors).sum(), sums.detach()
+        own = self._inputs.own_targets
+        total, sums = self._layer.mapped_sum(
+            self._hidden, lambda logits, chunk: function(logits, own[chunk]), factors, context.loss_scale
+        )
+        return reduce_from_group(total, cp), reduce_from_group(sums, cp)
+
+    def fused(self, function: Callable[..., Tensor], varying: int) -> Kernel:
+        """The function as a kernel that is compiled if the model's are."""
+        kernel = Kernel(function, varying)
+        kernel.compiled, kernel.may_fail = self._layer.logsumexp.compiled, self._layer.logsumexp.may_fail
+        return kernel
+
     def sequence_sums(self, values: Tensor) -> Tensor:
         """A value for each target, summed over each sequence of the batch, [sequences]."""
         batch = self._inputs.batch
@@ -87,7 +112,7 @@ class Head:
 
     @torch.no_grad()
     def frozen_logits(self, index: Tensor) -> Tensor:
-        """A teacher's logits, [n, vocabulary], for the n targets of this rank that the student's `map_logits` names."""
+        """Logits with no gradient, [n, vocabulary], for n of this rank's targets, as `map_logits` names them."""
         hidden = self._hidden[torch.searchsorted(self._inputs.own_targets, index)]
         return self._layer.whole_logits(hidden, self._layer.weight)
 

@@ -21,6 +21,8 @@ class Feature(Enum):
     PIPELINE_PARALLEL = auto()  # `Stage.part` can cut out any run of blocks
     SHARED_PREFIXES = auto()
     CONTINUOUS_BATCHING = auto()  # `Stage.new_cache` works. Without it, `Stage.generate_batch` does
+    # A pass of one token a slot decides nothing on the host, and leaves the same cache if it is repeated.
+    STATIC_DECODING = auto()
 
 
 class LinearSpec(NamedTuple):

@@ -2,9 +2,11 @@
 
 import copy
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from tuner.core.batch import Batch
@@ -22,6 +24,32 @@ class Spans(NamedTuple):
     cu_seqlens_k: Tensor
     key_index: Tensor | None  # picks the runs of keys out of all context-parallel ranks' tokens; None: the queries'
 
+    @staticmethod
+    def of(
+        query_lengths: list[int], key_lengths: list[int], device: torch.device, key_index: Tensor | None = None
+    ) -> "Spans":
+        """Equal lengths share one tensor, by which kernels recognise self-attention without reading it."""
+
+        def cumulative(lengths: list[int]) -> Tensor:
+            return torch.tensor([0, *accumulate(lengths)], dtype=torch.int32).to(device, non_blocking=True)
+
+        cu_seqlens_q = cumulative(query_lengths)
+        cu_seqlens_k = cu_seqlens_q if key_lengths == query_lengths else cumulative(key_lengths)
+        return Spans(query_lengths, key_lengths, cu_seqlens_q, cu_seqlens_k, key_index)
+
+    def in_groups(self, max_keys: float) -> list["Spans"]:
+        """Consecutive spans together, with at most `max_keys` keys in a group of several. It needs a `key_index`."""
+        assert self.key_index is not None
+        groups, start, first_key, keys = [], 0, 0, 0
+        for stop, length in enumerate(self.key_lengths, 1):
+            keys += length
+            if stop == len(self.key_lengths) or keys + self.key_lengths[stop] > max_keys:
+                index = self.key_index[first_key : first_key + keys]
+                lengths = self.query_lengths[start:stop], self.key_lengths[start:stop]
+                groups.append(Spans.of(*lengths, self.cu_seqlens_q.device, index))
+                start, first_key, keys = stop, first_key + keys, 0
+        return groups
+
 
 @dataclass(frozen=True, kw_only=True)
 class PassContext:
@@ -32,6 +60,8 @@ class PassContext:
     holds_graph: bool = False  # other forward passes come before this one's backward pass
     cache: DecodeCache | None = None  # when generating: what earlier passes computed
     sequence_lengths: Sequence[int] | None = None  # when generating: by segment, the length of its whole sequence
+    # Copied from the host once for all the passes of this context, because a CUDA graph can't repeat such a copy.
+    constants: dict[object, Any] = field(default_factory=dict, init=False, compare=False)
 
 
 class ModelInputs:

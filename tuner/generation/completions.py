@@ -6,6 +6,7 @@ from typing import TypeVar
 
 import psutil
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from tqdm import tqdm
 
 from tuner.core import ranks
@@ -26,6 +27,8 @@ R = TypeVar("R")
 _MOST_SLOTS = {"cpu": 64, "cuda": 256}
 _CACHE_SHARE = {"cpu": 0.25, "cuda": 0.6}  # of the memory that the weights and the optimizer leave
 _TRAINING_COPIES = 4  # of a trained parameter's shard: itself, its gradient and AdamW's two moments
+# Not cuDNN, which plans anew for each length of the keys, and is reported to compute single queries wrongly on B200s.
+_ATTENTION_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 def generate(
@@ -52,7 +55,8 @@ def generate(
         active = [ActiveRequest(request) for request in own]
         with progress_bar("Answering", len(own) if show_progress else 0) as bar:
             if unfinished := [each for each in active if not each.done]:
-                loop.run(unfinished, bar.update)
+                with sdpa_kernel(_ATTENTION_BACKENDS):
+                    loop.run(unfinished, bar.update)
         return [each.completion for each in active]
 
     gpus = [stages.mesh.device] if stages.mesh.device.type == "cuda" else []

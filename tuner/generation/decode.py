@@ -17,6 +17,7 @@ from tuner.core.stage import Stages
 from tuner.generation.pipeline_pass import forward_through_stages
 from tuner.generation.request import ActiveRequest, Request
 from tuner.generation.sampling import Sampling
+from tuner.generation.static_step import StaticStep, suits_static_steps
 from tuner.parallel.context_parallel import make_inputs
 
 
@@ -42,6 +43,9 @@ class DecodeLoop:
         self._padding_slot = count
         spare_slots = 1 if self._token_multiple > 1 else 0
         self._cache = self._stages[0].new_cache(count + spare_slots, longest, self._mesh.device)
+        self._static_step: StaticStep | None = None
+        if suits_static_steps(self._stages):
+            self._static_step = StaticStep(self._stages[0], self._mesh, self._cache, count)
         shared = self._share_prefix(requests) if len(requests) > 1 and longest <= self._short_limit else 0
         # Rows of like length come together, so that few keys are masked.
         waiting = deque(sorted(requests, key=lambda request: -request.length))
@@ -82,11 +86,22 @@ class DecodeLoop:
         singles = (
             [TokenRange(index, slot.cached, slot.cached + 1) for index, slot in enumerate(slots)] if together else []
         )
-        # In one pass a layer stores all keys before any query reads, so a last token may come before its prompt.
-        chosen = self._forward([(slots[run.slot].request, run) for run in singles + runs], len(singles))
+        if self._static_step and not runs:
+            chosen = self._forward_static(self._static_step, [slot.request for slot in slots])
+        else:  # a layer stores all of a pass's keys before any query reads, so a last token may come before its prompt
+            chosen = self._forward([(slots[run.slot].request, run) for run in singles + runs], len(singles))
         for slot, (token, log_prob) in zip(slots, chosen, strict=False):
             slot.cached = 0 if slot.request.length == self._short_limit else slot.request.length
             slot.request.add(int(token), log_prob)
+
+    def _forward_static(self, step: StaticStep, requests: Sequence[ActiveRequest]) -> list[list[float]]:
+        logits = step.logits([each.tokens[-1] for each in requests], [each.length - 1 for each in requests])
+        return self._choose(logits, requests).tolist()
+
+    def _choose(self, logits: torch.Tensor, requests: Sequence[ActiveRequest]) -> torch.Tensor:
+        """Each request's next token and its log-probability, [requests, 2]."""
+        tokens, log_probs = self._sampling.choose(logits, [request.key for request in requests])
+        return torch.stack([tokens.float(), log_probs], dim=1)  # fp32 holds ids up to 16 million exactly
 
     def _forward(self, runs: Sequence[tuple[ActiveRequest, TokenRange]], choices: int = 0) -> list[list[float]]:
         """The token that follows each of the first `choices` runs, with its log-probability."""
@@ -116,8 +131,7 @@ class DecodeLoop:
         empty = torch.empty(choices, 2, device=self._mesh.device)
 
         def choose(logits: torch.Tensor, index: torch.Tensor) -> torch.Tensor:
-            tokens, log_probs = self._sampling.choose(logits, [runs[each][0].key for each in index.tolist()])
-            return torch.stack([tokens.float(), log_probs], dim=1)  # fp32 holds ids up to 16 million exactly
+            return self._choose(logits, [runs[each][0] for each in index.tolist()])
 
         def score(head: Head) -> torch.Tensor:
             return head.map_logits(choose) if choices else empty

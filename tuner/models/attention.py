@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,18 +12,21 @@ from torch.utils.checkpoint import checkpoint
 from tuner.core.dropout import Dropout
 from tuner.core.hardware import hardware
 from tuner.core.layer_spec import Feature, LinearSpec, MixerSpec, Shrinker
-from tuner.core.model_inputs import ModelInputs
+from tuner.core.model_inputs import ModelInputs, Spans
 from tuner.core.ops.collectives import gather_from_group
 from tuner.core.ops.kernels import Kernel
 from tuner.core.ops.linear import Projection, apply_projection, project_together
 from tuner.core.ops.row_gather import gather_rows
 from tuner.models.attention_kernels import AttentionDropout, attend, eager_attention
+from tuner.models.capped_attention import block_mask, can_flex, capped_attention
 from tuner.models.norm import HeadNorm, NormSpec
 from tuner.models.rope import RopeSpec, rotate, rotation
 
 # For each token. Past this, a shared prefix's keys are gathered again in the backward pass. A GPU must stay within
 # its plan; on CPU that would cost more time than the memory is worth.
 _MAX_KEYS_KEPT = {"cuda": 1.5, "cpu": 4}
+# For each token, in one call. Flash attention's backward pass holds a gradient of each key for every query head.
+_MAX_KEYS_AT_ONCE = {"cuda": 1.5, "cpu": float("inf")}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -130,29 +134,42 @@ class Attention(nn.Module):
         v = v.view_as(k)
         if inputs.context.cache is not None:
             mixed = inputs.context.cache.attend(self, q, k, v)
-        elif (index := inputs.spans.key_index) is None:
-            mixed = self._attend(q, k, v, inputs)
+        elif inputs.spans.key_index is None:
+            mixed = self._attend(q, k, v, inputs.spans, inputs)
         else:  # the collective stays outside the checkpoint, which only some ranks may take
             pairs = gather_from_group(torch.stack([k, v], dim=1), inputs.cp)
-            if len(index) > _MAX_KEYS_KEPT[hardware().kind(q.device)] * len(pairs):
-                mixed = checkpoint(
-                    self._gather_and_attend, q, pairs, index, inputs, use_reentrant=False, preserve_rng_state=False
-                )
-            else:
-                mixed = self._gather_and_attend(q, pairs, index, inputs)
+            mixed = self._attend_to_gathered(q, pairs, inputs.spans, inputs)
         return apply_projection(self.o_proj, mixed.flatten(1), inputs)
 
-    def _gather_and_attend(self, q: Tensor, pairs: Tensor, index: Tensor, inputs: ModelInputs) -> Tensor:
-        """`pairs` is [all ranks' tokens, 2, KV heads, head_dim], and `index` picks each span's keys from it."""
-        k, v = gather_rows(pairs, index).unbind(1)
-        return self._attend(q, k, v, inputs)
+    def _attend_to_gathered(self, q: Tensor, pairs: Tensor, spans: Spans, inputs: ModelInputs) -> Tensor:
+        """`pairs` is [all ranks' tokens, 2, KV heads, head_dim]. Rows that share a prefix each take a copy of it."""
+        kind, keys = hardware().kind(q.device), sum(spans.key_lengths)
+        if keys <= _MAX_KEYS_KEPT[kind] * len(pairs):
+            return self._gather_and_attend(q, pairs, spans, inputs)
+        recomputed = partial(checkpoint, self._gather_and_attend, use_reentrant=False, preserve_rng_state=False)
+        max_keys = _MAX_KEYS_AT_ONCE[kind] * len(pairs)
+        if keys <= max_keys or self.dropout.p:  # dropout finds its masks by a query's place among all
+            return recomputed(q, pairs, spans, inputs)
+        groups = _once(inputs, spans, "groups", lambda: spans.in_groups(max_keys))
+        pairs = pairs.float()  # so that the groups' gradients are summed in fp32
+        queries = q.split([sum(group.query_lengths) for group in groups])
+        return torch.cat([recomputed(own, pairs, group, inputs) for own, group in zip(queries, groups, strict=True)])
 
-    def _attend(self, q: Tensor, k: Tensor, v: Tensor, inputs: ModelInputs) -> Tensor:
+    def _gather_and_attend(self, q: Tensor, pairs: Tensor, spans: Spans, inputs: ModelInputs) -> Tensor:
+        assert spans.key_index is not None
+        k, v = gather_rows(pairs, spans.key_index).to(q.dtype).unbind(1)
+        return self._attend(q, k, v, spans, inputs)
+
+    def _attend(self, q: Tensor, k: Tensor, v: Tensor, spans: Spans, inputs: ModelInputs) -> Tensor:
         cap = self.spec.softcap
         attention_dropout = self._attention_dropout(q.shape[1], inputs) if self.training and self.dropout.p else None
+        may_compile = self.rotate.compiled
+        if cap and may_compile and not attention_dropout and can_flex(q, k, self.scale, self.window, cap):
+            mask = _once(inputs, spans, ("mask", self.window), lambda: block_mask(spans, self.window, q.device))
+            return capped_attention(q, k, v, mask, self.scale, cap)
         if attention_dropout or cap:
-            return eager_attention(q, k, v, inputs.spans, self.scale, self.window, cap, attention_dropout)
-        return attend(q, k, v, inputs.spans, self.scale, self.window)
+            return eager_attention(q, k, v, spans, self.scale, self.window, cap, attention_dropout)
+        return attend(q, k, v, spans, self.scale, self.window)
 
     def _attention_dropout(self, head_count: int, inputs: ModelInputs) -> AttentionDropout:
         first_head = getattr(self.q_proj, "first_index", 0) // self.spec.head_dim
@@ -161,3 +178,10 @@ class Attention(nn.Module):
         return lambda tokens, key_count: (
             self.dropout.attention_mask(keys[tokens], heads, key_count) / (1 - self.dropout.p)
         )
+
+
+def _once(inputs: ModelInputs, spans: Spans, name: object, make: Callable[[], Any]) -> Any:
+    """What all blocks derive alike from the spans. Those are kept with it, so that no others can get their id."""
+    if (key := (name, id(spans))) not in inputs.shared:
+        inputs.shared[key] = make(), spans
+    return inputs.shared[key][0]

@@ -4,8 +4,11 @@ Queries are [tokens, heads, head_dim]; keys and values may have fewer heads. A w
 """
 
 import inspect
+import logging
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from functools import cache, partial
+from importlib.util import find_spec
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -14,11 +17,15 @@ from torch.utils.checkpoint import checkpoint
 
 from tuner.core.hardware import hardware
 from tuner.core.model_inputs import Spans
+from tuner.models.kernel_check import Heads, find_fault
 from tuner.models.short_attention import attend_short, is_short
 
+log = logging.getLogger("tuner")
 # torch 2.11 takes grouped KV heads without being asked, and has no such argument.
 _GROUPED = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
 _QUERIES_AT_ONCE = 1024  # where a mask or the scores are held whole
+_SCORES_AT_ONCE = {"cpu": 2**21, "cuda": 2**27}  # the backward pass holds about eight fp32 copies of them
+_FEWEST_QUERIES = 32  # fewer would make the products slow
 
 # For a run of this rank's queries and the number of keys up to the last, a factor for each weight.
 AttentionDropout = Callable[[slice, int], Tensor]
@@ -44,8 +51,9 @@ def attend(q: Tensor, k: Tensor, v: Tensor, spans: Spans, scale: float, window: 
     if window and window >= max(spans.key_lengths):
         window = None
     if _has_flash_kernel(q):
-        bounds = spans.cu_seqlens_q, spans.cu_seqlens_k, max(spans.query_lengths), max(spans.key_lengths)
-        return varlen_attn(q, k, v, *bounds, scale=scale, window_size=((window or 0) - 1, 0), **_GROUPED)  # type: ignore[return-value,arg-type]
+        if hardware().is_real and hardware().cuda_capability(q)[0] == 9:
+            _prefer_flash_attention_3(Heads.of(q, k))
+        return _flash_attention(q, k, v, spans, scale, window)
     if not window and is_short(q, spans):
         return attend_short(q, k, v, spans, scale)
     if on_cuda := hardware().is_cuda(q):  # the memory-efficient kernel takes no grouped heads
@@ -96,8 +104,46 @@ def eager_attention(
         return (weights.to(v.dtype) @ tile.values).transpose(0, 1)
 
     # Scores are computed again in the backward pass: kept, they would grow with the square of the length.
-    tiles = _tiles(q, _ungrouped(k, q), _ungrouped(v, q), spans, window, _QUERIES_AT_ONCE)
+    widest = min(max(spans.key_lengths), window + _QUERIES_AT_ONCE) if window else max(spans.key_lengths)
+    fitting = _SCORES_AT_ONCE[hardware().kind(q.device)] // (q.shape[1] * widest)
+    max_queries = min(max(fitting, _FEWEST_QUERIES), _QUERIES_AT_ONCE)
+    tiles = _tiles(q, _ungrouped(k, q), _ungrouped(v, q), spans, window, max_queries)
     return torch.cat([checkpoint(mix, *tile, use_reentrant=False, preserve_rng_state=False) for tile in tiles])
+
+
+def _flash_attention(q: Tensor, k: Tensor, v: Tensor, spans: Spans, scale: float, window: int | None) -> Tensor:
+    bounds = spans.cu_seqlens_q, spans.cu_seqlens_k, max(spans.query_lengths), max(spans.key_lengths)
+    return varlen_attn(q, k, v, *bounds, scale=scale, window_size=((window or 0) - 1, 0), **_GROUPED)  # type: ignore[return-value,arg-type]
+
+
+@cache
+def _prefer_flash_attention_3(heads: Heads) -> None:
+    """On Hopper. The choice is the whole process's, so it is undone if it fails for any model's heads."""
+    if not _activate_flash_attention_3() or nn.attention.current_flash_attention_impl() != "FA3":
+        return
+    for window in (None, 100):
+        settings: dict[str, Any] = {"scale": heads.head_dim**-0.5, "window": window}
+        reference = partial(eager_attention, **settings, cap=None, attention_dropout=None)
+        if fault := find_fault(partial(_flash_attention, **settings), reference, heads):
+            nn.attention.restore_flash_attention_impl()
+            log.warning(f"Using FlashAttention 2, because FlashAttention 3 failed its check. {fault}")
+            return
+    log.info("Using FlashAttention 3.")
+
+
+@cache
+def _activate_flash_attention_3() -> bool:
+    """Where it is installed, torch can take it back again, and the recipe has chosen no kernel itself."""
+    if not find_spec("flash_attn_interface") or not hasattr(nn.attention, "restore_flash_attention_impl"):
+        return False
+    if nn.attention.current_flash_attention_impl() is not None:
+        return False
+    try:
+        nn.attention.activate_flash_attention_impl("FA3")
+    except (ImportError, OSError, RuntimeError, ValueError) as error:
+        log.warning(f"Using FlashAttention 2, because FlashAttention 3 is installed but does not load: {error}")
+        return False
+    return True
 
 
 def _has_flash_kernel(q: Tensor) -> bool:

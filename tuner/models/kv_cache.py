@@ -23,17 +23,26 @@ class SlotKVCache:
         self._room = 0
 
     def begin(self, runs: Sequence[TokenRange]) -> None:
-        if (needed := max(run.stop for run in runs)) > self._room:
-            self._room = max(needed, min(self._longest, needed + max(_ROOM_STEP, needed // 2)))
+        self.reserve(max(run.stop for run in runs))
         self._places = self._index(runs)
         self._singles = next((n for n, run in enumerate(runs) if run.slot != n or run.stop - run.start > 1), len(runs))
-        self._stops = [run.stop for run in runs[: self._singles]]
+        stops = [run.stop for run in runs[: self._singles]]
+        self._shortest, self._widest = min(stops, default=0), max(stops, default=0)
         self._masks: dict[int | None, Tensor] = {}
         if prompts := runs[self._singles :]:
             self._history = self._index([TokenRange(run.slot, 0, run.stop) for run in prompts])
             lengths = [run.stop - run.start for run in prompts], [run.stop for run in prompts]
-            bounds = [self._on_device(np.cumsum([0, *each], dtype=np.int32)) for each in lengths]
-            self._spans = Spans(lengths[0], lengths[1], bounds[0], bounds[1], None)
+            self._spans = Spans.of(*lengths, self._device)
+
+    def reserve(self, tokens: int) -> int:
+        if tokens > self._room:
+            self._room = max(tokens, min(self._longest, tokens + max(_ROOM_STEP, tokens // 2)))
+        return self._room
+
+    def begin_static(self, positions: Tensor) -> None:
+        self._places = torch.arange(len(positions), device=self._device), positions
+        self._singles, self._shortest, self._widest = len(positions), 0, self._room
+        self._masks = {}
 
     def copy(self, source: int, destination: int | slice, length: int) -> None:
         for held in self._layers.values():
@@ -55,9 +64,9 @@ class SlotKVCache:
 
     def _attend_singles(self, layer: Any, q: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         """One query a slot, [slots, heads, head_dim], against [slots, KV heads, positions, head_dim]."""
-        seen = slice(max(0, min(self._stops) - layer.window) if layer.window else 0, max(self._stops))
+        seen = slice(max(0, self._shortest - layer.window) if layer.window else 0, self._widest)
         if layer.window not in self._masks:
-            stops = self._on_device(np.array(self._stops))[:, None, None, None]
+            stops = self._places[1][: len(q), None, None, None] + 1
             ago = stops - torch.arange(seen.start, seen.stop, device=self._device)
             hidden = (ago <= 0) | (ago > (layer.window or seen.stop))
             self._masks[layer.window] = q.new_zeros(hidden.shape).masked_fill(hidden, -torch.inf)

@@ -37,9 +37,8 @@ def rotation(spec: RopeSpec, inputs: ModelInputs) -> tuple[Tensor, Tensor]:
     """The cosine and sine for each token, [tokens, 1, rotary width / 2] in fp32, computed once a micro-batch."""
     if spec not in inputs.shared:
         _check_length(spec, inputs)
-        frequencies, scale = _long_rope(spec, inputs) if spec.is_longrope else _frequencies(spec)
-        positions = inputs.position_ids[:, None, None].float()
-        angles = positions * frequencies.to(positions.device, non_blocking=True)
+        frequencies, scale = _long_rope(spec, inputs) if spec.is_longrope else _on_device(spec, inputs)
+        angles = inputs.position_ids[:, None, None].float() * frequencies
         inputs.shared[spec] = angles.cos() * scale, angles.sin() * scale
     return inputs.shared[spec]
 
@@ -62,6 +61,14 @@ def _check_length(spec: RopeSpec, inputs: ModelInputs) -> None:
             "This model has dynamic RoPE scaling, whose angles past its own limit depend on the other rows of a batch."
             f"\nSet tokenizer.max_seq_len to {spec.max_positions} or less."
         )
+
+
+def _on_device(spec: RopeSpec, inputs: ModelInputs) -> tuple[Tensor, float]:
+    constants = inputs.context.constants
+    if spec not in constants:
+        frequencies, scale = _frequencies(spec)
+        constants[spec] = frequencies.to(inputs.position_ids.device, non_blocking=True), scale
+    return constants[spec]
 
 
 def _long_rope(spec: RopeSpec, inputs: ModelInputs) -> tuple[Tensor, float]:

@@ -29,14 +29,22 @@ class DistillationLoss:
         return batch.target_count
 
     def loss_sum(self, head: Head, batch: Batch) -> tuple[Tensor, Mapping[str, Tensor]]:
-        def losses(logits: Tensor, index: Tensor) -> Tensor:
-            ours = logits.log_softmax(-1)
-            cross_entropy = -ours.gather(1, head.tokens[index, None])[:, 0]
-            if (shared := self.teacher.shared(ours)).shape != ours.shape:
-                ours = shared.log_softmax(-1)
-            theirs = self.teacher.logits(batch, index).log_softmax(-1)
-            return torch.stack([cross_entropy, (theirs.exp() * (theirs - ours)).sum(-1)], dim=1)
+        terms = head.fused(_terms, varying=4)
 
-        cross_entropy, divergence = head.map_logits(losses).sum(0)
-        loss = (1 - self.kd_ratio) * cross_entropy + self.kd_ratio * divergence
+        def losses(logits: Tensor, index: Tensor) -> Tensor:
+            shared = self.teacher.shared(logits)
+            fewer = None if shared.shape == logits.shape else shared
+            return terms(logits, fewer, self.teacher.logits(batch, index), head.tokens[index])
+
+        loss, (cross_entropy, divergence) = head.mapped_sum(losses, [1.0 - self.kd_ratio, float(self.kd_ratio)])
         return loss, {"ce_loss": cross_entropy, "kd_loss": divergence}
+
+
+def _terms(logits: Tensor, shared_logits: Tensor | None, teacher_logits: Tensor, tokens: Tensor) -> Tensor:
+    """Each target's cross-entropy and divergence, [n, 2]. `shared_logits` is None where the teacher has every token."""
+    ours = logits.log_softmax(-1)
+    cross_entropy = -ours.gather(1, tokens[:, None])[:, 0]
+    if shared_logits is not None:
+        ours = shared_logits.log_softmax(-1)
+    theirs = teacher_logits.log_softmax(-1)
+    return torch.stack([cross_entropy, (theirs.exp() * (theirs - ours)).sum(-1)], dim=1)

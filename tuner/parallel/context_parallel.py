@@ -96,10 +96,7 @@ def _spans(batch: Batch, pieces: list[Piece], slots: np.ndarray, padding: range,
         if padding:
             keys.append(np.array(padding))
         key_lengths, key_index = [len(run) for run in keys], _to_device(np.concatenate(keys), mesh.device)
-    cu_seqlens_q, cu_seqlens_k = (
-        _to_device(np.cumsum([0, *lengths], dtype=np.int32), mesh.device) for lengths in (query_lengths, key_lengths)
-    )
-    return Spans(query_lengths, key_lengths, cu_seqlens_q, cu_seqlens_k, key_index)
+    return Spans.of(query_lengths, key_lengths, mesh.device, key_index)
 
 
 def _continues(batch: Batch, before: Piece, piece: Piece) -> bool:

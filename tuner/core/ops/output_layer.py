@@ -3,11 +3,12 @@
 `hidden` is [targets, hidden size] throughout, and `targets` has their token ids, [targets].
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
 
 from tuner.core.hardware import hardware
 from tuner.core.ops.collectives import all_gather, gather_replicated
@@ -19,6 +20,8 @@ from tuner.core.params import local
 
 # Each chunk reads and writes the whole weight gradient, so small chunks are slow.
 _CHUNK_LOGITS = {"cpu": 2**25, "cuda": 2**29}
+# A GPU's fast products need each matrix's rows to start at multiples of 16 bytes, whatever the number of columns.
+_ALIGNMENT = {"cpu": 1, "cuda": 8}
 
 
 def _logsumexp(logits: Tensor) -> Tensor:
@@ -67,10 +70,25 @@ class OutputLayer(Projection):
         """
         return _NllSum.apply(*self._with_bias(hidden, self.weight), targets, weights, expected_grad, self)
 
+    def mapped_sum(
+        self, hidden: Tensor, function: Callable[[Tensor, slice], Tensor], weights: Tensor, expected_grad: float
+    ) -> tuple[Tensor, Tensor]:
+        """As `nll_sum`, for a function from a chunk's whole logits to its terms, [n, terms].
+
+        The results are the sum of the terms by `weights`, and each term's own sum, which has no gradient.
+        """
+        return _MappedSum.apply(*self._with_bias(hidden, self.weight), function, weights, expected_grad, self)
+
     def whole_logits(self, hidden: Tensor, weight: Tensor) -> Tensor:
         """[targets, vocabulary] in fp32, gathered from all TP ranks."""
-        hidden, weight = self._with_bias(hidden, weight)
-        logits = gather_replicated(local(weight) @ hidden.T, self.tp)[: self.out_features].T.float()
+        return self._gathered_logits(*self._with_bias(hidden, weight))
+
+    def _gathered_logits(self, hidden: Tensor, weight: Tensor) -> Tensor:
+        count = len(hidden)
+        if padding := -count % _ALIGNMENT[hardware().kind(hidden.device)]:
+            hidden = torch.nn.functional.pad(hidden, (0, 0, 0, padding))
+        by_token = gather_replicated(local(weight) @ hidden.T, self.tp)
+        logits = by_token[: self.out_features, :count].T.contiguous().float()
         return _capped(logits, self.cap) if self.cap else logits
 
     def adapted(self, weight: Tensor) -> Tensor:
@@ -104,8 +122,10 @@ class _ChunkedLogits:
     def logits(self, chunk: slice) -> Tensor:
         """[the chunk's targets, this rank's vocabulary]."""
         hidden, width = self.hidden[chunk], len(self.weight)
+        stride = width + -width % _ALIGNMENT[hardware().kind(hidden.device)]
         # On CPU, rows a multiple of 1 KiB apart compete for a few sets of the cache, and lose a fifth in speed.
-        stride = width + 16 if width % 256 == 0 and not hardware().is_cuda(hidden) else width
+        if width % 256 == 0 and not hardware().is_cuda(hidden):
+            stride += 16
         logits = multiply(hidden, self.weight.T, out=hidden.new_empty_strided((len(hidden), width), (stride, 1)))
         return self.layer.capped(logits, self.layer.cap) if self.layer.cap else logits
 
@@ -195,3 +215,36 @@ class _NllSum(torch.autograd.Function):
             None if grad_weight is None else laid_out_like(ctx.weight, grad_weight.mul_(factor)),
             *[None] * 4,
         )
+
+
+class _MappedSum(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        function: Callable[[Tensor, slice], Tensor],
+        weights: Tensor,
+        expected: float,
+        layer: OutputLayer,
+    ) -> tuple[Tensor, Tensor]:
+        of_hidden, of_weight = ctx.needs_input_grad[:2]
+        own_weight = local(weight).detach().requires_grad_(of_weight)
+        grad_hidden, sums = torch.empty_like(hidden) if of_hidden else None, torch.zeros_like(weights)
+        for chunk in list(layer.chunks(hidden, whole_vocabulary=True)) or [slice(0)]:
+            part = hidden[chunk].detach().requires_grad_(of_hidden)
+            # What is saved here is used at once, so no hook of the caller's may offload it.
+            with torch.enable_grad(), saved_tensors_hooks(Tensor.detach, Tensor.detach):
+                terms = function(layer._gathered_logits(part, own_weight), chunk).sum(0)
+            if terms.requires_grad:
+                terms.backward(weights * expected)
+            if grad_hidden is not None:
+                grad_hidden[chunk] = part.grad  # type: ignore[assignment]
+            sums += terms.detach()
+        ctx.gradients, ctx.weight, ctx.expected = (grad_hidden, own_weight.grad), weight, expected
+        ctx.mark_non_differentiable(sums)
+        return (sums * weights).sum(), sums
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        return _NllSum.backward(ctx, grad)

@@ -24,7 +24,7 @@ class FallbackArchitecture(Architecture):
     counted_parameters: int
 
     def why_not(self, feature: Feature) -> str | None:
-        if feature in (Feature.SHARED_PREFIXES, Feature.CONTINUOUS_BATCHING):
+        if feature in (Feature.SHARED_PREFIXES, Feature.CONTINUOUS_BATCHING, Feature.STATIC_DECODING):
             return "runs through transformers"
         return f"has {self.lack}, so it trains through transformers, under DDP and FSDP only"
 

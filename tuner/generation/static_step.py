@@ -1,0 +1,125 @@
+"""Decoding with shapes that seldom change, so that a CUDA graph replays a whole pass in place of its many launches.
+
+A pass covers a power of two of slots, and all the room that the cache has. Slots only become fewer and the room only
+grows, so one graph is kept at a time.
+"""
+
+import logging
+import warnings
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from tuner.core.batch import Batch, Segment
+from tuner.core.decode_cache import DecodeCache
+from tuner.core.layer_spec import Feature
+from tuner.core.mesh import Mesh
+from tuner.core.model_inputs import PassContext
+from tuner.core.stage import Stage, Stages
+from tuner.parallel.context_parallel import make_inputs
+
+log = logging.getLogger("tuner")
+_DEVICES = {"cuda"}  # elsewhere there are no launches to save, and the padding only costs
+_TOLERANCE = 0.01  # of the largest logit
+
+
+def suits_static_steps(stages: Stages) -> bool:
+    """A graph repeats no collective here, and no decision on the host, such as LongRoPE's for each sequence."""
+    mesh, architecture = stages.mesh, stages.architecture
+    is_whole = len(stages) == 1 and mesh.tp.size == 1 and mesh.pp.size == 1
+    is_static = architecture.supports(Feature.STATIC_DECODING) and architecture.long_from is None
+    return mesh.device.type in _DEVICES and is_whole and is_static
+
+
+class StaticStep:
+    """One token for each of the first slots. A graph is trusted only once it has agreed with the plain pass."""
+
+    def __init__(self, stage: Stage, mesh: Mesh, cache: DecodeCache, slots: int) -> None:
+        self._stage, self._mesh, self._cache, self._slots = stage, mesh, cache, slots
+        self._shape = 0, 0  # the slots and the room of the current bucket
+        self._replay: Callable[[], Tensor] | None = None
+        self._is_checked = False
+        self._may_capture = True
+
+    def logits(self, tokens: Sequence[int], positions: Sequence[int]) -> Tensor:
+        """[len(tokens), vocabulary], valid until the next call. The slots after these must be finished for good."""
+        width = min(self._slots, 1 << (len(tokens) - 1).bit_length())
+        if (shape := (width, self._cache.reserve(max(positions) + 1))) != self._shape:
+            self._start_bucket(shape)
+        padding = [0] * (width - len(tokens))
+        self._inputs.tokens.copy_(torch.tensor([*tokens, *padding]))
+        self._inputs.position_ids.copy_(torch.tensor([*positions, *padding]))
+        return self._run()[: len(tokens)]
+
+    def _start_bucket(self, shape: tuple[int, int]) -> None:
+        self._shape, self._replay, self._is_checked = shape, None, False
+        width, each, zeros = shape[0], torch.arange(shape[0]), torch.zeros(shape[0], dtype=torch.int64)
+        batch = Batch(
+            tokens=zeros,
+            position_ids=zeros,
+            segments=tuple(Segment(slot, 1, -1, slot) for slot in range(width)),
+            target_positions=each,
+            target_tokens=zeros,
+            target_sequences=each,
+            target_rows=each,
+            row_ids=tuple(range(width)),
+            sequence_count=width,
+        )
+        self._inputs = make_inputs(batch, self._mesh, PassContext(cache=self._cache))
+
+    def _forward(self) -> Tensor:
+        """It reads only tensors on the device. Running it again stores the same keys in the same places."""
+        inputs = self._inputs
+        inputs.shared.clear()
+        self._cache.begin_static(inputs.position_ids)
+        return self._stage(None, inputs, score=lambda head: head.frozen_logits(inputs.own_targets))
+
+    def _run(self) -> Tensor:
+        if self._replay and self._is_checked:
+            return self._replay()
+        # The check comes a token after the capture, so it shows whatever the graph took for a constant.
+        replayed = self._replay() if self._replay else None
+        logits = self._forward()
+        if replayed is None:
+            if self._may_capture:
+                self._capture()
+        elif (replayed - logits).abs().max() <= _TOLERANCE * logits.abs().max():
+            self._is_checked = True
+        else:
+            self._give_up("its logits differed from those of the plain pass")
+        return logits
+
+    def _capture(self) -> None:
+        try:
+            self._replay = capture(self._forward, self._mesh.device)
+        except RuntimeError as error:
+            self._give_up(str(error).partition("\n")[0])
+
+    def _give_up(self, reason: str) -> None:
+        log.warning(f"Generating without a CUDA graph, which is slower: {reason}")
+        self._replay, self._may_capture = None, False
+
+
+def capture(function: Callable[[], Tensor], device: torch.device) -> Callable[[], Tensor]:
+    """A call that repeats the function's kernels on the same memory. The function must have run once already."""
+    if device.type != "cuda":
+        return function
+    stream, graph, mode = torch.cuda.Stream(device), torch.cuda.CUDAGraph(), torch.cuda.get_sync_debug_mode()
+    stream.wait_stream(torch.cuda.current_stream(device))
+    try:
+        # This warms up the stream. Code that waits for the GPU is refused here, where it can't spoil a capture.
+        with warnings.catch_warnings(action="ignore"), torch.cuda.stream(stream):
+            torch.cuda.set_sync_debug_mode("error")
+            function()
+    finally:
+        torch.cuda.set_sync_debug_mode(mode)
+        torch.cuda.current_stream(device).wait_stream(stream)
+    with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):  # NCCL has threads of its own
+        result = function()
+
+    def replay() -> Tensor:
+        graph.replay()
+        return result
+
+    return replay

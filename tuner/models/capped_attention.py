@@ -1,0 +1,80 @@
+"""Attention with a soft cap on its scores, as one compiled kernel: torch's flex attention."""
+
+import logging
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.attention.flex_attention import BlockMask, flex_attention
+
+from tuner.core.hardware import hardware
+from tuner.core.model_inputs import Spans
+from tuner.models.attention_kernels import eager_attention
+from tuner.models.kernel_check import Heads, find_fault
+
+log = logging.getLogger("tuner")
+_BLOCK = 128  # queries and keys
+
+
+def can_flex(q: Tensor, k: Tensor, scale: float, window: int | None, cap: float) -> bool:
+    """It has no backward pass on CPU. For a single block of queries torch would compile another kernel."""
+    is_on_gpu = hardware().is_real and hardware().is_cuda(q)
+    return is_on_gpu and len(q) > _BLOCK and _passes_check(Heads.of(q, k), scale, window, cap)
+
+
+def capped_attention(q: Tensor, k: Tensor, v: Tensor, mask: BlockMask, scale: float, cap: float) -> Tensor:
+    """`q` and the result are [queries, heads, head_dim]; `k` and `v` are [keys, KV heads, head_dim]."""
+    q, k, v = (x.transpose(0, 1).contiguous()[None] for x in (q, k, v))
+    mixed = _compiled()(q, k, v, score_mod=_soft_cap(cap), block_mask=mask, scale=scale, enable_gqa=True)
+    return mixed[0].transpose(0, 1)
+
+
+def block_mask(spans: Spans, window: int | None, device: torch.device) -> BlockMask:
+    """Each query sees one run of keys, so the blocks follow from the runs' ends, and no whole mask is made."""
+    queries, keys = sum(spans.query_lengths), sum(spans.key_lengths)
+    key_stops, query_stops = np.cumsum(spans.key_lengths), np.cumsum(spans.query_lengths)
+    last = np.arange(queries) + np.repeat(key_stops - query_stops, spans.query_lengths)
+    first = np.repeat(key_stops - spans.key_lengths, spans.query_lengths)
+    if window:
+        first = np.maximum(first, last - window + 1)
+    # The kernel also asks about the places that fill up the last block.
+    first, last = (np.pad(each, (0, -queries % _BLOCK), mode="edge") for each in (first, last))
+
+    first_block, last_block = first[::_BLOCK] // _BLOCK, last[_BLOCK - 1 :: _BLOCK] // _BLOCK
+    key_blocks = -(-keys // _BLOCK)
+    blocks = (first_block[:, None] + np.arange(key_blocks)) % key_blocks  # only the first `counts` of a row are read
+    first_key, last_key, counts, indices = (
+        torch.from_numpy(each.astype(np.int32)).to(device, non_blocking=True)
+        for each in (first, last, last_block - first_block + 1, blocks)
+    )
+
+    def is_visible(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        return (first_key[query] <= key) & (key <= last_key[query])
+
+    return BlockMask.from_kv_blocks(
+        counts[None, None], indices[None, None], BLOCK_SIZE=_BLOCK, mask_mod=is_visible, seq_lengths=(queries, keys)
+    )
+
+
+@cache
+def _passes_check(heads: Heads, scale: float, window: int | None, cap: float) -> bool:
+    def kernel(q: Tensor, k: Tensor, v: Tensor, spans: Spans) -> Tensor:
+        return capped_attention(q, k, v, block_mask(spans, window, q.device), scale, cap)
+
+    reference = partial(eager_attention, scale=scale, window=window, cap=cap, attention_dropout=None)
+    if fault := find_fault(kernel, reference, heads):
+        log.warning(f"Computing soft-capped attention without flex attention, which is slower. {fault}")
+    return fault is None
+
+
+@cache
+def _soft_cap(cap: float) -> Callable[..., Tensor]:
+    return lambda score, batch, head, query, key: torch.tanh(score / cap) * cap
+
+
+@cache
+def _compiled() -> Callable[..., Any]:
+    return torch.compile(flex_attention)
