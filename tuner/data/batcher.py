@@ -1,7 +1,7 @@
 """Any given rows into this rank's micro-batches. The sum of their gradients is the same however they are dealt."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from tuner.config.schema import Config
 from tuner.core.architecture import Architecture
@@ -14,6 +14,7 @@ from tuner.data import load_balance
 
 log = logging.getLogger("tuner")
 _MICRO_BATCHES_PER_STAGE = 4  # keeps a pipeline's idle share under a fifth
+_MUCH_SHARED = 0.1  # of the tokens. Above it, grouping rows by what they share gains more than even rounds do
 
 
 class Batcher:
@@ -24,20 +25,37 @@ class Batcher:
             raise ValueError(f"dp_rank is {dp_rank}, but must be below dp_size, {dp_size}. Is it the global rank?")
         self.architecture, self.dp_rank, self.dp_size = architecture, dp_rank, dp_size
         self._cfg = cfg
+        self._fewest = cfg.gradient_accumulation_steps or 1  # micro-batches of a rank's step
+        if cfg.pipeline_parallel_dim > 1:
+            self._fewest = max(self._fewest, _MICRO_BATCHES_PER_STAGE * cfg.pipeline_parallel_dim)
         self._sharing: Sharing | None = None
         if cfg.share_prefixes and architecture.supports(Feature.SHARED_PREFIXES):
             self._sharing = Sharing(architecture.long_from)
 
-    def own_share(self, lengths: Sequence[int]) -> list[int]:
-        """Which of a step's rows are this rank's, from the token counts of all. So a rank loads no other row."""
-        return load_balance.deal(lengths, self.dp_size)[self.dp_rank]
+    def deal(self, lengths: Sequence[int], load_row: Callable[[int], Row]) -> list[Batch]:
+        """This rank's micro-batches of a step, from the token counts of all its rows. `load_row` takes an index."""
+        cfg, shares = self._cfg, load_balance.deal(lengths, self.dp_size)
+        # Token counts overstate rows that share much. All ranks judge that by the first rank's rows, so they agree.
+        if self.dp_size == 1 or (self._sharing and self._share_much([load_row(index) for index in shares[0]])):
+            return self.micro_batches([load_row(index) for index in shares[self.dp_rank]])
+        most_tokens = cfg.micro_batch_tokens or auto_micro_batch_tokens(cfg, self.architecture)
+        by_rank = load_balance.micro_batches_by_rank(lengths, self.dp_size, most_tokens, cfg.batch_size, self._fewest)
+        groups = [[load_row(index) for index in group] for group in by_rank[self.dp_rank]]
+        return self._in_order([batch for rows in groups for batch in self._cut(rows, fewest=1)])
 
     def micro_batches(self, rows: Sequence[Row]) -> list[Batch]:
-        """Of this rank's rows."""
+        """Of rows that are all this rank's."""
+        return self._in_order(self._cut(rows, self._fewest))
+
+    def keep_rows_apart(self, reason: str) -> None:
+        """From now on, compute no prefix once for several rows. The reason is logged."""
+        if self._sharing and rank() == 0:
+            log.info(f"Rows that begin alike are computed apart, because {reason}.")
+        self._sharing = None
+
+    def _cut(self, rows: Sequence[Row], fewest: int) -> list[Batch]:
+        """As few micro-batches as the limits allow, and `fewest` if there are the rows."""
         cfg = self._cfg
-        fewest = cfg.gradient_accumulation_steps or 1
-        if cfg.pipeline_parallel_dim > 1:
-            fewest = max(fewest, _MICRO_BATCHES_PER_STAGE * cfg.pipeline_parallel_dim)
         paths = self._paths(rows)
         prefix = common_length(paths) if paths and len(rows) > 1 else 0
         most_tokens = cfg.micro_batch_tokens or auto_micro_batch_tokens(cfg, self.architecture, prefix)
@@ -45,16 +63,16 @@ class Batcher:
         if len(parts) > len(rows):
             paths = self._paths(parts)
         groups = _group(parts, paths, most_tokens, cfg.batch_size, fewest)
-        batches = [Batch.from_rows([parts[index] for index in group], self._sharing) for group in groups]
-        if cfg.pipeline_parallel_dim > 1:
-            return [batches[index] for index in load_balance.pipeline_order([len(each.tokens) for each in batches])]
-        return batches
+        return [Batch.from_rows([parts[index] for index in group], self._sharing) for group in groups]
 
-    def keep_rows_apart(self, reason: str) -> None:
-        """From now on, compute no prefix once for several rows. The reason is logged."""
-        if self._sharing and rank() == 0:
-            log.info(f"Rows that begin alike are computed apart, because {reason}.")
-        self._sharing = None
+    def _in_order(self, batches: list[Batch]) -> list[Batch]:
+        if self._cfg.pipeline_parallel_dim == 1:
+            return batches
+        return [batches[index] for index in load_balance.pipeline_order([len(each.tokens) for each in batches])]
+
+    def _share_much(self, rows: Sequence[Row]) -> bool:
+        shared = sum(path[-1].start for path in (self._paths(rows) or {}).values())
+        return shared > _MUCH_SHARED * sum(map(_length, rows))
 
     def _paths(self, rows: Sequence[Row]) -> Paths | None:
         if self._sharing is None:

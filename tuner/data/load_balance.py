@@ -2,7 +2,7 @@
 
 import heapq
 import math
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 
 from tuner.core.prefixes import Stretch
@@ -24,15 +24,71 @@ def deal(lengths: Sequence[int], hands: int, most_rows: int | None = None) -> li
 
 def micro_batches(lengths: Sequence[int], most_tokens: int, most_rows: int | None, fewest: int = 1) -> list[list[int]]:
     """As few even micro-batches as the limits allow, and `fewest` if there are the rows. A longer row goes alone."""
+    return _even_micro_batches(lengths, 1, most_tokens, most_rows, fewest)
+
+
+def micro_batches_by_rank(
+    lengths: Sequence[int], ranks: int, most_tokens: int, most_rows: int | None, fewest: int = 1
+) -> list[list[list[int]]]:
+    """Each rank's micro-batches, in the order in which they run.
+
+    Ranks run a round of micro-batches together, and FSDP makes them wait for the round's fullest. So the rows are dealt
+    into all the ranks' micro-batches at once, and those of like size make a round.
+    """
+
+    def load(group: list[int]) -> int:
+        return sum(lengths[row] for row in group)
+
+    def in_rounds(rows: Sequence[int], fewest: int) -> list[list[int]]:
+        groups = _even_micro_batches([lengths[row] for row in rows], ranks, most_tokens, most_rows, fewest)
+        return sorted(([rows[index] for index in group] for group in groups), key=load, reverse=True)
+
+    groups = in_rounds(range(len(lengths)), fewest)
+    if len(groups) > ranks:
+        # The first round waits for the longest row anyway, so its other micro-batches may as well be that full.
+        capacity = min(load(groups[0]), most_tokens)
+        first, left = _topped_up(groups[:ranks], groups[ranks:], lengths, capacity, most_rows)
+        uneven = first + in_rounds(left, max(1, fewest - 1))
+        if len(uneven) >= min(len(groups), fewest * ranks):
+            groups = min(groups, uneven, key=lambda each: sum(map(load, each[::ranks])))
+
+    shares: list[list[list[int]]] = [[] for _ in range(ranks)]
+    totals = [0] * ranks
+    for start in range(0, len(groups), ranks):  # the fullest goes to the rank that has least so far
+        for rank, group in zip(sorted(range(ranks), key=totals.__getitem__), groups[start : start + ranks]):  # noqa: B905
+            shares[rank].append(sorted(group))
+            totals[rank] += load(group)
+    return shares
+
+
+def _even_micro_batches(
+    lengths: Sequence[int], ranks: int, most_tokens: int, most_rows: int | None, fewest: int
+) -> list[list[int]]:
+    """The same number for each rank, as far as the rows go."""
     if not lengths:
         return []
     tokens = sum(min(length, most_tokens) for length in lengths)
-    count = max(fewest, math.ceil(tokens / most_tokens), math.ceil(len(lengths) / (most_rows or len(lengths))))
+    needed = max(tokens / most_tokens, len(lengths) / (most_rows or len(lengths)))
+    rounds = max(fewest, math.ceil(needed / ranks))
     while True:
-        dealt = deal(lengths, min(count, len(lengths)), most_rows)
+        dealt = deal(lengths, min(rounds * ranks, len(lengths)), most_rows)
         if all(len(rows) == 1 or sum(lengths[row] for row in rows) <= most_tokens for rows in dealt):
             return dealt
-        count += 1 + count // 16
+        rounds += 1 + rounds // 16
+
+
+def _topped_up(
+    groups: list[list[int]], others: list[list[int]], lengths: Sequence[int], capacity: int, most_rows: int | None
+) -> tuple[list[list[int]], list[int]]:
+    """`groups` with the longest rows of `others` that fit within `capacity`, and the rows that are left."""
+    left = sorted((row for group in others for row in group), key=lengths.__getitem__)
+    filled = [list(group) for group in groups]
+    for group in filled:
+        room = capacity - sum(lengths[row] for row in group)
+        while len(group) != most_rows and (fitting := bisect_right(left, room, key=lengths.__getitem__)):
+            group.append(left.pop(fitting - 1))
+            room -= lengths[group[-1]]
+    return filled, left
 
 
 def sharing_micro_batches(

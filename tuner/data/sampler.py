@@ -84,8 +84,7 @@ class Sampler:
 
     def deal(self, split: Split, rows: Sequence[int]) -> list[Batch]:
         """This rank's share of those rows."""
-        own = self.batcher.own_share([split.length(row) for row in rows])
-        batches = self.batcher.micro_batches([split.row(rows[index]) for index in own])
+        batches = self.batcher.deal([split.length(row) for row in rows], lambda index: split.row(rows[index]))
         return [replace(b, columns={name: make(split, b) for name, make in self.columns.items()}) for b in batches]
 
     def estimate_tokens(self) -> int:
