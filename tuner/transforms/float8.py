@@ -42,11 +42,16 @@ class Float8(WeightFormat):
     def product(self, x: Tensor, projection: Projection) -> Tensor:
         return _Product.apply(x, projection.weight, self, projection)
 
-    def multiply(self, left: Tensor, right: Tensor, split: Axis) -> Tensor:
-        """`left @ right.T`, where the ranks of `split` each hold some of the columns of both."""
+    def multiply(self, left: Tensor, right: Tensor, split: Axis, *, fast_accumulation: bool) -> Tensor:
+        """`left @ right.T`, where the ranks of `split` each hold some of the columns of both.
+
+        Fast accumulation sums in less than fp32. As in torchao, that is for the forward pass only.
+        """
         (a, a_scales), (b, b_scales) = self._quantise(left, split), self._quantise(right, split)
         if _has_kernel(left, right):
-            return torch._scaled_mm(a, b.T, a_scales, b_scales.T, out_dtype=left.dtype, use_fast_accum=True)
+            return torch._scaled_mm(
+                a, b.T, a_scales, b_scales.T, out_dtype=left.dtype, use_fast_accum=fast_accumulation
+            )
         return (a.float() @ b.float().T * a_scales * b_scales.T).to(left.dtype)
 
     def _quantise(self, x: Tensor, split: Axis) -> tuple[Tensor, Tensor]:
@@ -68,13 +73,16 @@ class _Product(torch.autograd.Function):
         rowwise = projection.style == "rowwise"
         ctx.weight, ctx.float8, ctx.split = weight, float8, Axis() if rowwise else projection.tp
         ctx.save_for_backward(x if ctx.needs_input_grad[1] else None)
-        return float8.multiply(x.detach(), local(weight).detach(), projection.tp if rowwise else Axis())
+        split = projection.tp if rowwise else Axis()
+        return float8.multiply(x.detach(), local(weight).detach(), split, fast_accumulation=True)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         (x,), (of_x, of_weight, *_) = ctx.saved_tensors, ctx.needs_input_grad
         return (
-            ctx.float8.multiply(grad, local(ctx.weight).detach().T, ctx.split) if of_x else None,
+            ctx.float8.multiply(grad, local(ctx.weight).detach().T, ctx.split, fast_accumulation=False)
+            if of_x
+            else None,
             laid_out_like(ctx.weight, grad.T @ x) if of_weight else None,
             None,
             None,
