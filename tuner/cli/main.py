@@ -12,7 +12,7 @@ from typing import NoReturn
 from tuner.errors import UserError, did_you_mean
 from tuner.launch.console import prepare_to_exit, say, set_up_logging
 from tuner.launch.exit_status import KNOWN_ENDINGS, exit_status_of
-from tuner.launch.start_up import hold_garbage_collection
+from tuner.launch.start_up import hold_garbage_collection, use_expandable_segments
 
 # Each is a module of this package, with add_arguments(parser) and run(args).
 COMMANDS = {
@@ -40,6 +40,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     logging.getLogger("tuner").propagate = False  # or a handler that some library adds would repeat each message
     if isinstance(sys.stdout, io.TextIOWrapper):  # results go into files and pipes, whatever the locale
         sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
+    use_expandable_segments()
     if sys.argv[1:2] == ["run"]:
         hold_garbage_collection()
     status = _status_of(sys.argv[1:])

@@ -77,6 +77,8 @@ class Agent(threading.Thread):
 
     def run(self) -> None:
         os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
+        if may_restart(self.flags):  # c10d's shared store stays where it first was, even if node 0 becomes another
+            os.environ.setdefault("TORCH_DISABLE_SHARE_RDZV_TCP_STORE", "1")
         if "LOGLEVEL" not in os.environ:  # torchrun's own switch for its messages
             logging.disable(logging.CRITICAL)
         # -P keeps a user's tokenizers.py from hiding the library, except where this package is found that way.

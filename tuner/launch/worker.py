@@ -27,6 +27,7 @@ from tuner.launch.console import prepare_to_exit, say, set_up_logging
 from tuner.launch.exit_status import ExitStatus, Kind, done, exit_status_of
 from tuner.launch.job_folder import JobFolder, JobSpec, Worker
 from tuner.launch.recipe_loader import import_recipe, with_recipe
+from tuner.launch.rendezvous import open_group
 from tuner.launch.start_up import end_start_up, hold_garbage_collection
 
 # The other ranks wait while rank 0 downloads a model or tokenises data. Hung steps have a watchdog of their own.
@@ -82,17 +83,6 @@ def start_recipe(recipe: Recipe, cfg: Config, smoke: bool) -> None:
         run_recipe(recipe, cfg)
 
 
-def open_group() -> Any:
-    """Join the default gloo group that torchrun's variables describe, and return the job's store."""
-    import torch.distributed as dist
-
-    store, rank, world_size = next(dist.rendezvous("env://", timeout=timedelta(minutes=30)))
-    if os.environ.get("GROUP_WORLD_SIZE") == "1":  # the store outlives a restart, with the dead ranks' addresses in it
-        store = dist.PrefixStore(f"attempt_{os.environ['TORCHELASTIC_RESTART_COUNT']}", store)
-    dist.init_process_group("gloo", store=store, rank=rank, world_size=world_size, timeout=GROUP_TIMEOUT)
-    return store
-
-
 def divide_threads(local_ranks: int) -> None:
     """Call this before torch is imported, so that its default is still that of the whole machine."""
     os.environ.pop("OMP_NUM_THREADS", None)  # torchrun's own default is one thread a rank
@@ -124,7 +114,7 @@ def main(folder: JobFolder) -> None:
 
     world_size, store, environment = int(os.environ["WORLD_SIZE"]), None, None
     try:
-        store = open_group() if world_size > 1 else None
+        store = open_group(job.may_restart, GROUP_TIMEOUT) if world_size > 1 else None
         cfg = _config(job, me, world_size)
         environment = cfg.environment
         if world_size > 1 and me.rank == 0:  # the others may wait while it reads, but it never waits long for them
