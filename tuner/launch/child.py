@@ -22,7 +22,7 @@ def main(caller_pid: int) -> int:
     folder = events.caller_folder()
     assert folder is not None
     try:
-        start_job(JobFolder(folder).read_request())
+        start_job(JobFolder(folder).take_request())
         ending = done()
     except KeyboardInterrupt:
         ending = interrupted(signal.SIGINT)

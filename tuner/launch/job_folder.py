@@ -72,8 +72,11 @@ class JobFolder:
     def write_request(self, request: JobRequest) -> None:
         self._write("request", request)
 
-    def read_request(self) -> JobRequest:
-        return pickle.loads((self.path / "request").read_bytes())
+    def take_request(self) -> JobRequest:
+        """The file is removed, since a caller that is killed leaves the folder behind."""
+        request = pickle.loads((self.path / "request").read_bytes())
+        (self.path / "request").unlink()
+        return request
 
     def write_result(self, result: Any) -> None:
         self._write("result", result)
