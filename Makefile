@@ -9,7 +9,7 @@ PIP = "$(BIN)/python" -m pip install --quiet --no-compile --constraint constrain
 unexport PYTHONDONTWRITEBYTECODE
 export PYTHONPYCACHEPREFIX ?= $(abspath $(VENV))/pycache
 
-.PHONY: demo test test-all check check-types check-tests docs pins
+.PHONY: demo test test-all gpu check check-types check-tests docs pins
 
 demo: $(VENV)/.has-transformers
 	"$(BIN)/python" demo/demo.py
@@ -34,6 +34,14 @@ check-types:
 
 check-tests:
 	"$(BIN)/python" -m pytest --durations=25 -rfEs $(PYTEST_ARGS)
+
+# It installs nothing from an index, and uses the environment's own torch: VENV's if that exists, or else PYTHON's.
+# WHEELS=folder adds the packages that it lacks. GPU_ARGS="recipe plan/lora" chooses cases; "--help" lists them.
+GPU_PYTHON = $(if $(wildcard $(BIN)/python),"$(BIN)/python",env -u PYTHONPYCACHEPREFIX $(PYTHON))
+GPU_PACKAGES = $(abspath build/gpu-packages)
+gpu:
+	$(if $(WHEELS),$(GPU_PYTHON) -m pip install --quiet --no-index --no-deps --upgrade --target "$(GPU_PACKAGES)" "$(WHEELS)"/*.whl)
+	$(if $(WHEELS),PYTHONPATH="$(GPU_PACKAGES)$${PYTHONPATH:+:$$PYTHONPATH}") $(GPU_PYTHON) -m benchmarks.gpu $(GPU_ARGS)
 
 docs: $(VENV)/.has-test
 	"$(BIN)/python" -m tuner.config.reference_page docs/config.md

@@ -1,9 +1,8 @@
 """`tune plan` against the measured peak of tensor memory, over two steps of the real recipe.
 
-    python benchmarks/plan_accuracy.py                   # SmolLM2 on CPU processes
-    python benchmarks/plan_accuracy.py --device cuda     # one GPU, random models of published shapes, no network
+    python benchmarks/plan_accuracy.py
 
-The measure is the allocator's own: on CPU, the profiler's record of each allocation; on CUDA, max_memory_allocated.
+SmolLM2 on CPU processes, measured by the profiler's record of each allocation. `make gpu` does the same on a GPU.
 """
 
 import argparse
@@ -11,15 +10,12 @@ import io
 import json
 import random
 import sys
-from concurrent.futures import ProcessPoolExecutor
 from contextlib import redirect_stdout
 from functools import partial
-from multiprocessing import get_context
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from unittest.mock import patch
 
-import torch
 from torch.profiler import ProfilerActivity, profile, record_function
 
 from tuner.assembly import build
@@ -28,42 +24,28 @@ from tuner.config import load_config
 from tuner.core import ranks
 from tuner.launch.worker import run_recipe
 from tuner.parallel import host
-from tuner.rehearsal.verify.spawn import CpuJob, run_jobs, warm_up
+from tuner.rehearsal.verify.spawn import GroupJob, run_jobs, warm_up
 from tuner.run.run import Run
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
-LLAMA1B, LLAMA8B = "meta-llama/Llama-3.2-1B-Instruct", "meta-llama/Llama-3.1-8B-Instruct"
 CHECKPOINTING, LOW_BIT = "enable_activation_checkpointing", "optimizer._component_=torchao.optim.AdamW8bit"
 IN_BACKWARD = "optimizer_in_bwd=true clip_grad_norm=null"
 
-# Model, processes, tokens in a row, rows in a step, and settings. A micro-batch is one row.
-MIXES = {
-    "cpu": [
-        (SMOLLM2, 1, 256, 2, ""),
-        (SMOLLM2, 1, 1024, 1, ""),
-        (SMOLLM2, 1, 256, 2, f"{CHECKPOINTING}=true {LOW_BIT}"),
-        (SMOLLM2, 1, 256, 1, f"{CHECKPOINTING}=selective {IN_BACKWARD}"),
-        (SMOLLM2, 1, 256, 2, "lora.rank=16"),
-        (SMOLLM2, 2, 128, 4, ""),
-        (SMOLLM2, 2, 128, 4, "fsdp_reshard_after_forward=false"),
-        (SMOLLM2, 2, 128, 2, "data_parallel_replicate_dim=2"),
-        (SMOLLM2, 2, 256, 2, "tensor_parallel_dim=2 sequence_parallel=true"),
-        (SMOLLM2, 2, 512, 1, "context_parallel_dim=2"),
-        (SMOLLM2, 2, 128, 4, "pipeline_parallel_dim=2"),
-        (SMOLLM2, 4, 16, 4, f"tensor_parallel_dim=2 dtype=bf16 {CHECKPOINTING}=true {LOW_BIT}"),
-    ],
-    "cuda": [
-        (LLAMA1B, 1, 4096, 2, "compile=false"),
-        (LLAMA1B, 1, 4096, 2, "compile=true"),
-        (LLAMA1B, 1, 4096, 2, "compile=false dtype=fp32"),
-        (LLAMA1B, 1, 32768, 2, f"compile=true dtype=bf16 {CHECKPOINTING}=true {LOW_BIT}"),
-        (LLAMA1B, 1, 8192, 1, f"compile=false dtype=bf16 {CHECKPOINTING}=selective {IN_BACKWARD}"),
-        (LLAMA1B, 1, 16384, 2, f"compile=false {CHECKPOINTING}=true enable_activation_offloading=true"),
-        (LLAMA1B, 1, 4096, 2, "compile=false fsdp_cpu_offload=true"),
-        (LLAMA1B, 1, 4096, 2, "compile=false lora.rank=16"),
-        (LLAMA8B, 1, 4096, 2, f"compile=true dtype=bf16 {CHECKPOINTING}=true {LOW_BIT}"),
-    ],
-}
+# Processes, tokens in a row, rows in a step, and settings. A micro-batch is one row.
+MIXES = [
+    (1, 256, 2, ""),
+    (1, 1024, 1, ""),
+    (1, 256, 2, f"{CHECKPOINTING}=true {LOW_BIT}"),
+    (1, 256, 1, f"{CHECKPOINTING}=selective {IN_BACKWARD}"),
+    (1, 256, 2, "lora.rank=16"),
+    (2, 128, 4, ""),
+    (2, 128, 4, "fsdp_reshard_after_forward=false"),
+    (2, 128, 2, "data_parallel_replicate_dim=2"),
+    (2, 256, 2, "tensor_parallel_dim=2 sequence_parallel=true"),
+    (2, 512, 1, "context_parallel_dim=2"),
+    (2, 128, 4, "pipeline_parallel_dim=2"),
+    (4, 16, 4, f"tensor_parallel_dim=2 dtype=bf16 {CHECKPOINTING}=true {LOW_BIT}"),
+]
 
 
 def overrides_for(model: object, device: str, tokens: int, rows: int, settings: str, folder: Path) -> list[str]:
@@ -90,12 +72,9 @@ def planned(processes: int, overrides: list[str]) -> float:
 
 def measured(processes: int, overrides: list[str], folder: Path) -> float:
     """In GiB, on the fullest rank, in new processes."""
-    if "device=cuda" in overrides:
-        with ProcessPoolExecutor(1, get_context("spawn")) as pool:
-            return pool.submit(_peak_on_cuda, overrides).result() / 2**30
     warm_up()
     return (
-        run_jobs([CpuJob("the measured run", processes, partial(_peak_on_cpu, overrides), folder / "job")])[0] / 2**30
+        run_jobs([GroupJob("the measured run", processes, partial(peak_on_cpu, overrides), folder / "job")])[0] / 2**30
     )
 
 
@@ -105,12 +84,7 @@ def _train(overrides: list[str]) -> None:
         run_recipe(None, load_config(None, overrides, ranks.world_size()))
 
 
-def _peak_on_cuda(overrides: list[str]) -> int:
-    _train(overrides)
-    return torch.cuda.max_memory_allocated()
-
-
-def _peak_on_cpu(overrides: list[str]) -> int:
+def peak_on_cpu(overrides: list[str]) -> int:
     reading = patch.object(build, "read_weights", record_function("reading")(build.read_weights))
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler, reading:
         _train(overrides)
@@ -127,27 +101,19 @@ def _peak_on_cpu(overrides: list[str]) -> int:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--device", choices=list(MIXES), default="cpu")
     parser.add_argument("--only", type=int, nargs="+", metavar="N", help="these mixes, counted from 1")
     args = parser.parse_args()
-    print("| model | processes | rows a step | settings | planned GiB | measured GiB | off by |")
-    print("| --- | --: | --- | --- | --: | --: | --: |")
-    with TemporaryDirectory() as models:
-        for number, (name, processes, tokens, rows, settings) in enumerate(MIXES[args.device], 1):
-            if args.only and number not in args.only:
-                continue
-            model = Path(models, name) if args.device == "cuda" else name
-            if isinstance(model, Path) and not model.exists():
-                from benchmarks.random_model import write_random_model
-
-                with ProcessPoolExecutor(1, get_context("spawn")) as pool:  # which gives the GPU's memory back
-                    pool.submit(write_random_model, name, model).result()
-            with TemporaryDirectory() as folder:
-                overrides = overrides_for(model, args.device, tokens, rows, settings, Path(folder))
-                plan, measure = planned(processes, overrides), measured(processes, overrides, Path(folder))
-            cells = [name.partition("/")[2], processes, f"{rows} x {tokens:,}", f"`{settings}`" if settings else ""]
-            cells += [f"{plan:.3f}", f"{measure:.3f}", f"{plan / measure - 1:+.1%}"]
-            print("|", " | ".join(map(str, cells)), "|", flush=True)
+    print("| processes | rows a step | settings | planned GiB | measured GiB | off by |")
+    print("| --: | --- | --- | --: | --: | --: |")
+    for number, (processes, tokens, rows, settings) in enumerate(MIXES, 1):
+        if args.only and number not in args.only:
+            continue
+        with TemporaryDirectory() as folder:
+            overrides = overrides_for(SMOLLM2, "cpu", tokens, rows, settings, Path(folder))
+            plan, measure = planned(processes, overrides), measured(processes, overrides, Path(folder))
+        cells = [processes, f"{rows} x {tokens:,}", f"`{settings}`" if settings else ""]
+        cells += [f"{plan:.3f}", f"{measure:.3f}", f"{plan / measure - 1:+.1%}"]
+        print("|", " | ".join(map(str, cells)), "|", flush=True)
 
 
 if __name__ == "__main__":

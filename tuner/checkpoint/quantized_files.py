@@ -10,10 +10,10 @@ from torch import Tensor, nn
 
 from tuner.checkpoint.weight_writer import Flattened, write_weight_files
 from tuner.config.schema.transforms import QatConfig
-from tuner.core.libraries import quiet_torchao
+from tuner.core.libraries import quiet_torchao, unstable_api
 from tuner.transforms.qat import group_of, torchao_config
 
-with quiet_torchao():
+with quiet_torchao(), unstable_api("Writing a quantised model", "torchao", "use the unquantised export"):
     from torchao.core.config import config_to_dict
     from torchao.prototype.safetensors.safetensors_support import flatten_tensor_state_dict
     from torchao.quantization import quantize_

@@ -7,11 +7,13 @@ import shlex
 from collections.abc import Sequence
 from copy import deepcopy
 from functools import partial
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from tuner.cli.arguments import add_config_arguments, training_config_from
 from tuner.config import Config
 from tuner.config.layout import check_layout
+from tuner.core.libraries import unstable_api
 from tuner.errors import UserError
 from tuner.launch import torchrun
 from tuner.launch.worker import run_recipe
@@ -54,6 +56,9 @@ def run(args: argparse.Namespace) -> None:
 
     cfg = load([])
     layout = check_layout(cfg, world_size)
+
+    with unstable_api("tune plan", "torch", "measure the job with `tune run --smoke`"):
+        import_module("tuner.rehearsal.plan.torch_internals")
 
     from tuner.rehearsal.job import job_of
     from tuner.rehearsal.plan.planner import make_plan

@@ -1,4 +1,4 @@
-"""`tune verify`: rehearse a layout on CPU processes, and compare it with one process."""
+"""`tune verify`: rehearse a layout on CPU processes or on GPUs, and compare it with one process."""
 
 import argparse
 from functools import partial
@@ -23,17 +23,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_config_arguments(parser)
     parser.add_argument("--nproc_per_node", "--nproc-per-node", metavar="N", default="1", help="processes a machine")
     parser.add_argument("--nnodes", metavar="M", default="1", help="machines; all their processes run on this one")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu", help="where the layout runs (cpu)")
     parser.add_argument("--layers", type=int, metavar="L", help="keep at least this many, for a recipe that names some")
 
 
 def run(args: argparse.Namespace) -> None:
     world_size = torchrun.world_size_of({"nproc_per_node": args.nproc_per_node, "nnodes": args.nnodes})
-    if world_size in (None, 1):
+    if world_size is None or (world_size == 1 and args.device == "cpu"):
         raise UserError(
             "tune verify compares several processes with one.\n"
             "Give their number, as you would to tune run: --nproc_per_node 8."
         )
-    assert world_size is not None
     cfg = training_config_from(args, world_size)
     layout = check_layout(cfg, world_size)
     recipe = cfg.recipe
@@ -42,12 +42,15 @@ def run(args: argparse.Namespace) -> None:
     from tuner.rehearsal.verify.spawn import warm_up
 
     warm_up()
-    say(f"Rehearsing {recipe.name} as {layout} on {world_size} CPU processes, and on one.")
+    if args.device == "cuda":
+        say(f"Rehearsing {recipe.name} as {layout} with a GPU for each process, and on one CPU process.")
+    else:
+        say(f"Rehearsing {recipe.name} as {layout} on {world_size} CPU processes, and on one.")
 
     from tuner.rehearsal.verify.step_comparison import first_difference
     from tuner.rehearsal.verify.verification import verify
 
-    verification = verify(partial(run_recipe, recipe), cfg, layout, args.layers)
+    verification = verify(partial(run_recipe, recipe), cfg, layout, args.layers, args.device)
     _print(verification)
     if difference := first_difference(verification.checks):
         raise RunError(f"{recipe.name} as {layout} does not train as it does on one process.\n{difference}")

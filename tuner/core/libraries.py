@@ -1,8 +1,13 @@
-"""Importing libraries that are noisy about it."""
+"""Using libraries that are noisy, or whose next release may move what we use."""
 
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib.metadata import version
+
+from tuner.errors import UserError
+
+TESTED = {"torch": "2.13.0", "torchao": "0.18.0"}  # as in constraints.txt
 
 
 @contextmanager
@@ -14,3 +19,15 @@ def quiet_torchao() -> Iterator[None]:
         yield
     finally:
         logging.disable(before)
+
+
+@contextmanager
+def unstable_api(feature: str, library: str, instead: str) -> Iterator[None]:
+    """Around the first use of a library's private or prototype names, so that only `feature` fails if they are gone."""
+    try:
+        yield
+    except (ImportError, AttributeError, TypeError) as error:
+        raise UserError(
+            f"{feature} does not work with {library} {version(library)}: {error}\n"
+            f"Install {library}=={TESTED[library]}, or {instead}."
+        ) from error

@@ -32,9 +32,9 @@ class DistillationLoss:
         terms = head.fused(_terms, varying=4)
 
         def losses(logits: Tensor, index: Tensor) -> Tensor:
-            shared = self.teacher.shared(logits)
-            fewer = None if shared.shape == logits.shape else shared
-            return terms(logits, fewer, self.teacher.logits(batch, index), head.tokens[index])
+            # No argument is a view, whose base would tie a compiled kernel to one number of targets.
+            shared, theirs = self.teacher.shared(logits), self.teacher.logits(batch, index).contiguous().detach()
+            return terms(logits, None if shared.shape == logits.shape else shared.clone(), theirs, head.tokens[index])
 
         loss, (cross_entropy, divergence) = head.mapped_sum(losses, [1.0 - self.kd_ratio, float(self.kd_ratio)])
         return loss, {"ce_loss": cross_entropy, "kd_loss": divergence}

@@ -2,8 +2,11 @@
 
 import logging
 
+import torch
+
 from tuner.config.schema import Config
 from tuner.core.hardware import hardware
+from tuner.core.libraries import TESTED
 from tuner.core.ops.kernels import Kernel
 from tuner.core.stage import Stages
 from tuner.errors import UserError
@@ -17,7 +20,7 @@ def apply_compile(stages: Stages, cfg: Config) -> None:
     """Fuse the norms, rotations, activations and loss. They compile at first use, once for all blocks and lengths."""
     stages.record("apply_compile")
     if cfg.compile is True:
-        if lacking := hardware().why_no_compiler(stages.mesh.device):
+        if lacking := _why_not_compile(stages.mesh.device):
             raise UserError(f"{cfg.describe('compile')}, but {lacking}, or set compile=false.")
         _compile(stages)
     elif hardware().kind(stages.mesh.device) == "cuda":  # from the config alone, so that `tune plan` knows it too
@@ -30,8 +33,16 @@ def compile_for_length(stages: Stages, cfg: Config, step: int, flops: float) -> 
         _compile_if(stages, cfg, flops / stages.mesh.layout.world_size >= _FLOPS_THAT_REPAY_ON_CPU)
 
 
+def _why_not_compile(device: torch.device) -> str | None:
+    try:  # the private names that a Kernel uses
+        _ = torch._dynamo.maybe_mark_dynamic, torch._dynamo.config.suppress_errors, torch._dynamo.config.recompile_limit
+    except AttributeError as error:
+        return f"tune can't compile with torch {torch.__version__}: {error}\nInstall torch=={TESTED['torch']}"
+    return hardware().why_no_compiler(device)
+
+
 def _compile_if(stages: Stages, cfg: Config, long_enough: bool) -> None:
-    if cfg.compile == "auto" and long_enough and not hardware().why_no_compiler(stages.mesh.device):
+    if cfg.compile == "auto" and long_enough and not _why_not_compile(stages.mesh.device):
         stages.compiling_may_fail = True
         _compile(stages)
 

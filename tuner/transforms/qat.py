@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from tuner.config.schema.transforms import QatConfig
-from tuner.core.libraries import quiet_torchao
+from tuner.core.libraries import quiet_torchao, unstable_api
 from tuner.core.mesh import Axis
 from tuner.core.model_inputs import ModelInputs
 from tuner.core.ops.collectives import all_gather
@@ -19,7 +19,7 @@ from tuner.core.ops.linear import Projection, WeightFormat
 from tuner.core.params import local
 from tuner.transforms.lora import Lora
 
-with quiet_torchao():
+with quiet_torchao(), unstable_api("qat", "torchao", "remove the qat section"):
     from torchao import quantization as ao
 
 # torchao's default puts each group's largest weight exactly between two levels, so that its last bit decides which it

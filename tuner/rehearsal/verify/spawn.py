@@ -1,4 +1,4 @@
-"""Jobs of CPU processes in gloo groups, forked from one server that has imported torch."""
+"""Jobs of processes in gloo groups. Those on CPU are forked from one server that has imported torch."""
 
 import multiprocessing
 import os
@@ -24,11 +24,12 @@ _GROUP_TIMEOUT = timedelta(minutes=10)
 
 
 @dataclass(frozen=True)
-class CpuJob:
+class GroupJob:
     name: str  # for messages
     processes: int
     work: Callable[[], Any]  # each rank calls it
     folder: Path  # new; for the ranks' meeting, results and output
+    device: str = "cpu"  # with `cuda`, rank n takes GPU n
 
 
 def warm_up() -> None:
@@ -37,13 +38,14 @@ def warm_up() -> None:
     forkserver.ensure_running()
 
 
-def run_jobs(jobs: Sequence[CpuJob]) -> list[Any]:
+def run_jobs(jobs: Sequence[GroupJob]) -> list[Any]:
     """Run them side by side, and return each one's result on rank 0. The first failure ends them all."""
-    context = multiprocessing.get_context("forkserver")
     running = {}
     try:
         for job in jobs:
             job.folder.mkdir()
+            # CUDA fails in the child of a process in which some import has touched it.
+            context: Any = multiprocessing.get_context("spawn" if job.device == "cuda" else "forkserver")
             for rank in range(job.processes):
                 process = context.Process(target=_rank, args=(job, rank, dict(os.environ)))
                 (job.folder / f"{rank}.log").touch()
@@ -72,7 +74,7 @@ def _without_main_script() -> Iterator[None]:
         sys.modules["__main__"] = main
 
 
-def _failure(job: CpuJob, rank: int, exit_code: int) -> Exception:
+def _failure(job: GroupJob, rank: int, exit_code: int) -> Exception:
     # One rank's failure breaks the others' connections, so the earliest is the cause.
     if errors := sorted(job.folder.glob("*.error"), key=lambda path: path.stat().st_mtime_ns):
         return pickle.loads(errors[0].read_bytes())
@@ -81,7 +83,7 @@ def _failure(job: CpuJob, rank: int, exit_code: int) -> Exception:
     return RunError("\n".join([f"rank {rank} of {job.name} {how}.", *last_words]))
 
 
-def _rank(job: CpuJob, rank: int, environment: dict[str, str]) -> None:
+def _rank(job: GroupJob, rank: int, environment: dict[str, str]) -> None:
     import torch
     import torch.distributed as dist
     from tqdm import tqdm
@@ -93,7 +95,9 @@ def _rank(job: CpuJob, rank: int, environment: dict[str, str]) -> None:
     with (job.folder / f"{rank}.log").open("w") as log:
         for descriptor in (1, 2):
             os.dup2(log.fileno(), descriptor)
-    os.environ.update(environment, CUDA_VISIBLE_DEVICES="", TUNE_CACHE_DIR=str(job.folder / "cache"))
+    os.environ.update(environment, TUNE_CACHE_DIR=str(job.folder / "cache"))
+    if job.device == "cpu":
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
     os.environ.update(dict.fromkeys(["RANK", "LOCAL_RANK"], str(rank)))
     os.environ.update(dict.fromkeys(["WORLD_SIZE", "LOCAL_WORLD_SIZE"], str(job.processes)))
     torch.set_num_threads(1)
@@ -116,7 +120,7 @@ def _rank(job: CpuJob, rank: int, environment: dict[str, str]) -> None:
     os._exit(0)  # closing the groups would only take time
 
 
-def _reported(error: BaseException, job: CpuJob, rank: int) -> Exception:
+def _reported(error: BaseException, job: GroupJob, rank: int) -> Exception:
     if isinstance(error, PairsWanted):
         return error
     if isinstance(error, UserError):

@@ -26,7 +26,7 @@ from tuner.rehearsal.job import models_of
 from tuner.rehearsal.settings import ONE_PROCESS, value_of
 from tuner.rehearsal.verify import tiny_model
 from tuner.rehearsal.verify.observer import LEAST_EPS, observe
-from tuner.rehearsal.verify.spawn import CpuJob, run_jobs
+from tuner.rehearsal.verify.spawn import GroupJob, run_jobs
 from tuner.rehearsal.verify.step_comparison import Check, compare
 
 _ORIGIN = "set by tune verify"
@@ -34,7 +34,6 @@ _HELD_OUT_ROWS = 3
 
 _FIXED: dict[str, Any] = {
     # Only fp32 tells a fault from rounding.
-    "device": "cpu",
     "dtype": "fp32",
     "compile": False,
     "enable_fp8_training": False,
@@ -73,15 +72,36 @@ class Verification:
     checks: list[Check]
 
 
-def verify(run_recipe: Callable[[Config], None], cfg: Config, layout: Layout, layers: int | None) -> Verification:
-    """`run_recipe` must pickle. Nothing is written outside a scratch folder."""
+def verify(
+    run_recipe: Callable[[Config], None], cfg: Config, layout: Layout, layers: int | None, device: str = "cpu"
+) -> Verification:
+    """The layout runs on `device`, and the one process on CPU.
+
+    `run_recipe` must pickle. Nothing is written outside a scratch folder.
+    """
+    if device == "cuda":
+        _require_gpus(layout.world_size)
     try:
-        return _verify(run_recipe, cfg, layout, layers)
+        return _verify(run_recipe, cfg, layout, layers, device)
     except PairsWanted:  # no key says that a user's recipe trains on pairs, so it was given conversations
-        return _verify(run_recipe, with_pairs(cfg), layout, layers)
+        return _verify(run_recipe, with_pairs(cfg), layout, layers, device)
 
 
-def _verify(run_recipe: Callable[[Config], None], cfg: Config, layout: Layout, layers: int | None) -> Verification:
+def _require_gpus(processes: int) -> None:
+    if (gpus := torch.cuda.device_count()) == 0:
+        raise UserError(
+            f"--device is cuda, but torch {torch.__version__} finds no GPU.\nLeave it out to verify on CPU."
+        )
+    if gpus < processes:
+        raise UserError(
+            f"--device cuda needs a GPU for each of the {processes} processes, and this machine has {gpus}.\n"
+            "Verify fewer data-parallel ranks, or leave it out to verify on CPU."
+        )
+
+
+def _verify(
+    run_recipe: Callable[[Config], None], cfg: Config, layout: Layout, layers: int | None, device: str
+) -> Verification:
     source, teacher = models_of(cfg)
     plan = check_tp_plan(cfg, source.architecture, layout)
     needed = tiny_model.layers_needed(source, " ".join([*plan, dump(with_values(cfg))]))
@@ -91,6 +111,7 @@ def _verify(run_recipe: Callable[[Config], None], cfg: Config, layout: Layout, l
     enough = layout.dp_size * max(4, 2 * layout.stage_count)
     rows = tiny_model.smallest_like(rows_per_step(cfg, layout.dp_size), enough, layout.dp_size)
     changes = _FIXED | _unquantised_optimizer(cfg) | _for_transforms(cfg, small) | {"global_batch_size": rows}
+    changes["device"] = device
 
     with tempfile.TemporaryDirectory(prefix="tune-verify-") as name:
         scratch = Path(name)
@@ -101,14 +122,19 @@ def _verify(run_recipe: Callable[[Config], None], cfg: Config, layout: Layout, l
             tiny_model.write_model(tiny_model.shrunk(teacher, layout, needed, small.vocab_size), scratch / "teacher", 1)
             stand_ins |= {"teacher.path": str(scratch / "teacher"), "teacher.revision": None}
 
-        def job(title: str, processes: int, folder: Path, more: dict[str, Any]) -> CpuJob:
+        def job(title: str, processes: int, folder: Path, more: dict[str, Any]) -> GroupJob:
             own = replaced(cfg, changes | stand_ins | more | {"output_dir": str(folder / "run")}, _ORIGIN)
-            return CpuJob(title, processes, partial(observe, run_recipe, own), folder)
+            return GroupJob(title, processes, partial(observe, run_recipe, own), folder, own.device)
 
         expected, found = run_jobs(
             [
                 # With its rows apart, so that code which a shared prefix misleads shows on any layout.
-                job("the run on one process", 1, scratch / "one", ONE_PROCESS | {"share_prefixes": False}),
+                job(
+                    "the run on one process",
+                    1,
+                    scratch / "one",
+                    ONE_PROCESS | {"share_prefixes": False, "device": "cpu"},
+                ),
                 job(f"the run as {layout}", layout.world_size, scratch / "layout", {}),
             ]
         )

@@ -1,0 +1,1 @@
+"""`make gpu`: one command that proves a GPU."""
