@@ -147,7 +147,7 @@ def test_what_the_decoder_lacks_goes_to_transformers(changes):
         ({"model_type": "gemma3", "text_config": {"final_logit_softcapping": 30.0}}, "beside a vision tower"),
         ({"model_type": "gemma2", "layer_types": ["full_attention"]}, "1 layer_types for 3 layers"),
         ({"model_type": "qwen2"} | zoo.ALTERNATING, "use_sliding_window is off"),
-        ({"model_type": "qwen3_moe", "output_router_logits": True}, "balancing loss that tune does not add"),
+        ({"model_type": "olmoe", "output_router_logits": True}, "balancing loss that tune does not add"),
         ({"model_type": "homemade"}, "model_type 'homemade', which neither tune nor transformers"),
         ({"model_type": None}, "has no model_type"),
         ({"model_type": "t5"}, "no causal language model"),

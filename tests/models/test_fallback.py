@@ -30,9 +30,9 @@ FSDP, DDP, RECOMPUTE = (
     "data_parallel_replicate_dim=2",
     "enable_activation_checkpointing=true",
 )
-MAIN = ["qwen3.5-vision", "gemma4-vision", "qwen3-moe", "gpt-oss", "gpt2"]
-CASES = [*((name, FSDP) for name in MAIN), ("gemma4-vision", f"{FSDP} {RECOMPUTE}"), ("qwen3-moe", DDP), ("phi2", FSDP)]
-EXPORTED = ["qwen3.5-vision", "gemma4-vision", "qwen3-moe"]
+MAIN = ["qwen3.5-vision", "gemma4-vision", "olmoe", "gpt-oss", "gpt2"]
+CASES = [*((name, FSDP) for name in MAIN), ("gemma4-vision", f"{FSDP} {RECOMPUTE}"), ("olmoe", DDP), ("phi2", FSDP)]
+EXPORTED = ["qwen3.5-vision", "gemma4-vision", "olmoe"]
 LORA = "lora.rank=2 lora.dropout=0.2"
 MIXED = ["gemma4-vision", "gpt-oss"]
 
@@ -59,7 +59,7 @@ def on_two_ranks(folder, tmp_path_factory):
     return dict(zip(jobs, on_shared_ranks(2, zoo.run_jobs, list(jobs.values()))[0], strict=True)) | {"exports": exports}
 
 
-@pytest.mark.parametrize("name", ["phi2", "granite", "bloom", "idefics3"])
+@pytest.mark.parametrize("name", ["phi2", "cohere", "bloom", "idefics3"])
 def test_one_process(name, folder, oracle):
     assert_same_training(our_training(folder(name), "", STEPS), oracle(name))
 
@@ -155,8 +155,8 @@ def test_a_model_that_sees_ahead_is_refused(tmp_path):
 
 
 def test_a_missing_expert_is_refused(folder, tmp_path):
-    broken = zoo.with_tensors(folder("qwen3-moe"), tmp_path, {"model.layers.1.mlp.experts.3.up_proj.weight": None})
-    with pytest.raises(UserError, match=r"has 21 tensors for model.layers.1.mlp.experts.gate_up_proj"):
+    broken = zoo.with_tensors(folder("olmoe"), tmp_path, {"model.layers.0.mlp.experts.3.up_proj.weight": None})
+    with pytest.raises(UserError, match=r"has 21 tensors for model.layers.0.mlp.experts.gate_up_proj"):
         our_training(broken, "", STEPS)
 
 

@@ -69,7 +69,7 @@ def test_peft_loads_the_adapter_onto_the_source_and_gives_the_merged_logits(name
     torch.testing.assert_close(adapted(input_ids=tokens[None]).logits[0, :-1], merged, atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("name", ["qwen3.5-vision", "qwen3-moe", "gpt-oss"])
+@pytest.mark.parametrize("name", ["qwen3.5-vision", "olmoe", "gpt-oss"])
 def test_peft_finds_the_base_of_a_fallback_models_adapter(name, chats, tmp_path):
     import peft
 

@@ -35,6 +35,9 @@ GEMMA3["rope_parameters"] = {
 }
 LONGROPE = {"rope_type": "longrope", "short_factor": [1.0, 1.2, 1.5], "long_factor": [1.1, 3.0, 9.0]}
 TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+# No two of the hidden size, an expert's width and twice that are equal, so that a missed transpose shows.
+EXPERTS = SIZES | {"num_hidden_layers": 2, "num_experts_per_tok": 2, "head_dim": 8}
+GRANITE = {"embedding_multiplier": 3.0, "residual_multiplier": 0.6, "attention_multiplier": 0.2, "logits_scaling": 4.0}
 NATIVE = {
     "mistral": ("mistral", SIZES | {"sliding_window": WINDOW}),
     "qwen2": ("qwen2", SIZES | {"use_sliding_window": True, "sliding_window": WINDOW, "max_window_layers": 1}),
@@ -51,6 +54,13 @@ NATIVE = {
         "gemma3",
         {"text_config": GEMMA3, "vision_config": TOWER | {"image_size": 8, "patch_size": 4}, "mm_tokens_per_image": 4},
     ),
+    "qwen3-moe": (  # expert 10 sorts before 2
+        "qwen3_moe",
+        EXPERTS | {"num_experts": 11, "moe_intermediate_size": 16, "num_hidden_layers": 3, "mlp_only_layers": [1]},
+    ),
+    "granite": ("granite", SIZES | GRANITE | {"num_hidden_layers": 2}),
+    "granitemoe": ("granitemoe", EXPERTS | GRANITE | {"num_local_experts": 5, "num_experts_per_tok": 3}),
+    "mixtral": ("mixtral", EXPERTS | {"num_local_experts": 4, "sliding_window": WINDOW}),
     "phi3": ("phi3", SIZES | {"sliding_window": WINDOW}),
     "phi4-mini": (
         "phi3",
@@ -81,7 +91,6 @@ GEMMA4 = SIZES | {
     "final_logit_softcapping": 1.5,
     "pad_token_id": 262,
 }
-EXPERTS = SIZES | {"num_hidden_layers": 2, "num_experts_per_tok": 2, "head_dim": 8}
 NO_DROPOUT = {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}
 GPT2 = {"vocab_size": 263, "n_embd": 24, "n_layer": 2, "n_head": 2, "bos_token_id": 258, "eos_token_id": 258}
 FALLBACK = {
@@ -109,11 +118,14 @@ FALLBACK = {
             "pad_token_id": None,
         },
     ),
-    "qwen3-moe": ("qwen3_moe", EXPERTS | {"num_experts": 11, "moe_intermediate_size": 16}),  # 10 sorts before 2
+    "olmoe": (
+        "olmoe",
+        SIZES | {"num_hidden_layers": 1, "num_experts": 11, "num_experts_per_tok": 2},
+    ),  # 10 sorts before 2
     "gpt-oss": ("gpt_oss", EXPERTS | {"num_local_experts": 4, "sliding_window": WINDOW}),
     "gpt2": ("gpt2", GPT2 | NO_DROPOUT),
     "phi2": ("phi", SIZES | {"num_hidden_layers": 1}),  # its head has a bias
-    "granite": ("granite", SIZES | {"num_hidden_layers": 1, "logits_scaling": 4.0}),
+    "cohere": ("cohere", SIZES | {"num_hidden_layers": 1, "logit_scale": 0.25}),
     "bloom": ("bloom", GPT2),  # its blocks return tuples
 }
 
@@ -239,14 +251,14 @@ def stored_tensors(folder):
 
 def assert_export_is(export, source, expected):
     """It has the source's form, transformers finds the plain loop's weights in it, and the rest is untouched."""
-    from tests.support.parity import Training, assert_same_tensors
+    from tests.support.parity import Training, assert_same_tensors, weights_of
 
     before, after = stored_tensors(source), stored_tensors(export)
     assert {name: t.shape for name, t in after.items()} == {name: t.shape for name, t in before.items()}
     for name in before:
         if "vision" in name or "visual" in name or "layer_scalar" in name:
             assert torch.equal(after[name], before[name]), name
-    loaded = Training(weights={name: p.detach() for name, p in load(export).named_parameters()})
+    loaded = Training(weights={name: p.detach() for name, p in weights_of(load(export)).items()})
     assert_same_tensors(in_our_names(loaded, export).weights, expected.weights, 1e-4, "exported weight")
 
 

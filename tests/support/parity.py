@@ -87,9 +87,15 @@ def plain_training(folder, steps, loss_of=cross_entropy, change=None, device="cp
         norm = torch.nn.utils.clip_grad_norm_(trained.values(), CLIP)
         optimizer.step()
         result.steps.append(Step(loss.item(), norm.item(), gradients))
-    result.weights = {name: p.detach().cpu() for name, p in model.named_parameters()}
+    result.weights = {name: p.detach().cpu() for name, p in weights_of(model).items()}
     result.val_loss = mean_loss(steps[0]).item()
     return result
+
+
+def weights_of(model):
+    """The parameters of a model of transformers', and the routers' selection biases."""
+    biases = {name: buffer for name, buffer in model.named_buffers() if name.endswith("e_score_correction_bias")}
+    return dict(model.named_parameters()) | biases
 
 
 def config_for(folder, settings=""):

@@ -18,7 +18,7 @@ def folders(tmp_path_factory):
     return zoo.folders_of(zoo.NATIVE | zoo.FALLBACK, tmp_path_factory)
 
 
-@pytest.mark.parametrize("family", ["phi3", "gpt2", "granite"])
+@pytest.mark.parametrize("family", ["phi3", "gpt2", "cohere"])
 def test_gradients_are_pefts(family, folders, tmp_path):
     options = {"use_dora": True, "fan_in_fan_out": family == "gpt2"}
     tokens = sorted({int(sequence.tokens[0]) for row in STEPS[0] for sequence in row.sequences})

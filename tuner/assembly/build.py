@@ -126,7 +126,7 @@ def split_pipeline(model: Stage, mesh: Mesh, trained_share: float = 1.0) -> Stag
                 parameter.data = parameter.data.to(dtype)
             else:
                 setattr(module, key, torch.nn.Parameter(parameter.to("meta", dtype), parameter.requires_grad))
-    exported_names = [name for name, _ in unchanged.named_parameters()]
+    exported_names = [*dict(unchanged.named_parameters()), *unchanged.stored_buffers()]
     blocks = WEIGHT_LOADER.current.blocks_to_load(model, mesh, blocks_by_stage(model, mesh, trained_share))
     stages = Stages(own_stages(model, mesh, blocks), mesh, specs, exported_names)
     stages.has_dropout = any(isinstance(m, Dropout | torch.nn.Dropout) and m.p > 0 for m in model.modules())

@@ -71,8 +71,9 @@ def parameter_table(model: Stage, unchanged: Stage) -> dict[str, ParamSpec]:
             raise UserError(f"The recipe's parameter {name} has no dimension for FSDP to shard. Give it the shape [1].")
         if name not in derived and any(standard.get(other, object()) is not standard.get(name) for other in tied):
             raise UserError(f"The recipe ties {name} to {tied[0]}, which the export can't hold. Keep them apart.")
-    for name, buffer in model.named_buffers():
-        if buffer.is_meta:
+    buffers = model.stored_buffers()
+    for name in buffers:
+        if name not in unchanged.stored_buffers():
             raise UserError(f"The recipe adds the buffer {name}, and leaves it uninitialised. Create it on the CPU.")
     if not any(parameter.requires_grad for parameter in names_of):
         raise UserError("The recipe freezes every parameter, so there is nothing to train.")
@@ -82,7 +83,7 @@ def parameter_table(model: Stage, unchanged: Stage) -> dict[str, ParamSpec]:
     for p, (name, *tied) in names_of.items():
         saved = not adapted or p.requires_grad or name in initializers or is_in_adapter(model, name)
         specs[name] = ParamSpec(name, tuple(p.shape), tuple(tied), initializers.get(name), derived.get(name), saved)
-    return specs
+    return specs | {name: ParamSpec(name, tuple(buffer.shape), is_buffer=True) for name, buffer in buffers.items()}
 
 
 def check_modules(stage: Stage, unchanged: Stage) -> None:

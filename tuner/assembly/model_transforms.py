@@ -49,7 +49,7 @@ def check_adapter_stands_alone(model: Stage, specs: Mapping[str, ParamSpec]) -> 
     if adaptation is None:
         return
     plain = changed_config(provenance.source.config, {}, text_part(provenance.config)["vocab_size"])
-    changes = [name for name, spec in specs.items() if spec.saved and not adaptation.owns(name)]
+    changes = [name for name, spec in specs.items() if spec.saved and not (spec.is_buffer or adaptation.owns(name))]
     changes += provenance.folds
     if provenance.config != plain:
         changes.append("config.json")

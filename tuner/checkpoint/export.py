@@ -114,7 +114,7 @@ def _write_folder(
     source: ModelSource | None,
     make_room: Callable[[], None],
 ) -> None:
-    stored, others = form.to_stored(_checked(tensors, export)), export.files
+    stored, others = form.to_stored(_checked(tensors, export, form.buffers)), export.files
     if source and form.kept:
         stored, others = chain(stored, untrained_tensors(source, form.kept)), {**processor_files(source), **others}
     others = for_other_tools(labelled(others, str(DTYPES[export.dtype]).removeprefix("torch.")))
@@ -131,13 +131,15 @@ def _write_folder(
         atomic_files.publish(partial, folder)
 
 
-def _checked(tensors: Iterable[tuple[str, Tensor]], export: Export) -> Iterator[tuple[str, Tensor]]:
+def _checked(
+    tensors: Iterable[tuple[str, Tensor]], export: Export, buffers: Collection[str]
+) -> Iterator[tuple[str, Tensor]]:
     missing = set(export.names)
     for name, tensor in tensors:
         if name not in missing:
             raise RunError(f"{name} has no place in a Hugging Face folder of this model. Fold it into another weight.")
         missing.remove(name)
-        cast = tensor.detach().to(DTYPES[export.dtype])
+        cast = tensor.detach().to(torch.float32 if name in buffers else DTYPES[export.dtype])
         if not _finite(cast):
             cause = f"overflows {export.dtype}. Export it as bf16 or fp32" if _finite(tensor) else "is not finite"
             raise RunError(f"nothing was exported: {name} {cause}.")

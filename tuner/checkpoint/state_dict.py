@@ -53,6 +53,8 @@ def take_snapshot(stages: Stages, optimizer: Optimizer | None = None) -> Snapsho
 def restore_weights(checkpoint: Checkpoint, stages: Stages) -> None:
     saved = {name: tuple(shape) for name, shape in checkpoint.manifest["parameters"].items()}
     ours = {name: tuple(spec.shape) for name, spec in stages.specs.items() if spec.saved}
+    # A run that began through transformers saved no buffers, and changed none.
+    ours = {name: shape for name, shape in ours.items() if name in saved or not stages.specs[name].is_buffer}
     for name in [*ours, *saved]:
         if saved.get(name) != ours.get(name):
             there, here = (str(list(table[name])) if name in table else "absent" for table in (saved, ours))
@@ -62,7 +64,7 @@ def restore_weights(checkpoint: Checkpoint, stages: Stages) -> None:
             )
     reader = ChunkReader(checkpoint.folder)
     for shard in stages.shards:
-        if shard.spec.saved:
+        if shard.spec.name in ours:
             reader.fill(_part(WEIGHTS + shard.spec.name, shard, shard.parameter))
 
 

@@ -70,7 +70,8 @@ class _Checkpoint:
         unused = [name for name in stored if name not in claimed and not name.endswith("rotary_emb.inv_freq")]
         groups = [self._groups[name] for name in stages.exported_names if name in self._groups]
         unusual = [group for group in groups if group.transposed or group.stored != group.parameters]
-        return _Contents(dtypes, StateDictAdapter(unusual, self._kept(unused)), buffers)
+        in_table = [name for name, spec in stages.specs.items() if spec.is_buffer]
+        return _Contents(dtypes, StateDictAdapter(unusual, self._kept(unused), in_table), buffers)
 
     def start_of(self, spec: ParamSpec, device: torch.device) -> Tensor:
         if spec.derived is None or spec.initializer is not None:
@@ -125,6 +126,8 @@ class _Checkpoint:
                 "Restore the model's own files or, if the recipe added it, call tuner.initialize for it"
             )
         group = self._groups[names[0]]
+        if absent := [source for source in group.stored if source not in self._files.headers]:
+            raise self._refuse(f"lacks {absent[0]}, which is a part of {spec.name}.\nRestore the model's own files")
         headers = {source: self._files.headers[source] for source in group.stored}
         if len(headers) > 1 and sum(math.prod(header.shape) for header in headers.values()) != math.prod(spec.shape):
             raise self._refuse(
@@ -159,7 +162,7 @@ class _Checkpoint:
     def _stored_names(self, spec: ParamSpec) -> list[str]:
         """Those of a parameter's names under which the checkpoint has it."""
         names = [name for name in (spec.name, *spec.tied_names) if name in self._groups]
-        return [name for name in names if self._groups[name].stored[0] in self._files.headers]
+        return [name for name in names if any(each in self._files.headers for each in self._groups[name].stored)]
 
     def _shapes(self, group: Group) -> list[tuple[int, ...]]:
         return [self._as_stored(name).shape for name in group.parameters]

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from tuner.core.layer_spec import Feature, LayerSpec, SublayerSpec
+from tuner.core.layer_spec import Feature, LayerSpec, Routing, SublayerSpec
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,6 +25,11 @@ class Architecture:
     def sublayers(self) -> list[SublayerSpec]:
         """Every layer's token mixer and feed-forward, in order."""
         return [sublayer for layer in self.layers for sublayer in layer.sublayers]
+
+    @property
+    def routings(self) -> list[Routing]:
+        """Of each layer that has routed experts, in order."""
+        return [routing for layer in self.layers if (routing := layer.feed_forward.routing)]
 
     def supports(self, feature: Feature) -> bool:
         return self.why_not(feature) is None

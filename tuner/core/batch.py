@@ -58,6 +58,7 @@ class Batch:
     sequence_count: int
     columns: Mapping[str, Tensor] = field(default_factory=dict)  # extra values, for each target or sequence
     teacher_logits: Callable[[Tensor], Tensor] | None = None  # from n targets' indices to [n, vocabulary]
+    token_uses: Tensor | None = None  # [tokens], how many sequences have each. None: one, since none is shared
 
     @property
     def target_count(self) -> int:
@@ -68,7 +69,8 @@ class Batch:
         """Lay rows end to end; with `sharing`, a common beginning only once. No rows give an empty batch."""
         sequences = [sequence for row in rows for sequence in row.sequences]
         inputs = [sequence.inputs for sequence in sequences]
-        paths = (sharing and sharing.paths(inputs)) or unshared_paths(inputs)
+        shared_paths = sharing.paths(inputs) if sharing else None
+        paths = shared_paths or unshared_paths(inputs)
         segments, slots = _laid_out(paths, [int(sequence.id) for sequence in sequences])
         own = [path[-1] for path in paths.values()]
         predictors = [np.flatnonzero(sequence.loss_mask[1:]) for sequence in sequences]
@@ -83,6 +85,7 @@ class Batch:
             target_rows=_joined([np.full(len(each), row) for row, each in zip(row_of, predictors, strict=True)]),
             row_ids=tuple(int(row.id) for row in rows),
             sequence_count=len(sequences),
+            token_uses=_joined(list(slots.values())).bincount() if shared_paths else None,
         )
 
 

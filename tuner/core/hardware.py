@@ -79,6 +79,10 @@ class Hardware:
     def reload(self, offloaded: Tensor) -> Tensor:
         return offloaded
 
+    def read_counts(self, counts: Tensor, *, balanced: int, most: int) -> list[int]:
+        """Counts of routed tokens, on the host. A plan has no values, and takes `balanced` or `most` for each."""
+        return counts.tolist()
+
     def communicating(self) -> AbstractContextManager[None]:
         """Tensors that are made inside are a collective's buffers."""
         return nullcontext()

@@ -35,6 +35,16 @@ class LinearSpec(NamedTuple):
     units: int | None = None  # equal pieces of that dimension, which no rank boundary cuts. None: `default_units`
 
 
+class Routing(NamedTuple):
+    """How a feed-forward sends tokens to its experts."""
+
+    num_experts: int
+    top_k: int
+    router_module: str  # its name in the block
+    has_selection_bias: bool
+    aux_loss_coef: float  # what config.json asks for
+
+
 def default_units(width: int) -> int:
     """Ranks share a width in whole blocks, which are as large as possible while there are enough of them to share."""
     block = math.gcd(LARGEST_BLOCK, width)
@@ -97,6 +107,10 @@ class SublayerSpec(ABC):
     def shrunk_config(self, config: Mapping[str, Any], shrinker: Shrinker) -> Mapping[str, Any]:
         """The changes to the language model's `config` that make it small."""
 
+    def stored_forms(self) -> Mapping[str, Sequence[Sequence[str]]]:
+        """By a parameter's name in the block: other ways in which files may hold it, each as its tensors' names."""
+        return {}
+
     @abstractmethod
     def check(self, refuse: Callable[[str], Exception]) -> None:
         """Raise if the settings contradict each other. `refuse` makes an error about config.json from a predicate."""
@@ -129,6 +143,11 @@ class MixerSpec(SublayerSpec):
 @dataclass(frozen=True, kw_only=True)
 class FeedForwardSpec(SublayerSpec):
     """The part of a layer that works on each token alone."""
+
+    @property
+    def routing(self) -> Routing | None:
+        """None without routed experts."""
+        return None
 
     def active_share(self, shape: Sequence[int]) -> float:
         """The share of a weight of this shape that a token is multiplied by. It is below 1 for stacked experts."""

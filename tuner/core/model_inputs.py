@@ -13,6 +13,7 @@ from tuner.core.batch import Batch
 from tuner.core.decode_cache import DecodeCache
 from tuner.core.mesh import Axis
 from tuner.core.randomness import key_of, mix
+from tuner.core.routing import RoutingLog
 
 
 class Spans(NamedTuple):
@@ -58,6 +59,7 @@ class PassContext:
     step_key: int = 0  # from the seed and the step; it keys dropout
     loss_scale: float = 1.0  # what the engine will multiply the objective's sum by
     holds_graph: bool = False  # other forward passes come before this one's backward pass
+    routing: RoutingLog | None = None  # when training a model with experts: where its routers report
     cache: DecodeCache | None = None  # when generating: what earlier passes computed
     sequence_lengths: Sequence[int] | None = None  # when generating: by segment, the length of its whole sequence
     # Copied from the host once for all the passes of this context, because a CUDA graph can't repeat such a copy.
@@ -75,6 +77,7 @@ class ModelInputs:
         tokens: Tensor,
         position_ids: Tensor,
         sequence_ids: Tensor,
+        token_uses: Tensor | None,
         spans: Spans,
         target_positions: Tensor,
         own_targets: Tensor,
@@ -86,6 +89,7 @@ class ModelInputs:
         self.tokens = tokens  # [tokens]: this CP rank's, and then any padding
         self.position_ids = position_ids  # [tokens]
         self.sequence_ids = sequence_ids  # [tokens]
+        self.token_uses = token_uses  # [tokens], with `context.routing`: how many sequences have each; 0 for padding
         self.spans = spans
         self.target_positions = target_positions  # [own targets], where this rank's targets are predicted in `tokens`
         self.own_targets = own_targets  # [own targets], which of the batch's targets those are

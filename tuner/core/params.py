@@ -36,6 +36,7 @@ class ParamSpec:
     initializer: Initializer | None = None  # for a parameter that the checkpoint lacks
     derived: Derived | None = None
     saved: bool = True  # false for LoRA's frozen weights, which the source has
+    is_buffer: bool = False  # one that the model's files hold: it is in fp32, whole on every rank, and has no gradient
 
 
 @dataclass(frozen=True)

@@ -101,6 +101,16 @@ class Stage(nn.Module):
         """Stage `index` of `count`, which shares its modules with this whole model."""
         raise NotImplementedError
 
+    def stored_buffers(self) -> dict[str, Tensor]:
+        """Before the weights are loaded: the buffers that still wait for their values, which the model's files hold."""
+        return {name: buffer for name, buffer in self.named_buffers() if buffer.is_meta}
+
+    def router_modules(self) -> list[str]:
+        """In a whole model: the names of the modules that route tokens to experts."""
+        names = {module: name for name, module in self.named_modules()}
+        routings = (layer.feed_forward.routing for layer in self.architecture.layers)
+        return [f"{names[b]}.{each.router_module}" for b, each in zip(self.blocks(), routings, strict=False) if each]
+
     def settings_of(self, module: nn.Module) -> Mapping[str, Any]:
         """Those attributes of one of its modules that a recipe can't change without changing the model."""
         return {key: value for key, value in vars(module).items() if not key.startswith("_")}
@@ -213,6 +223,8 @@ class Stages(list[Stage]):
 def _replicated(spec: ParamSpec, mesh: Mesh) -> Placement:
     """A parameter that no parallelism has claimed yet."""
     entries = {"dp_replicate": Replicate(mesh.dp_replicate, Reduction.SUM), "tp": Replicate(mesh.tp, Reduction.MEAN)}
+    if spec.is_buffer:
+        entries["fsdp"] = Replicate(mesh.fsdp, Reduction.SUM)
     if spec.tied_names:
         entries["pipeline_ends"] = Replicate(mesh.pipeline_ends, Reduction.SUM)
     return Placement(entries)

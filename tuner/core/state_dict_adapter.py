@@ -26,12 +26,12 @@ class Group(NamedTuple):
         whole = tensors[0] if len(tensors) == 1 else torch.cat(list(tensors))
         if len(self.stored) > 1:
             return whole.reshape(len(self.stored), -1, *whole.shape[2:]).unbind()
-        return [whole.T if self.transposed else whole]
+        return [whole.mT if self.transposed else whole]
 
     def from_stored(self, tensors: Sequence[Tensor], shapes: Sequence[Sequence[int]]) -> Sequence[Tensor]:
         if len(tensors) > 1:
             return [torch.stack(list(tensors)).view(*shapes[0])]
-        whole = tensors[0].T if self.transposed else tensors[0]
+        whole = tensors[0].mT if self.transposed else tensors[0]
         return [whole] if len(shapes) == 1 else whole.split([shape[0] for shape in shapes])
 
 
@@ -41,6 +41,7 @@ class StateDictAdapter:
 
     groups: Sequence[Group] = field(default_factory=list)  # a parameter in none is stored under its own name
     kept: Sequence[str] = field(default_factory=list)  # stored tensors that are not trained, such as a vision tower
+    buffers: Sequence[str] = field(default_factory=list)  # exported in fp32, whatever the weights' type
 
     def group_of(self, name: str) -> Group:
         return next((group for group in self.groups if name in group.parameters), Group([name], [name]))
@@ -57,8 +58,12 @@ class StateDictAdapter:
                 yield from zip(group.stored, group.to_stored([held.pop(n) for n in group.parameters]), strict=True)
 
     def to_json(self) -> dict[str, list]:
-        return {"groups": [list(group) for group in self.groups], "kept": list(self.kept)}
+        return {
+            "groups": [list(group) for group in self.groups],
+            "kept": list(self.kept),
+            "buffers": list(self.buffers),
+        }
 
     @staticmethod
     def from_json(saved: Mapping[str, list]) -> "StateDictAdapter":
-        return StateDictAdapter([Group(*group) for group in saved["groups"]], saved["kept"])
+        return StateDictAdapter([Group(*group) for group in saved["groups"]], saved["kept"], saved.get("buffers", []))

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from tuner.core.architecture import Architecture
 from tuner.core.decode_cache import DecodeCache
 from tuner.core.head import Head, Score
-from tuner.core.layer_spec import LayerSpec
+from tuner.core.layer_spec import FeedForwardSpec, LayerSpec
 from tuner.core.model_inputs import ModelInputs
 from tuner.core.ops.embedding import Embedding
 from tuner.core.ops.output_layer import OutputLayer
@@ -21,6 +21,7 @@ from tuner.models.attention import AttentionSpec
 from tuner.models.kv_cache import SlotKVCache
 from tuner.models.mlp import MLPSpec
 from tuner.models.norm import NormSpec, RMSNorm
+from tuner.models.router import number_routers
 from tuner.models.weight_names import TextNames, decoder_groups, fused_name
 
 M = TypeVar("M", bound=nn.Module)
@@ -33,6 +34,8 @@ class DecoderArchitecture(Architecture):
     norm: NormSpec
     output_norms: bool = False  # the outputs of the mixer and the feed-forward are normalised, as well as their inputs
     embedding_scale: float = 1.0
+    residual_scale: float = 1.0  # of what the mixer and the feed-forward add to the hidden states
+    logit_scale: float = 1.0
     logit_cap: float | None = None  # logits become cap * tanh(logit / cap)
     fused_weights: bool = False  # its files hold q, k and v as one matrix, and gate and up as another
 
@@ -64,6 +67,13 @@ class DecoderArchitecture(Architecture):
                 changed[number] = replace(layer, feed_forward=replace(layer.feed_forward, **changes))
         return replace(self, layers=tuple(changed))
 
+    def with_feed_forward(self, feed_forward: FeedForwardSpec, layers: Collection[int] | None = None) -> Self:
+        """A copy with another feed-forward, in these layers or in all."""
+        changed = list(self.layers)
+        for number in range(self.num_layers) if layers is None else layers:
+            changed[number] = replace(changed[number], feed_forward=feed_forward)
+        return replace(self, layers=tuple(changed))
+
 
 class Block(nn.Module):
     """A token mixer and a feed-forward, each behind a norm."""
@@ -76,6 +86,7 @@ class Block(nn.Module):
         self.input_layernorm = RMSNorm(a.hidden_size, a.norm)
         self.post_attention_layernorm = RMSNorm(a.hidden_size, a.norm)
         self.output_norms = a.output_norms
+        self.residual_scale = a.residual_scale
         if a.output_norms:
             self.pre_feedforward_layernorm = RMSNorm(a.hidden_size, a.norm)
             self.post_feedforward_layernorm = RMSNorm(a.hidden_size, a.norm)
@@ -88,8 +99,8 @@ class Block(nn.Module):
         if self.output_norms:  # Hugging Face gives post_attention_layernorm another place in these models
             x = x + self.post_attention_layernorm(mixed)
             return x + self.post_feedforward_layernorm(feed_forward(self.pre_feedforward_layernorm(x), inputs))
-        x = x + mixed
-        return x + feed_forward(self.post_attention_layernorm(x), inputs)
+        x = x.add(mixed, alpha=self.residual_scale)
+        return x.add(feed_forward(self.post_attention_layernorm(x), inputs), alpha=self.residual_scale)
 
 
 class Body(nn.Module):
@@ -108,7 +119,9 @@ class Decoder(Stage):
     def __init__(self, architecture: DecoderArchitecture) -> None:
         super().__init__(architecture)
         self.embedding_scale = architecture.embedding_scale
+        self.logit_scale = architecture.logit_scale
         self.model = Body(architecture)
+        number_routers(self.model)
         self.lm_head = OutputLayer(architecture.hidden_size, architecture.vocab_size, cap=architecture.logit_cap)
         if architecture.tied_embeddings:
             self.lm_head.weight = self.model.embed_tokens.weight
@@ -117,7 +130,10 @@ class Decoder(Stage):
         x = self.embed(inputs) if hidden is None else hidden
         for block in self.model.layers:
             x = block(x, inputs)
-        return score(Head(self.lm_head, self.model.norm(x), inputs)) if self.is_last else x
+        if not self.is_last:
+            return x
+        x = self.model.norm(x)
+        return score(Head(self.lm_head, x if self.logit_scale == 1 else x * self.logit_scale, inputs))
 
     def embed(self, inputs: ModelInputs) -> Tensor:
         x = self.model.embed_tokens(inputs.tokens)
@@ -144,7 +160,13 @@ class Decoder(Stage):
         return stage
 
     def stored_groups(self, names: Collection[str], stored: Collection[str]) -> dict[str, Group]:
-        return decoder_groups(names, stored, self.architecture.fused_weights)
+        forms = {
+            f"model.layers.{number}.{name}": [[f"model.layers.{number}.{each}" for each in form] for form in candidates]
+            for number, layer in enumerate(self.architecture.layers)
+            for sublayer in layer.sublayers
+            for name, candidates in sublayer.stored_forms().items()
+        }
+        return decoder_groups(names, stored, self.architecture.fused_weights, forms)
 
     def stray_tensors(self, unused: Collection[str], stored: Collection[str]) -> list[str]:
         text = TextNames.find(stored)

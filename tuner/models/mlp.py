@@ -49,7 +49,7 @@ class MLPSpec(FeedForwardSpec):
             raise NotNative(f"the activation {self.activation!r}")
 
 
-def _gated(gate: Tensor, up: Tensor, activation: str) -> Tensor:
+def gated(gate: Tensor, up: Tensor, activation: str) -> Tensor:
     match activation:
         case "silu" | "swish":
             return nn.functional.silu(gate) * up
@@ -68,7 +68,7 @@ class MLP(nn.Module):
         for name, linear in spec.linears.items():
             self.add_module(name, Projection(**linear._asdict()))
         self.activation = spec.activation
-        self.gated = Kernel(_gated, varying=2)
+        self.gated = Kernel(gated, varying=2)
 
     def forward(self, x: Tensor, inputs: ModelInputs) -> Tensor:
         """From and to [tokens, hidden size]."""

@@ -1,6 +1,6 @@
-"""Where a checkpoint keeps each of the decoder's parameters: under a prefix beside a vision tower, or fused."""
+"""Where a checkpoint keeps each of the decoder's parameters: under a prefix beside a vision tower, fused, or apart."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from tuner.core.state_dict_adapter import Group
@@ -39,11 +39,16 @@ class TextNames(NamedTuple):
         return stored if self == TextNames() else _renamed(stored, self, TextNames())
 
 
-def decoder_groups(names: Iterable[str], stored: Collection[str], fused: bool) -> dict[str, Group]:
-    """The group of each name."""
+def decoder_groups(
+    names: Iterable[str], stored: Collection[str], fused: bool, forms: Mapping[str, Sequence[Sequence[str]]]
+) -> dict[str, Group]:
+    """The group of each name. `forms` has the layers' `stored_forms`, under whole names."""
     text, groups = TextNames.find(stored), {}
     for name in names:
         groups[name] = Group([name], [text.stored(name)])
+        for form in forms.get(name, ()) if text.stored(name) not in stored else ():
+            if any(text.stored(part) in stored for part in form):
+                groups[name] = Group([name], [text.stored(part) for part in form])
         for whole, parts in _FUSED.items() if fused and text.stored(name) not in stored else ():
             if part := next((part for part in parts if name.endswith(f".{part}.weight")), None):
                 groups[name] = Group([name.replace(part, p) for p in parts], [text.stored(name.replace(part, whole))])

@@ -64,12 +64,16 @@ def make_inputs(batch: Batch, mesh: Mesh, context: PassContext | None = None) ->
     def put(values: np.ndarray, padding: int = 0) -> Tensor:
         return _to_device(np.pad(values.astype(np.int64), (0, padding)), mesh.device)
 
+    token_uses = None
+    if context and context.routing:
+        token_uses = put(np.ones(len(own)) if batch.token_uses is None else batch.token_uses.numpy()[own], padding)
     return ModelInputs(
         batch=batch,
         context=context or PassContext(),
         tokens=put(batch.tokens.numpy()[own], padding),
         position_ids=put(batch.position_ids.numpy()[own], padding),
         sequence_ids=put(sequence_ids, padding),
+        token_uses=token_uses,
         spans=_spans(batch, pieces, slots, range(first_slot + length - padding, first_slot + length), mesh),
         target_positions=put(target_slots[own_targets]),
         own_targets=put(own_targets),

@@ -9,10 +9,13 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 import torch
+from torch import nn
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
+from torch.distributed.tensor import Shard
 
 from tuner.config.schema import Config
-from tuner.core.mesh import Mesh
+from tuner.core.mesh import Axis, Mesh
+from tuner.core.ops.stacked_experts import StackedExperts
 from tuner.core.placement import Split
 from tuner.core.stage import Stage, Stages
 from tuner.parallel.mixed_precision import bf16_copies
@@ -30,7 +33,12 @@ def apply_fsdp(stages: Stages, mesh: Mesh, cfg: Config) -> None:
         return
     assert mesh.device_mesh is not None
     stages.offloaded = cfg.fsdp_cpu_offload
+    stacks = [p for _, m in stages.named_modules() if isinstance(m, StackedExperts) for p in m.parameters()]
+    dims = {parameter: _dim_of_stack(parameter, mesh.fsdp) for parameter in stacks}
+    for name, parameter in stages.named_parameters():
+        stages.place(name, "fsdp", Split(mesh.fsdp, dims.get(parameter, 0)))
     options = {
+        "shard_placement_fn": lambda parameter: Shard(dims.get(parameter, 0)),
         "mesh": mesh.device_mesh["fsdp"],
         "mp_policy": MixedPrecisionPolicy(mesh.compute_dtype, reduce_dtype=torch.float32, cast_forward_inputs=False),
         "offload_policy": CPUOffloadPolicy(mesh.device.type == "cuda") if cfg.fsdp_cpu_offload else OffloadPolicy(),
@@ -40,13 +48,16 @@ def apply_fsdp(stages: Stages, mesh: Mesh, cfg: Config) -> None:
             fully_shard(block, reshard_after_forward=cfg.fsdp_reshard_after_forward, **options)  # type: ignore[call-overload]
         # The embedding and the head stay in one group, as a tie needs. The backward pass starts with them.
         fully_shard(stage, reshard_after_forward=False, **options)  # type: ignore[call-overload]
-    for name, _ in stages.named_parameters():
-        stages.place(name, "fsdp", Split(mesh.fsdp, dim=0))
     for _, module in stages.named_modules():
         if isinstance(module, FSDPModule):
             # The engine divides once, by the step's count. On the root alone, these would leave the blocks averaging.
             module.set_gradient_divide_factor(1.0)
             module.set_force_sum_reduction_for_comms(True)
+
+
+def _dim_of_stack(stack: nn.Parameter, axis: Axis) -> int:
+    """Split by experts, 8 of them on 64 ranks would be padded to 64. FSDP can't pad the next dimension at all."""
+    return 1 if len(stack) % axis.size and stack.shape[1] % axis.size == 0 else 0
 
 
 def prepare_backward(stage: Stage, last: bool, keep_weights: bool) -> None:

@@ -14,6 +14,7 @@ from tuner.core.ops.linear import Splittable
 from tuner.core.placement import Reduction, Replicate, Split
 from tuner.core.stage import Stages
 from tuner.errors import UserError
+from tuner.parallel.expert_parallel import split_experts
 from tuner.parallel.tp_plan import matches
 
 
@@ -36,7 +37,8 @@ def apply_tensor_parallel(stages: Stages, mesh: Mesh, plan: Mapping[str, str]) -
                 "Change that module through a subclass or a hook, or leave its block out of tensor_parallel_plan."
             )
         _shard(stages, name, module, mesh)
-        sharded_blocks.add(name.rpartition(".")[0])
+        if style != "experts":
+            sharded_blocks.add(name.rpartition(".")[0])
     for name, module in stages.named_modules():
         if getattr(module, "acts_on_tp_share", False) and name.rpartition(".")[0] in sharded_blocks:
             for key, _ in module.named_parameters(name):
@@ -47,6 +49,9 @@ def apply_tensor_parallel(stages: Stages, mesh: Mesh, plan: Mapping[str, str]) -
 def _shard(stages: Stages, name: str, module: Splittable, mesh: Mesh) -> None:
     assert mesh.device_mesh is not None
     module.split_over(mesh.tp, mesh.layout.sequence_parallel)
+    if module.style == "experts":
+        split_experts(stages, name, module, "tp", mesh.tp)
+        return
     for key, parameter in list(module.named_parameters()):
         dim = module.split_dims.get(key)
         if dim is None:

@@ -14,7 +14,7 @@ from tuner.core.ops.linear import Splittable
 from tuner.errors import UserError, did_you_mean
 
 log = logging.getLogger("tuner")
-STYLES = ("colwise", "rowwise", "vocab", "replicate")
+STYLES = ("colwise", "rowwise", "vocab", "experts", "replicate")
 Plan = dict[str, str]
 
 
@@ -87,7 +87,8 @@ def pattern_of(name: str) -> str:
 
 
 def _splittable(model: nn.Module) -> dict[str, Splittable]:
-    return {name: module for name, module in model.named_modules() if isinstance(module, Splittable)}
+    modules = model.named_modules()
+    return {name: module for name, module in modules if isinstance(module, Splittable) and module.style != "replicate"}
 
 
 def _from_component(section: Mapping[str, object], where: str) -> Mapping[str, object]:
@@ -129,6 +130,8 @@ def _check_style(module: nn.Module, pattern: str, style: str, where: str) -> Non
 def _check_whole_blocks(sharded: set[str], modules: dict[str, Splittable], where: str) -> None:
     together: dict[tuple[str, object], list[str]] = {}
     for name, module in modules.items():
+        if module.style == "experts":  # they are a block of their own
+            continue
         together.setdefault(("Tied weights are sharded alike", id(module.weight)), []).append(name)
         if module.style != "vocab":
             together.setdefault(("A block is sharded whole or not at all", name.rpartition(".")[0]), []).append(name)

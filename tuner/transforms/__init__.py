@@ -23,8 +23,9 @@ def transforms_wanted(cfg: Config) -> str:
 
 
 def linears_of(model: Stage) -> dict[str, Projection]:
-    """All but the head."""
-    return {name: m for name, m in model.named_modules() if isinstance(m, Projection) and m.style != "vocab"}
+    """All but the head, and routers that are no linear layers in transformers."""
+    projections = {name: module for name, module in model.named_modules() if isinstance(module, Projection)}
+    return {name: each for name, each in projections.items() if each.style != "vocab" and not each.is_bare_weight}
 
 
 def apply_transforms(model: Stage, cfg: Config, new_tokens: Collection[int] = ()) -> None:

@@ -99,9 +99,14 @@ class Splittable(nn.Module):
 class Projection(Splittable):
     """A linear map of [tokens, features]. A `rowwise` one returns its whole output, a `colwise` one a rank's share.
 
+    No plan splits one whose style is `replicate`. With `is_bare_weight`, transformers has a parameter and no linear
+    layer in its place, as for most routers: nothing quantises it, and peft adapts it by the parameter's name.
+
     Transforms fill its two slots, and never wrap or rename it. `adapter(x, y, projection, inputs)` gets this rank's
     input and its product with the weight, and returns the product to go on with.
     """
+
+    is_bare_weight = False
 
     def __init__(
         self, in_features: int, out_features: int, *, style: str, bias: bool = False, units: int | None = None

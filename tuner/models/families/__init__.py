@@ -8,7 +8,7 @@ from typing import Any
 from tuner.core.architecture import Architecture
 from tuner.models.decoder import DecoderArchitecture
 from tuner.models.fallback.architecture import fallback_architecture
-from tuner.models.families import gemma, llama, mistral, phi, qwen
+from tuner.models.families import gemma, granite, llama, mistral, phi, qwen
 from tuner.models.hf_config import HFConfig, NotNative, text_part
 
 _VENDORS = (
@@ -17,6 +17,7 @@ _VENDORS = (
     qwen,
     gemma,
     phi,
+    granite,
 )
 FAMILIES: dict[str, Callable[[HFConfig], DecoderArchitecture]] = {
     family.__name__: family for vendor in _VENDORS for family in vendor.FAMILIES

@@ -3,6 +3,7 @@
 from tuner.models.decoder import DecoderArchitecture
 from tuner.models.families.llama import llama
 from tuner.models.hf_config import HFConfig
+from tuner.models.moe import moe_from_config
 
 
 def qwen2(hf: HFConfig) -> DecoderArchitecture:
@@ -22,4 +23,13 @@ def qwen3(hf: HFConfig) -> DecoderArchitecture:
     return a.with_attention(qkv_bias=bias, output_bias=bias, qk_norm=a.norm)
 
 
-FAMILIES = (qwen2, qwen3)
+def qwen3_moe(hf: HFConfig) -> DecoderArchitecture:
+    """Qwen 3 with routed experts in place of the MLP. Its window, if it is on, is in every layer."""
+    hf = hf.with_defaults(num_key_value_heads=4, head_dim=None)
+    a = qwen3(hf.with_values({**hf.values, "max_window_layers": 0, "layer_types": None}))
+    every, dense = hf.size("decoder_sparse_step", 1), hf.get("mlp_only_layers", [])
+    sparse = [layer for layer in range(a.num_layers) if (layer + 1) % every == 0 and layer not in dense]
+    return a.with_feed_forward(moe_from_config(hf, renormalize=hf.get("norm_topk_prob", False)), sparse)
+
+
+FAMILIES = (qwen2, qwen3, qwen3_moe)

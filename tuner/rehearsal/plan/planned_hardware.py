@@ -113,6 +113,9 @@ class TracedHardware(Hardware):
     def reload(self, offloaded: Tensor) -> Tensor:
         return offloaded.clone() if self._on_cuda else offloaded
 
+    def read_counts(self, counts: Tensor, *, balanced: int, most: int) -> list[int]:
+        return [balanced] * len(counts)
+
     def communicating(self) -> AbstractContextManager[None]:
         return self._tracker.booking_to("communication")
 

@@ -80,11 +80,15 @@ def write_model(config: Mapping[str, Any], folder: Path, seed: int = 0) -> None:
     (folder / "config.json").write_text(json.dumps(config))
     source, generator, weights = source_of(config, str(folder)), torch.Generator().manual_seed(seed), {}
     model = build_meta_model(source)
-    for name, parameter in model.named_parameters():
+    for name, parameter in [*model.named_parameters(), *model.stored_buffers().items()]:
         noise = torch.randn(parameter.shape, generator=generator)
         is_matrix = parameter.ndim > 1
         weights[name] = noise * parameter.shape[-1] ** -0.5 if is_matrix else 0.1 * noise + name.endswith("weight")
-        if is_matrix and getattr(model.get_submodule(name.rpartition(".")[0]), "transposed", False):  # as GPT-2's are
+        if (
+            parameter.ndim == 2
+            and name.endswith(".weight")
+            and getattr(model.get_submodule(name.rpartition(".")[0]), "transposed", False)
+        ):  # as GPT-2's are
             weights[name] = weights[name].T.contiguous()
     save_file(weights, folder / "model.safetensors")
     _write_tokenizer(source.architecture.vocab_size, folder)
