@@ -5,7 +5,7 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -24,6 +24,7 @@ from tuner.parallel.compilation import compile_for_length
 
 @settings(max_examples=15)
 @given(st.lists(st.tuples(st.integers(1, 200), st.integers(0, 30)), min_size=1, max_size=3), st.sampled_from([1, 3]))
+@example([(100, 400), (3, 0)], 3)  # too many keys for the weights to be kept
 def test_short_attention_and_its_gradients_are_the_masked_softmaxs(spans, group):
     torch.manual_seed(0)
     queries, keys = [n for n, _ in spans], [n + before for n, before in spans]
@@ -37,8 +38,10 @@ def test_short_attention_and_its_gradients_are_the_masked_softmaxs(spans, group)
     torch.testing.assert_close(torch.autograd.grad(ours, inputs, grad), torch.autograd.grad(expected, inputs, grad))
 
 
-def test_a_long_shared_prefix_and_padded_logits_give_transformers_gradients(tmp_path):
-    """Long enough for the fused kernel, with enough rows for the keys to be gathered twice."""
+@pytest.mark.parametrize("prefers_onednn", [False, True])
+def test_a_long_shared_prefix_and_padded_logits_give_transformers_gradients(tmp_path, monkeypatch, prefers_onednn):
+    """Long enough for the fused kernel or its stand-in, with enough rows for the keys to be gathered twice."""
+    monkeypatch.setattr("tuner.models.short_attention.prefers_onednn", lambda _: prefers_onednn)
     model, rng = make_model(tmp_path, vocab_size=512, num_hidden_layers=2), np.random.default_rng(0)
     prefix = rng.integers(0, 512, 400)
     texts = [np.concatenate([prefix, rng.integers(0, 512, 35 + n)]) for n in range(8)]

@@ -19,7 +19,8 @@ def test_onednn_is_switched_on_only_for_amd_and_only_during_the_product(on_amd, 
     before = settings.fp32_precision
     monkeypatch.setattr(torch, "equal", lambda *_: True)  # as on AMD, where oneDNN rounds nothing
     monkeypatch.setattr(torch, "mm", lambda *_, **__: settings.fp32_precision)
-    assert matmul.multiply(torch.ones(2, 2), torch.ones(2, 2)) == ("bf16" if on_amd else before)
+    assert matmul.multiply(torch.ones(128, 128), torch.ones(128, 128)) == ("bf16" if on_amd else before)
+    assert matmul.multiply(torch.ones(2, 2), torch.ones(2, 2)) == before
     assert settings.fp32_precision == before != "bf16"
 
 
@@ -31,6 +32,7 @@ def test_products_are_fp32_whichever_library_runs_them(rows, inner, columns, on_
     before = torch.backends.mkldnn.matmul.fp32_precision
     for result, expected in [
         (matmul.multiply(a, b), exact),
+        (matmul.multiply_batches(a.expand(2, -1, -1), b.expand(2, -1, -1))[1], exact),
         (matmul.multiply(a, b, out=padded), exact),
         (matmul.add_product(torch.ones(rows, columns), a, b), exact + 1),
         (matmul.add_product(torch.full((rows, columns), torch.nan), a, b, overwrite=True), exact),

@@ -4,7 +4,7 @@ DoRA then gives each row of that sum a trained length.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -14,7 +14,7 @@ from tuner.core.dropout import Dropout
 from tuner.core.model_inputs import ModelInputs
 from tuner.core.ops.collectives import reduce_from_group
 from tuner.core.ops.linear import Adapter, Projection
-from tuner.core.ops.matmul import add_product
+from tuner.core.ops.matmul import add_product, multiply
 from tuner.core.params import local
 
 SHORTEST_ROW = 1e-12  # a row of padding has length 0, and must get the gain 0
@@ -54,13 +54,16 @@ class Lora(Adapter):
         if (self.training and self.dropout.p) or not all(p.is_frozen_matrix for p in projections):
             return None
         factors = [p.adapter.factors if isinstance(p.adapter, Lora) else (None, None) for p in projections]
-        weights, bs = [p.matrix_reader() for p in projections], [b for _, b in factors]
-        a = torch.cat([a for a, _ in factors if a is not None])
-        outputs = _AdaptedProducts.apply(x, weights, [p.local_rows for p in projections], self.scale, a, *bs)
-        # Added only now: a checkpoint's second pass ends once the last input is saved, and so skips the last product.
+        parts = [_Adapted(p.matrix_reader(), a, b) for p, (a, b) in zip(projections, factors, strict=True)]
+        a, bs = torch.cat([a for a, _ in factors if a is not None]), [b for _, b in factors]
+        *outputs, low = _AdaptedProducts.apply(x, parts, [p.local_rows for p in projections], self.scale, a, *bs)
+        # Filled only now: a checkpoint's second pass ends once the last input is saved, and so skips the last product.
         with torch.no_grad():
-            for weight, b, output in zip(weights, bs, outputs, strict=True):
-                add_product(output.detach(), x, weight().T, overwrite=b is None)
+            for part, own, output in zip(parts, _split_ranks(low, bs), outputs, strict=True):
+                if part.b is None or _merging_is_faster(x, output.shape[1] * x.shape[1], output.numel()):
+                    multiply(x, part.matrix(self.scale, merged=True).T, out=output.detach())
+                else:
+                    add_product(multiply(own, part.b.T, out=output.detach()), x, part.weight().T)
         return [
             p.adapter._lengthened(y, p) if isinstance(p.adapter, Lora) else y
             for p, y in zip(projections, outputs, strict=True)
@@ -91,47 +94,62 @@ def _parameter(*shape: int) -> nn.Parameter:
     return nn.Parameter(torch.empty(shape, device="meta"))
 
 
-class _AdaptedProducts(torch.autograd.Function):
-    """The adapters' terms of several products with one input, and the gradients of the whole products.
+class _Adapted(NamedTuple):
+    """One of several projections of an input: its frozen weight, and its factors, unless it has no adapter."""
 
-    A thin product is bound by memory and a wide one by arithmetic. So the thin ones read the input once for all, and
-    only write their results, to which the wide ones add at no cost.
+    weight: Callable[[], Tensor]
+    a: Tensor | None
+    b: Tensor | None
+
+    def matrix(self, scale: float, merged: bool) -> Tensor:
+        if not merged or self.a is None or self.b is None:
+            return self.weight()
+        return multiply(self.b, self.a * scale).add_(self.weight())
+
+
+def _merging_is_faster(x: Tensor, weight_values: int, result_values: int) -> bool:
+    """Whether to add `b @ a` to a copy of the weight, or a thin product to the result: the smaller is the faster.
+
+    In bf16 the sum would round a small adapter away.
+    """
+    return x.dtype == torch.float32 and weight_values <= result_values
+
+
+class _AdaptedProducts(torch.autograd.Function):
+    """Room for several adapted products with one input, which the caller fills; and their gradients.
+
+    A thin product is bound by memory and a wide one by arithmetic. So the thin ones read the input once for all.
     """
 
     @staticmethod
     def forward(
-        ctx: Any,
-        x: Tensor,
-        weights: list[Callable[[], Tensor]],
-        widths: list[int],
-        scale: float,
-        a: Tensor,
-        *bs: Tensor | None,
+        ctx: Any, x: Tensor, parts: list[_Adapted], widths: list[int], scale: float, a: Tensor, *bs: Tensor | None
     ) -> tuple[Tensor, ...]:
-        low = (x @ a.T).mul_(scale)
+        """The last result is no product: it is `x` in the adapters' ranks, scaled, [tokens, their sum]."""
+        low = multiply(x, a.T).mul_(scale)
         ctx.save_for_backward(x, low, a)
-        ctx.weights, ctx.scale, ctx.bs = weights, scale, bs
-        return tuple(
-            x.new_empty(len(x), width) if b is None else part @ b.T
-            for width, b, part in zip(widths, bs, _parts(low, bs), strict=True)
-        )
+        ctx.mark_non_differentiable(low)
+        ctx.parts, ctx.scale, ctx.bs = parts, scale, bs
+        return *(x.new_empty(len(x), width) for width in widths), low
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         x, low, a = ctx.saved_tensors
+        grads = grads[:-1]
         grad_bs = [
-            None if b is None else (part.T @ grad).T  # three times as fast on CPU as grad.T @ part
-            for grad, b, part in zip(grads, ctx.bs, _parts(low, ctx.bs), strict=True)
+            None if b is None else multiply(own.T.contiguous(), grad).T  # far faster on CPU than grad.T @ own
+            for grad, b, own in zip(grads, ctx.bs, _split_ranks(low, ctx.bs), strict=True)
         ]
-        grad_low = torch.cat([grad @ b for grad, b in zip(grads, ctx.bs, strict=True) if b is not None], dim=1)
-        grad_low.mul_(ctx.scale)
+        grad_low = torch.cat([multiply(b.T, grad.T) for grad, b in zip(grads, ctx.bs, strict=True) if b is not None])
+        grad_low.mul_(ctx.scale)  # [sum of ranks, tokens]
         grad_x = None
         if ctx.needs_input_grad[0]:
-            grad_x = grad_low @ a
-            for grad, weight in zip(grads, ctx.weights, strict=True):
-                add_product(grad_x, grad, weight())
-        return grad_x, None, None, None, grad_low.T @ x, *grad_bs
+            merged = _merging_is_faster(x, sum(grad.shape[1] for grad in grads) * x.shape[1], x.numel())
+            grad_x = torch.empty_like(x) if merged else multiply(grad_low.T, a)
+            for number, (grad, part) in enumerate(zip(grads, ctx.parts, strict=True)):
+                add_product(grad_x, grad, part.matrix(ctx.scale, merged), overwrite=merged and number == 0)
+        return grad_x, None, None, None, multiply(grad_low, x), *grad_bs
 
 
-def _parts(low: Tensor, bs: Sequence[Tensor | None]) -> Sequence[Tensor]:
+def _split_ranks(low: Tensor, bs: Sequence[Tensor | None]) -> Sequence[Tensor]:
     return low.split([0 if b is None else b.shape[1] for b in bs], dim=1)

@@ -1,9 +1,9 @@
-"""The wide matrix products, in the faster library for the processor.
+"""Matrix products, in the faster library for the processor.
 
-torch gives fp32 products to MKL, which does not use AVX-512 on AMD's processors; oneDNN does, and is a tenth or more
-faster there. torch's one switch for oneDNN is a process-wide flag that also allows rounding to bf16, which oneDNN
-does only on Intel's AMX units. So the flag is on only during these calls, only on such an AMD processor, and only once
-it is seen to round nothing.
+torch gives fp32 products to MKL, which does not use AVX-512 on AMD's processors; oneDNN does, and is up to twice as
+fast there. torch's one switch for oneDNN is a process-wide flag that also allows rounding to bf16, which oneDNN does
+only on Intel's AMX units. So the flag is on only during these calls, only on such an AMD processor, and only once it is
+seen to round nothing.
 """
 
 from collections.abc import Iterator
@@ -13,22 +13,35 @@ from functools import cache
 import torch
 from torch import Tensor
 
+_FEWEST_MULTIPLICATIONS = 2**20  # in a smaller product, oneDNN's slower start costs more than it gains
+
 
 def multiply(a: Tensor, b: Tensor, out: Tensor | None = None) -> Tensor:
     """[n, k] times [k, m]."""
-    with _library(a):
+    with _library(a, b):
         return torch.mm(a, b, out=out)
+
+
+def multiply_batches(a: Tensor, b: Tensor) -> Tensor:
+    """[batch, n, k] times [batch, k, m]."""
+    with _library(a, b):
+        return torch.bmm(a, b)
 
 
 def add_product(total: Tensor, a: Tensor, b: Tensor, overwrite: bool = False) -> Tensor:
     """Add `a` [n, k] times `b` [k, m] to `total` [n, m], in place."""
-    with _library(a):
+    with _library(a, b):
         return total.addmm_(a, b, beta=int(not overwrite))
 
 
-def _library(a: Tensor) -> AbstractContextManager[None]:
+def prefers_onednn(a: Tensor) -> bool:
+    """Whether products with this tensor are faster here than inside torch's own kernels, which use MKL."""
     is_plain = type(a) is Tensor and a.is_cpu and a.dtype == torch.float32  # `tune plan` traces with fake ones
-    return _onednn() if is_plain and onednn_is_faster() else nullcontext()
+    return is_plain and onednn_is_faster()
+
+
+def _library(a: Tensor, b: Tensor) -> AbstractContextManager[None]:
+    return _onednn() if prefers_onednn(a) and a.numel() * b.shape[-1] >= _FEWEST_MULTIPLICATIONS else nullcontext()
 
 
 @cache
