@@ -20,7 +20,7 @@ def is_unset(cfg: Config, key: str) -> bool:
 
 def recorded_defaults(cfg: Config) -> dict[str, Any]:
     """The defaults of the run that this config resumes, for the keys that it leaves to another default now."""
-    identity = _resumed_identity(cfg)
+    identity = resumed_identity(cfg)
     if not identity:
         return {}
     settings, values = identity["settings"], with_values(cfg)
@@ -52,7 +52,8 @@ def recorded_lora_layers(cfg: Config) -> set[str]:
     return {name for parts in lora["adaptation"]["layers"].values() for name in parts}
 
 
-def _resumed_identity(cfg: Config) -> dict[str, Any]:
+def resumed_identity(cfg: Config) -> dict[str, Any]:
+    """What the run that this config resumes recorded about itself. Empty for a new run."""
     if named := _named_checkpoint(cfg):
         return named.get("identity", {})
     if cfg.output_dir is None:

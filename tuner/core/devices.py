@@ -1,7 +1,10 @@
 """What `auto` means on this machine."""
 
+import os
+
 import torch
 
+from tuner.config.resumed_run import resumed_identity
 from tuner.config.schema import Config
 from tuner.core.architecture import Architecture
 from tuner.core.hardware import hardware
@@ -30,15 +33,38 @@ def resolve_dtype(cfg: Config) -> str:
     return "mixed" if resolve_device(cfg) == "cuda" and hardware().gpu_has_bf16() else "fp32"
 
 
-def auto_micro_batch_tokens(cfg: Config, architecture: Architecture, prefix: int = 0) -> int:
+def cpu_micro_batch_tokens(cfg: Config, architecture: Architecture, dp_size: int) -> int:
+    """Twice the usual limit where the machine has room to spare, because wider products are faster.
+
+    All ranks and all launches of a run must agree. So it goes by total memory and never by what is free, only a job on
+    one machine grows, and a resumed run keeps what it began with.
+    """
+    usual, larger = _CPU_MICRO_BATCH_TOKENS, 2 * _CPU_MICRO_BATCH_TOKENS
+    on_one_machine = os.environ.get("WORLD_SIZE", "1") == os.environ.get("LOCAL_WORLD_SIZE", "1")
+    saves_memory = cfg.enable_activation_checkpointing or (cfg.lora and cfg.lora.quantize_base)
+    if not on_one_machine or saves_memory or cfg.teacher:  # a teacher's size is not known here
+        return usual
+    if identity := resumed_identity(cfg):
+        return identity.get("cpu_micro_batch_tokens", usual)
+    # fp32 values of one data-parallel replica. A trained weight also has a gradient and two moments.
+    state = architecture.parameter_count * (1 if cfg.lora else 4)
+    per_token = sum(each.activation_values(1) + 2 * each.hidden_size for each in architecture.sublayers)
+    needed = 4 * (state + larger * cfg.context_parallel_dim * per_token)
+    return larger if needed <= hardware().memory("cpu", dp_size) / 2 else usual
+
+
+def auto_micro_batch_tokens(
+    cfg: Config, architecture: Architecture, cpu_tokens: int = _CPU_MICRO_BATCH_TOKENS, prefix: int = 0
+) -> int:
     """Enough tokens to keep the matrix products efficient, and few enough for their activations to stay small.
 
-    Each micro-batch computes the `prefix` tokens that all rows share. On CPU it grows, to keep them a fifth of it.
+    Each micro-batch computes the `prefix` tokens that all rows share. On CPU it grows from `cpu_tokens`, to keep them
+    a fifth of it.
     """
     if cfg.optimizer_in_bwd:  # a second micro-batch would keep every gradient, which that setting is there to avoid
         return 2**31
     if resolve_device(cfg) == "cpu":
-        tokens = min(max(_CPU_MICRO_BATCH_TOKENS, 5 * prefix), 3 * _CPU_MICRO_BATCH_TOKENS)
+        tokens = min(max(cpu_tokens, 5 * prefix), 3 * _CPU_MICRO_BATCH_TOKENS)
     else:
         values = _CUDA_HIDDEN_VALUES // (2 if resolve_dtype(cfg) == "fp32" else 1)
         tokens = min(16384, max(4096, values // (architecture.hidden_size * architecture.num_layers)))

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from tuner.config.schema import Config
 from tuner.core.architecture import Architecture
 from tuner.core.batch import Batch, Row
-from tuner.core.devices import auto_micro_batch_tokens
+from tuner.core.devices import auto_micro_batch_tokens, cpu_micro_batch_tokens
 from tuner.core.layer_spec import Feature
 from tuner.core.prefixes import Paths, Sharing, Stretch, common_length
 from tuner.core.ranks import rank
@@ -25,6 +25,7 @@ class Batcher:
             raise ValueError(f"dp_rank is {dp_rank}, but must be below dp_size, {dp_size}. Is it the global rank?")
         self.architecture, self.dp_rank, self.dp_size = architecture, dp_rank, dp_size
         self._cfg = cfg
+        self._cpu_tokens = cpu_micro_batch_tokens(cfg, architecture, dp_size)
         self._fewest = cfg.gradient_accumulation_steps or 1  # micro-batches of a rank's step
         if cfg.pipeline_parallel_dim > 1:
             self._fewest = max(self._fewest, _MICRO_BATCHES_PER_STAGE * cfg.pipeline_parallel_dim)
@@ -38,7 +39,7 @@ class Batcher:
         # Token counts overstate rows that share much. All ranks judge that by the first rank's rows, so they agree.
         if self.dp_size == 1 or (self._sharing and self._share_much([load_row(index) for index in shares[0]])):
             return self.micro_batches([load_row(index) for index in shares[self.dp_rank]])
-        most_tokens = cfg.micro_batch_tokens or auto_micro_batch_tokens(cfg, self.architecture)
+        most_tokens = self._most_tokens()
         by_rank = load_balance.micro_batches_by_rank(lengths, self.dp_size, most_tokens, cfg.batch_size, self._fewest)
         groups = [[load_row(index) for index in group] for group in by_rank[self.dp_rank]]
         return self._in_order([batch for rows in groups for batch in self._cut(rows, fewest=1)])
@@ -53,12 +54,16 @@ class Batcher:
             log.info(f"Rows that begin alike are computed apart, because {reason}.")
         self._sharing = None
 
+    def _most_tokens(self, prefix: int = 0) -> int:
+        cfg = self._cfg
+        return cfg.micro_batch_tokens or auto_micro_batch_tokens(cfg, self.architecture, self._cpu_tokens, prefix)
+
     def _cut(self, rows: Sequence[Row], fewest: int) -> list[Batch]:
         """As few micro-batches as the limits allow, and `fewest` if there are the rows."""
         cfg = self._cfg
         paths = self._paths(rows)
         prefix = common_length(paths) if paths and len(rows) > 1 else 0
-        most_tokens = cfg.micro_batch_tokens or auto_micro_batch_tokens(cfg, self.architecture, prefix)
+        most_tokens = self._most_tokens(prefix)
         parts = [part for row in rows for part in self._parts(row, most_tokens)]
         if len(parts) > len(rows):
             paths = self._paths(parts)

@@ -4,7 +4,7 @@ from tuner.config import Config
 from tuner.config.batches import rows_per_step
 from tuner.config.layout import Layout
 from tuner.core.architecture import Architecture
-from tuner.core.devices import auto_micro_batch_tokens, resolve_device, resolve_dtype
+from tuner.core.devices import auto_micro_batch_tokens, cpu_micro_batch_tokens, resolve_device, resolve_dtype
 
 _CHUNK_LOGITS = {"cpu": 2**25, "cuda": 2**29}
 _USUAL_ROW = 4096
@@ -40,7 +40,7 @@ def guess_peak(cfg: Config, a: Architecture, layout: Layout, row: int) -> float:
 
     row *= 2 if cfg.dpo else 1
     rows = -(-rows_per_step(cfg, layout.dp_size) // layout.dp_size)
-    budget = cfg.micro_batch_tokens or auto_micro_batch_tokens(cfg, a)
+    budget = cfg.micro_batch_tokens or auto_micro_batch_tokens(cfg, a, cpu_micro_batch_tokens(cfg, a, layout.dp_size))
     rows_at_once = min(cfg.batch_size or rows, max(1, rows // (4 * layout.pp)) if layout.pp > 1 else rows)
     tokens = min(max(row, budget), row * rows_at_once) / layout.cp
     between = tokens * a.hidden_size * size / (layout.tp if layout.sequence_parallel else 1)

@@ -10,7 +10,7 @@ from tuner.config.schema import Config
 from tuner.config.schema.data import RowKind
 from tuner.core.architecture import Architecture
 from tuner.core.batch import Row, TokenSequence
-from tuner.core.devices import auto_micro_batch_tokens
+from tuner.core.devices import auto_micro_batch_tokens, cpu_micro_batch_tokens
 from tuner.core.model_source import TokenizerFiles
 from tuner.data import Data, Sampler
 from tuner.data.corpus import Corpus
@@ -72,7 +72,8 @@ def fullest_data(cfg: Config, architecture: Architecture, layout: Layout, longes
         sampler = Sampler(data, cfg, dp_rank=0, dp_size=layout.dp_size)
         return max(len(batch.tokens) for batch in sampler.micro_batches(1))
 
-    budget = (cfg.micro_batch_tokens or auto_micro_batch_tokens(cfg, architecture)) // sequences
+    cpu_tokens = cpu_micro_batch_tokens(cfg, architecture, layout.dp_size)
+    budget = (cfg.micro_batch_tokens or auto_micro_batch_tokens(cfg, architecture, cpu_tokens)) // sequences
     if budget <= longest or budget % longest == 0 or any(section.packed for section in cfg.dataset):
         return data(longest)
     return max(data(longest), data(max(2, budget // -(-budget // longest))), key=largest_micro_batch)

@@ -8,11 +8,13 @@ from typing import Any
 
 from tuner.config import Config, bundled, to_dict
 from tuner.config.keys import keys_of, section_in
+from tuner.config.layout import check_layout
 from tuner.config.resumed_run import is_unset
 from tuner.config.saved_adapter import SavedAdapter
 from tuner.config.schema import Recipe
 from tuner.config.writer import with_values
-from tuner.core.devices import resolve_dtype
+from tuner.core import ranks
+from tuner.core.devices import cpu_micro_batch_tokens, resolve_dtype
 from tuner.core.model_source import ModelSource
 from tuner.models.hub import weights_digest
 
@@ -41,6 +43,7 @@ def identify(
 ) -> Identity:
     """Rank 0 only, since it reads the model's files."""
     settings = list(_settings(to_dict(cfg), Config))
+    dp_size = check_layout(cfg, ranks.world_size()).dp_size
     identity = {
         "recipe": cfg.recipe and _recipe(cfg.recipe),
         "weights": weights_digest(source),
@@ -50,6 +53,7 @@ def identify(
         "data": dict(fingerprint),
         "data_version": DATA_VERSION,
         "rows_per_step": rows_per_step,
+        "cpu_micro_batch_tokens": cpu_micro_batch_tokens(cfg, source.architecture, dp_size),  # kept, and not compared
         "dtype": {"asked": cfg.dtype, "used": resolve_dtype(cfg)},
         "settings": {key: value for key, value, _ in settings},
         "from_environment": _from_environment(cfg),

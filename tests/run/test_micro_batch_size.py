@@ -1,0 +1,56 @@
+"""On CPU the automatic micro-batch follows the machine's total memory, and a resumed run keeps its own."""
+
+import json
+
+import numpy as np
+import pytest
+
+from tuner.config import load_config
+from tuner.core.batch import Row, TokenSequence
+from tuner.core.hardware import Hardware
+from tuner.data.batcher import Batcher
+from tuner.models.hub import find_model
+
+ROOMY, CRAMPED = 2**30, 2**20  # bytes, for the tiny model
+ROWS = [Row(n, [TokenSequence(n, np.full(250, n), np.ones(250, bool))]) for n in range(8)]
+
+
+@pytest.fixture
+def set_memory(monkeypatch):
+    return lambda total: monkeypatch.setattr(Hardware, "memory", lambda _, kind, ranks: total // ranks)
+
+
+def micro_batch_count(job, *settings, dp_size=1):
+    """For 2,000 tokens."""
+    cfg = load_config(None, job.overrides(*settings))
+    return len(Batcher(cfg, find_model(cfg.model).architecture, dp_rank=0, dp_size=dp_size).micro_batches(ROWS))
+
+
+def test_it_doubles_only_where_every_rank_has_room_to_spare(job, set_memory, monkeypatch):
+    set_memory(ROOMY)
+    assert micro_batch_count(job) == 1
+    assert micro_batch_count(job, "enable_activation_checkpointing=true") == 2
+    assert micro_batch_count(job, "micro_batch_tokens=500") == 4
+    assert micro_batch_count(job, dp_size=1024) == 2
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "1")
+    assert micro_batch_count(job, dp_size=2) == 2  # the other machine may have less
+
+
+@pytest.mark.parametrize(("first", "second", "count"), [(ROOMY, CRAMPED, 1), (CRAMPED, ROOMY, 2)])
+def test_a_resumed_run_keeps_its_size_on_another_machine(job, set_memory, tmp_path, first, second, count):
+    set_memory(first)
+    job.stop_after(1)
+    set_memory(second)
+    elsewhere = job.at(tmp_path / "elsewhere")
+    assert micro_batch_count(job) == count
+    assert micro_batch_count(elsewhere, f"resume_from_checkpoint={job.checkpoint(1)}") == count
+    assert micro_batch_count(elsewhere) != count
+
+
+def test_a_run_that_recorded_no_size_keeps_the_usual_one(stopped, set_memory):
+    record = json.loads((stopped.out / "run.json").read_text())
+    del record["identity"]["cpu_micro_batch_tokens"]
+    (stopped.out / "run.json").write_text(json.dumps(record))
+    set_memory(ROOMY)
+    assert micro_batch_count(stopped) == 2
