@@ -6,6 +6,7 @@ import shutil
 import pytest
 
 from tests.support.command import finish, free_port, start_tune, tune
+from tests.support.tiers import slow
 from tuner.cli.main import main
 
 
@@ -13,11 +14,12 @@ def losses(folder):
     return [json.loads(line)["loss"] for line in (folder / "logs/metrics.jsonl").read_text().splitlines()]
 
 
-def test_the_70b_config_trains_a_tiny_model_on_eight_processes(tiny_model, chats, tmp_path):
+@pytest.mark.parametrize(("processes", "layout"), [(2, "TP 2"), *slow((8, "FSDP 4 x TP 2"))])
+def test_the_70b_config_trains_a_tiny_model(processes, layout, tiny_model, chats, tmp_path):
     overrides = [f"model.path={tiny_model}", f"dataset.path={chats}", f"output_dir={tmp_path}", "max_steps=1"]
-    command = ["run", "--nproc_per_node", 8, "full_finetune_distributed", "--config", "llama70b_tp2"]
+    command = ["run", "--nproc_per_node", processes, "full_finetune_distributed", "--config", "llama70b_tp2"]
     done = tune(*command, *overrides, env={"CUDA_VISIBLE_DEVICES": ""})
-    assert "FSDP 4 x TP 2" in done.stderr
+    assert layout in done.stderr
     [loss] = losses(tmp_path)
     assert 5 < loss < 7  # near chance among 263 tokens
     assert (tmp_path / "final/model.safetensors").exists()

@@ -22,8 +22,10 @@ from tests.support.tiers import slow
 STEPS = make_steps(sizes=(4, 1))
 TOKENS = torch.randint(0, 259, (23,), generator=torch.Generator().manual_seed(0))
 CASES = [
-    *product(["tp2 pp2"], zoo.NATIVE),
-    *[("cp2 fsdp2", "mistral"), ("tp2 sp cp2 ac", "gemma3")],
+    *product(["tp2"], zoo.NATIVE),
+    *slow(*product(["tp2 pp2"], zoo.NATIVE)),
+    ("cp2", "mistral"),
+    *slow(("cp2 fsdp2", "mistral"), ("tp2 sp cp2 ac", "gemma3")),
     *slow(*product(["cp2 fsdp2"], ["gemma2", "phi4-mini"]), *product(["tp2 sp cp2 ac"], ["qwen3", "gemma2"])),
     *slow(("tp2 fsdp2", "qwen3")),
 ]

@@ -25,13 +25,13 @@ from tests.support.parity import on_layout
 from tests.support.tiers import slow
 
 METHODS = ["dpo", "distill"]
-RESUMED = [*product(["pp2", "tp2 fsdp2"], METHODS, [False]), *product(["pp2"], METHODS, [True])]
+RESUMED = [("tp2 fsdp2", "distill", False), ("pp2", "dpo", False), ("pp2", "distill", True), ("fsdp2", "dpo", True)]
+RESUMED_TOO = [case for case in product(["pp2", "tp2 fsdp2"], METHODS, [False, True]) if case not in RESUMED]
 CASES = [
     *RESUMED,
     *product(["one"], METHODS, [False, True]),
     *slow(*product(["ddp2", "tp2 sp cp2 ac", "pp2 fsdp2 zero2 interleaved"], METHODS, [False])),
 ]
-RESUMED_TOO = list(product(["tp2 fsdp2"], METHODS, [True]))
 _TRL_METRICS = {
     "reward_accuracy": "rewards/accuracies",
     "reward_margin": "rewards/margins",

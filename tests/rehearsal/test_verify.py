@@ -65,6 +65,7 @@ def test_a_pipeline_passes_with_uneven_tied_shapes_packs_and_validation(verify):
     ["dpo.beta=0.2 lora.use_dora=true lora.quantize_base=true", "teacher.path=meta-llama/Llama-3.2-1B-Instruct"],
 )
 def test_other_methods_pass_with_the_recipe_that_they_imply(method, capsys):
+    start_fork_server()
     assert main(["verify", "--nproc_per_node=2", "--config", "smollm2_135m", *method.split()]) == 0
     assert f"Passed: {'dpo' if 'dpo' in method else 'distill'} as FSDP 2" in capsys.readouterr().out
 

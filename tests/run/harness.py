@@ -53,13 +53,14 @@ class Job:
     def attempt(self, *overrides, ranks=1, recipe=None, faults=(), fork=False):
         """How the launch ended, which must be alike on all ranks.
 
-        One rank runs in this process, and several on the shared ranks. With `fork`, or a fault or a recipe that may
-        leave several ranks changed, the processes are new.
+        One rank runs in this process, and several on the shared ranks. The processes are new with `fork`, and for
+        a test's own fault on several ranks, which may leave them changed.
         """
         arguments = (self.overrides(*overrides), recipe and str(recipe), faults)
         if ranks == 1 and not fork:
             return _launch(*arguments)
-        run = run_ranks if fork or faults or recipe else on_shared_ranks
+        is_undone = all(getattr(fault, "func", None) is _plant for fault in faults)
+        run = on_shared_ranks if is_undone and not fork else run_ranks
         first, *others = run(ranks, _launch, *arguments)
         assert all(repr(other.ending) == repr(first.ending) for other in others)
         return first

@@ -40,12 +40,13 @@ METHODS = {
     "qat": Method("untied", None, **QAT),
     "qat-lora": Method("tied", {}, **QAT),
 }
-MAIN = ["lora", "dora", "qlora", "qat", "qat-lora"]
 CASES = [
     *product(["one"], METHODS),
-    *product(["pp2", "tp2 fsdp2"], MAIN),
+    *product(["pp2"], ["lora", "dora", "qat"]),
+    *product(["tp2 fsdp2"], ["lora", "qlora", "qat-lora"]),
     *[("cp2 ac", "qdora"), ("tp2 sp ac", "dora"), ("ddp2", "lora"), ("fsdp2 offload", "qdora")],
-    *slow(*product(["tp2 fsdp2"], ["lora-some", "qdora"]), *product(["cp2 ac"], ["lora", "qat"])),
+    *slow(*product(["pp2"], ["qlora", "qat-lora"])),
+    *slow(*product(["tp2 fsdp2"], ["dora", "qat", "lora-some", "qdora"]), *product(["cp2 ac"], ["lora", "qat"])),
     *slow(*product(["tp2 sp ac"], ["lora", "qlora"]), ("pp2 fsdp2 interleaved", "lora")),
 ]
 # No oracle draws our masks, and rounded inputs make a step's last bits matter: these are held to one process.

@@ -4,6 +4,7 @@ import json
 import shutil
 from dataclasses import replace
 from functools import cache
+from itertools import product
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from safetensors.torch import load_file, save_file
 
 from tests.run.harness import Job, assert_same_weights, edited_recipe, transformers_loss, tune_export, weights
 from tests.support.layouts import settings_of
+from tests.support.tiers import slow
 from tests.transforms.oracles import assert_same_logits, dequantise_base, load, logits, with_adapter
 from tuner.checkpoint.dcp_chunks import ChunkReader
 from tuner.errors import UserError
@@ -24,7 +26,13 @@ METHODS = {
 }
 ADAPTED = [name for name in METHODS if name != "qat"]
 RANKS = {"tp2 fsdp2": 4, "pp2": 2}
+QUICK = [*product(["pp2"], ["lora", "qlora", "qat", "qat-lora"]), *product(["tp2 fsdp2"], ["dora", "qat-lora"])]
 SHORT = ("max_steps=3", "optimizer.lr=1e-2")
+
+
+def cases(methods):
+    every = list(product(RANKS, methods))
+    return [case for case in every if case in QUICK] + slow(*(case for case in every if case not in QUICK))
 
 
 @pytest.fixture(scope="module")
@@ -48,16 +56,14 @@ def job(models, chats, tmp_path):
     return Job(models("tied"), chats, tmp_path / "out").plus("max_steps=2", "optimizer.lr=1e-2", "lora.rank=4")
 
 
-@pytest.mark.parametrize("method", METHODS)
-@pytest.mark.parametrize("layout", RANKS)
+@pytest.mark.parametrize(("layout", "method"), cases(METHODS))
 def test_a_resumed_run_is_the_unbroken_one(layout, method, runs):
     whole, resumed = runs(layout, method)
     assert resumed.column("loss") == whole.column("loss")
     assert_same_weights(resumed.out / "final", whole.out / "final")
 
 
-@pytest.mark.parametrize("method", ADAPTED)
-@pytest.mark.parametrize("layout", RANKS)
+@pytest.mark.parametrize(("layout", "method"), cases(ADAPTED))
 def test_peft_loads_the_adapter_and_gives_the_merged_models_logits(layout, method, runs):
     whole, _ = runs(layout, method)
     base = dequantise_base(load(whole.model)) if method == "qlora" else load(whole.model)
@@ -66,9 +72,9 @@ def test_peft_loads_the_adapter_and_gives_the_merged_models_logits(layout, metho
     assert (logits(merged) - before).abs().max() > 0.05
 
 
-@pytest.mark.parametrize("method", ADAPTED)
-def test_a_checkpoint_holds_only_what_trains_and_exports_with_the_base(method, runs, tmp_path):
-    whole, _ = runs("tp2 fsdp2", method)
+@pytest.mark.parametrize(("layout", "method"), cases(ADAPTED))
+def test_a_checkpoint_holds_only_what_trains_and_exports_with_the_base(layout, method, runs, tmp_path):
+    whole, _ = runs(layout, method)
     assert all(".adapter." in name for name in ChunkReader(whole.checkpoint(3)).tensors)
     exported = tune_export(whole.checkpoint(3), tmp_path / "export")
     assert_same_weights(exported, whole.out / "final")
