@@ -7,7 +7,7 @@ import torch.distributed as dist
 
 from tests.run.harness import Job, assert_same_weights, edited_recipe
 from tests.support.command import finish, free_port, start_tune
-from tests.support.depth import more
+from tests.support.tiers import slow
 from tuner.launch.rendezvous import attempt_name
 
 KILL_ONCE = """\
@@ -37,7 +37,7 @@ def train_and_kill_a_worker(job, backend, rank, step):
             node.kill()
 
 
-@pytest.mark.parametrize(("backend", "rank"), [("c10d", 1), *more(("static", 0))])
+@pytest.mark.parametrize(("backend", "rank"), [("c10d", 1), *slow(("static", 0))])
 def test_a_killed_worker_is_replaced_and_the_weights_are_the_unbroken_runs(tiny_model, chats, tmp_path, backend, rank):
     job, unbroken = (Job(tiny_model, chats, tmp_path / name) for name in ("broken", "unbroken"))
     printed = train_and_kill_a_worker(job, backend, rank, step=5)

@@ -9,8 +9,8 @@ import torch
 from tests.evaluation.answering import our_tokens, their_tokens
 from tests.models import zoo
 from tests.support.parity import make_steps, our_training, plain_training
+from tests.support.prefixes import alike
 from tests.support.tiny import make_model
-from tests.training.test_prefixes import alike
 from tuner.generation import static_step
 from tuner.models import attention, attention_kernels, capped_attention
 from tuner.models.kernel_check import Heads, find_fault

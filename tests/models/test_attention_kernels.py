@@ -10,7 +10,7 @@ from torch.nn.attention.flex_attention import create_mask, flex_attention
 from torch.utils.checkpoint import checkpoint
 
 from tests.support.parity import assert_same_training, our_training, plain_training
-from tests.training.test_prefixes import alike
+from tests.support.prefixes import alike
 from tuner.core.model_inputs import Spans
 from tuner.models import attention, attention_kernels, capped_attention
 from tuner.models.attention_kernels import attend, eager_attention
