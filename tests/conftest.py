@@ -2,6 +2,7 @@ import gc
 import os
 import signal
 import sys
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -10,6 +11,7 @@ from tests.support.hub import hub, sharded  # noqa: F401 (fixtures)
 from tests.support.ranks import close_shared_ranks
 from tests.support.tiers import MARKERS, tier_of
 from tests.support.tiny import make_chats, make_model
+from tuner.cli.main import main
 
 # Tiny models gain nothing from threads, and idle ones spin on cores that other tests' ranks need.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -87,3 +89,19 @@ def tiny_model(tmp_path_factory):
 def chats(tmp_path_factory):
     """24 conversations. Read-only."""
     return make_chats(tmp_path_factory.mktemp("chats") / "chats.jsonl")
+
+
+@pytest.fixture
+def command(tmp_path, monkeypatch, capsys):
+    """`tune` in this process, in an empty folder."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("sys.path", list(sys.path))
+
+    def command(*arguments, status=0):
+        capsys.readouterr()
+        actual = main([str(argument) for argument in arguments])
+        out, err = capsys.readouterr()
+        assert actual == status, err
+        return SimpleNamespace(out=out, err=err)
+
+    return command
