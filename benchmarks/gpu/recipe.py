@@ -39,7 +39,8 @@ def whole_recipe(workspace: Workspace, model: Path, settings: list[str], process
     workspace.tune("export", resumed / "checkpoints" / f"step_{_STEPS}", exported)
     workspace.call(_compare_exports, exported, resumed / "final")
 
-    generate = ["run", "generate", f"model.path={exported}", f"prompt.path={held_out}", "max_new_tokens=8", device]
+    prompts = write_rows(folder / "prompts.jsonl", (_row(n, pairs=False) for n in range(1000, 1006)))
+    generate = ["run", "generate", f"model.path={exported}", f"prompt.path={prompts}", "max_new_tokens=8", device]
     answers = [json.loads(line)["answer"] for line in workspace.tune(*generate).splitlines()]
     require(len(answers) == 6, f"generate gave {len(answers)} answers to 6 prompts")
     scores = json.loads(workspace.tune("eval", resumed, "max_new_tokens=8", "--json"))

@@ -131,11 +131,10 @@ def train_without_export(settings: list[str]) -> None:
     """For `Workspace.call`. Writing a large model would take longer than the steps that are measured."""
     from unittest.mock import patch
 
-    from tuner.cli.main import main
     from tuner.run.run import Run
 
     with patch.object(Run, "export"):
-        status = main(["run", *settings, "save_at_end=false", "save_every_n_minutes=null"])
+        status = _tune(["run", *settings, "save_at_end=false", "save_every_n_minutes=null"])
     require(status == 0, f"tune run ended with status {status}")
 
 
@@ -167,7 +166,8 @@ def _main(target: Callable[..., int], args: tuple[object, ...], output: Path, lo
 def _tune(arguments: list[str]) -> int:
     from tuner.cli.main import main
 
-    return main(arguments)
+    sys.argv = ["tune", *arguments]  # so that it sets the process up as the command does
+    return main()
 
 
 def _call(function: Callable[..., object], args: tuple[object, ...], result: Path) -> int:
