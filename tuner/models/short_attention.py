@@ -23,6 +23,8 @@ _Tile = tuple[slice, slice]  # a run of queries, and the keys that its last quer
 
 
 def is_short(q: Tensor, spans: Spans) -> bool:
+    if not hasattr(torch, "_softmax_backward_data"):  # it is private, and without it torch's own kernel serves
+        return False
     if hardware().is_cuda(q) or q.dtype != torch.float32:
         return False
     return _keeps_weights(spans) or (prefers_onednn(q) and max(spans.key_lengths) <= _MAX_KEYS_WITH_ONEDNN)

@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from tuner.core.hardware import hardware
+from tuner.core.libraries import unstable_api
 from tuner.core.mesh import Axis
 from tuner.core.ops.kernels import Kernel
 from tuner.core.ops.linear import Projection, WeightFormat
@@ -49,9 +50,10 @@ class Float8(WeightFormat):
         """
         (a, a_scales), (b, b_scales) = self._quantise(left, split), self._quantise(right, split)
         if _has_kernel(left, right):
-            return torch._scaled_mm(
-                a, b.T, a_scales, b_scales.T, out_dtype=left.dtype, use_fast_accum=fast_accumulation
-            )
+            with unstable_api("enable_fp8_training", "torch", "set it to false"):
+                return torch._scaled_mm(
+                    a, b.T, a_scales, b_scales.T, out_dtype=left.dtype, use_fast_accum=fast_accumulation
+                )
         return (a.float() @ b.float().T * a_scales * b_scales.T).to(left.dtype)
 
     def _quantise(self, x: Tensor, split: Axis) -> tuple[Tensor, Tensor]:
