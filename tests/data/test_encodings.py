@@ -7,6 +7,7 @@ import sys
 import pytest
 
 from tests.data.helpers import answers, assistant, prepare, refusal, user, write_chats, write_rows
+from tuner.errors import UserError
 
 # ruff: noqa: RUF001
 WRITTEN = {
@@ -30,9 +31,40 @@ def table(tmp_path, *parts):
 
 
 @pytest.mark.parametrize("encoding", WRITTEN)
-def test_one_row_among_plain_ones_is_read_in_its_encoding(model, tmp_path, encoding):
-    content = "question;answer\n" + "Where is it?;It left today.\n" * 60 + f"Reply?;{WRITTEN[encoding]}\n"
-    assert answers(prepare(model, table(tmp_path, content.encode(encoding))))[-1] == f"{WRITTEN[encoding]}<|im_end|>"
+def test_a_table_is_read_in_its_encoding(model, tmp_path, encoding):
+    content = "question;answer\n" + f"Reply?;{WRITTEN[encoding]}\n"
+    assert answers(prepare(model, table(tmp_path, content.encode(encoding)))) == [f"{WRITTEN[encoding]}<|im_end|>"]
+
+
+def among_plain_rows(answer):
+    return "question;answer\n" + "Where is it?;It left today.\n" * 60 + f"Reply?;{answer}\n"
+
+
+@pytest.mark.parametrize("answer", ["Où ?", "Perché è così", "£5", "It’s so", "Søren", "¿Dónde está?"])
+def test_a_western_file_with_few_accents_is_read_as_windows_1252(model, tmp_path, answer):
+    path = table(tmp_path, among_plain_rows(answer).encode("cp1252"))
+    assert answers(prepare(model, path))[-1] == f"{answer}<|im_end|>"
+
+
+@pytest.mark.parametrize("encoding", ["cp1251", "cp1253", "cp874", "cp932", "cp949", "gbk"])
+def test_one_row_in_another_script_is_read_rightly_or_refused(model, tmp_path, encoding):
+    path, written = table(tmp_path, among_plain_rows(WRITTEN[encoding]).encode(encoding)), WRITTEN[encoding]
+    try:
+        data = prepare(model, path)
+    except UserError as refused:
+        assert "line 62" in str(refused) and "dataset.encoding" in str(refused)
+        data = prepare(model, path, f"dataset.encoding={encoding}")
+    assert answers(data)[-1] == f"{written}<|im_end|>"
+
+
+def test_one_utf8_row_in_a_windows_file_is_refused(model, tmp_path):
+    path = table(tmp_path, ("q,a\n" + "x,Schöne Grüße\n" * 250).encode("cp1252"), "x,Köln\n".encode())
+    assert "line 252" in refusal(model, path)
+
+
+@pytest.mark.parametrize("answer", ["óþýðanlegur", "pääääääsy", "········", "«¡¿Él?!»", "½×¾÷2"])
+def test_runs_of_accents_and_signs_are_not_taken_for_garbled(model, tmp_path, answer):
+    assert answers(prepare(model, table(tmp_path, f"q,a\nx,{answer}\n".encode()))) == [f"{answer}<|im_end|>"]
 
 
 @pytest.mark.parametrize("answer", ["a+AOk-b +ZeVnLA-", "~{<:Ky2;~}", "\x1b[1mbold\x1b[0m", "<meta charset=gbk> é"])
@@ -56,7 +88,7 @@ def test_one_foreign_row_does_not_garble_the_others(model, tmp_path, answer):
     assert "line 52" in refusal(model, path, "dataset.encoding=utf-8")
 
 
-@pytest.mark.parametrize("garbled", ["Köln".encode().decode("cp1252"), "K\ufffdln"])
+@pytest.mark.parametrize("garbled", ["Köln".encode().decode("cp1252"), "K\ufffdln", "Ìîñêâà"])
 def test_garbled_rows_are_refused_unless_they_are_meant(model, tmp_path, garbled):
     plain, broken = ([user("Where?"), assistant(town)] for town in ("Bonn", garbled))
     path = write_chats(tmp_path / "rows.jsonl", plain, plain, plain, broken)

@@ -65,8 +65,6 @@ class DataFile:
 
     def _read_text(self, raw: IO[bytes], note: Callable[[str, int], None]) -> Rows:
         encoding = self._section.encoding or detect_encoding(self.path)
-        if encoding is None:
-            raise UnreadableFile("It does not look like text. If it is, set KEY.encoding to its encoding.")
         with self.path.open("rb") as other:
             head = open_text(other, encoding).read(_HEAD_CHARACTERS)
         if "\0" in head[:8] or head.count("\0") > len(head) // 10:

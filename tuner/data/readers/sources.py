@@ -333,22 +333,24 @@ def _checked_for_garbled_text(source: RowSource, notes: Notes, key: str) -> Reco
         for place, row in records:
             check.add(place.line, row)
             yield place, row
-        if check.first is None:
-            continue
-        line, text = check.first
-        if not check.most_are_garbled:
-            notes.add("garbled", Place(file, line), text)
+        if check.first and check.most_are_garbled:
+            (line, text), extent = check.first, "as it is in most of the rows that are not plain ASCII"
+        elif check.first_in_utf8:
+            (line, text), extent = check.first_in_utf8, "since this row is UTF-8 and others are not"
+        else:
+            if check.first:
+                notes.add("garbled", Place(file, check.first[0]), check.first[1])
             continue
         if file in source.encodings:
             fix = (
-                f"The file was read as {source.encodings[file]}. If it is UTF-8 but for a few rows, "
-                "KEY.encoding=utf-8 names those."
+                f"The file was read as {source.encodings[file]}. Set KEY.encoding to its encoding. If it mixes UTF-8 "
+                "with another, KEY.encoding=utf-8 names the rows to save again."
             )
         else:
             fix = "Export the rows again from their source, or repair them with ftfy.fix_text."
         message = (
-            f"{describe_places([Place(file, line)], source.files)}: The text {text} is garbled, as it is in most of "
-            f"the rows that are not plain ASCII.\n{fix} If the text is meant, set KEY.allow_garbled_text=true."
+            f"{describe_places([Place(file, line)], source.files)}: The text {text} is garbled, {extent}.\n"
+            f"{fix} If the text is meant, set KEY.allow_garbled_text=true."
         )
         raise UserError(in_section(message, key))
 

@@ -13,13 +13,11 @@ Rows = Iterator[tuple[int, Any]]  # a line number, with a row or the RowError in
 
 # What spreadsheets and editors save. With every encoding that chardet knows, a short file often fits a rare one best.
 _ENCODINGS = (
-    *("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"),
+    *("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"),
     *("cp1250", "cp1251", "cp1252", "cp1253", "cp1254", "cp1255", "cp1256", "cp1257", "cp1258", "cp874"),
     *("cp932", "euc-jp", "gb18030", "big5", "cp949", "koi8-r", "iso8859-2", "mac-roman"),
 )
-_SAMPLE_BYTES = 200_000
-_HEADER_BYTES = 200
-_BLOCK_BYTES = 1 << 20
+_SAMPLE_BYTES = 4 << 20
 _DOCUMENT_CHARACTERS = 1_000_000  # a longer text is read as several documents, so that memory stays small
 
 
@@ -29,31 +27,15 @@ def unzipped(raw: IO[bytes]) -> IO[bytes]:
     return cast(IO[bytes], gzip.GzipFile(fileobj=raw)) if zipped else raw
 
 
-def detect_encoding(path: Path) -> str | None:
-    """The encoding that chardet finds; None for a file that is not text."""
+def detect_encoding(path: Path) -> str:
+    """The encoding that chardet finds in the file's start."""
     import chardet
 
-    sample = _telling_lines(path)
-    found = chardet.detect(sample, max_bytes=_SAMPLE_BYTES, include_encodings=_ENCODINGS, compat_names=False)
-    return found["encoding"]
-
-
-def _telling_lines(path: Path) -> bytes:
-    """The first lines that are not plain ASCII. The others read alike in each encoding, and would drown these out."""
-
-    def is_plain(data: bytes) -> bool:
-        return data.isascii() and b"\0" not in data
-
-    sample = b""
     with path.open("rb") as raw:
-        stream = unzipped(raw)
-        header = stream.readline(_HEADER_BYTES)
-        stream.seek(0)
-        while len(sample) <= _SAMPLE_BYTES and (block := stream.read(_BLOCK_BYTES) + stream.readline(_BLOCK_BYTES)):
-            if not is_plain(block):
-                sample += b"".join(line for line in block.splitlines(keepends=True) if not is_plain(line))
-    # The first line hints at the language, where the others are few and short.
-    return header + sample if sample and is_plain(header) and header.endswith(b"\n") else sample
+        start = unzipped(raw).read(_SAMPLE_BYTES + 1)  # the last byte tells chardet that its sample is cut
+    found = chardet.detect(start, max_bytes=_SAMPLE_BYTES, include_encodings=_ENCODINGS, compat_names=False)
+    encoding = found["encoding"]
+    return "utf-8" if encoding is None or encoding == "ascii" else encoding  # None for many control codes, as in logs
 
 
 def open_text(raw: IO[bytes], encoding: str) -> IO[str]:
