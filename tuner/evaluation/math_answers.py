@@ -6,6 +6,7 @@ import select
 import subprocess
 import sys
 import threading
+import unicodedata
 from decimal import Decimal
 from pathlib import Path
 
@@ -15,13 +16,22 @@ _WORKER = Path(__file__).with_name("math_worker.py")
 _PATIENCE = 60  # seconds. math-verify gives up after 5 for each of its steps; this is for a step that can't be stopped.
 _LONGEST_RESULT = 1000  # characters
 
-_THOUSANDS = r"(?:,|\{,\}|,?\\[,!])"
+_MINUS_SIGNS = "\N{MINUS SIGN}\N{EN DASH}"
+_THOUSANDS = r"(?:[, \N{NO-BREAK SPACE}\N{THIN SPACE}\N{NARROW NO-BREAK SPACE}]|\{,\}|,?\\[,!])"
 _NUMBER = rf"(?:(?:\d{{1,3}}(?:{_THOUSANDS}\d{{3}})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)(?:[eE][-+]?\d{{1,4}}(?!\d))?"
 _GROUP = r"\{(?:[^{}]|\{(?:[^{}]|\{[^{}]*+\})*+\})*+\}"
-_FACTOR = rf"(?:{_NUMBER}|\\(?:[dt]?frac|sqrt(?:\[\d\])?)(?:{_GROUP})*+|\\pi\b|[π√]|(?<=\^){_GROUP})"
-_OPERATOR = r"(?:[:/]|\^-?| ?(?:\N{MULTIPLICATION SIGN}|\\times|\\cdot|[x*](?= ?10\^)) ?)"
-# A number with all that is written onto it, such as 2\sqrt{3}, 3:30 or 6.0e23. math-verify would take its first digits.
-_TERM = re.compile(rf"(?:(?<![\w)])[-\N{{MINUS SIGN}}])?(?:\\?[$€£])?{_FACTOR}(?:{_OPERATOR}?{_FACTOR})*+", re.ASCII)
+_FRACTION_SIGN = "[¼-¾⅐-⅞]"
+_SUPERSCRIPT = "⁻?[⁰¹²³⁴-⁹]+"
+_FACTOR = (
+    rf"(?:\d+ \d+/\d+|{_NUMBER}|\\(?:[dt]?frac|sqrt(?:\[\d\])?)(?:{_GROUP})*+|\\pi\b|[π√]|{_FRACTION_SIGN}"
+    rf"|(?<=\^){_GROUP}|(?<=\d){_SUPERSCRIPT})"
+)
+_BETWEEN_DIGITS = rf"(?<=\d)[-+,.{_MINUS_SIGNS}](?=\d)"
+_OPERATOR = rf"(?:[:/]|\^-?|{_BETWEEN_DIGITS}| ?(?:\N{{MULTIPLICATION SIGN}}|\\times|\\cdot|[x*](?= ?10\^)) ?)"
+# A number with all that is written onto it, such as 2\sqrt{3}, 3:30, 3 1/2 or 2024-01-05. No part stands for the whole.
+_QUANTITY = rf"(?:(?<![\w)])[-{_MINUS_SIGNS}])?(?:\\?[$€£])?{_FACTOR}(?:{_OPERATOR}?{_FACTOR})*+"
+_POINT_OR_INTERVAL = rf"[(\[]{_QUANTITY}(?:, ?{_QUANTITY})++[)\]]"
+_TERM = re.compile(f"{_POINT_OR_INTERVAL}|{_QUANTITY}", re.ASCII)
 # As in pandoc, a dollar sign before a digit closes no formula, so that two prices are not one.
 _FORMULA = re.compile(r"\$\$([^$]+)\$\$|(?<!\\)\$([^\s$](?:[^$\n]*[^\s$\\])?)\$(?!\d)|\\[(\[](.{1,1000}?)\\[)\]]", re.S)
 _RESULT_LINE = re.compile(r"####(?!#)[ \t]*(.*)")
@@ -67,8 +77,8 @@ class MathComparer:
             return False
         if all(re.fullmatch(rf"-?{_NUMBER}", each, re.ASCII) for each in (expected, given)):
             return Decimal(expected) == Decimal(given)
-        # To math-verify a time or a date is a division, and 2:20 equals 3:30.
-        if any(re.search(r"\d:\d|\d/\d+/\d", each) for each in (expected, given)):
+        # To math-verify a time, a date or a range is arithmetic: 2:20 equals 3:30, and 2-3 equals 4-5.
+        if any(re.search(r"\d:\d|\d[/.]\d+[/.]\d|^[\d.]+(-[\d.]+)+$", each) for each in (expected, given)):
             return _numbers_in(expected) == _numbers_in(given)
         return self._verify(_as_latex(expected), _as_latex(given))
 
@@ -97,14 +107,15 @@ class MathComparer:
 
 def _last_boxed(text: str) -> tuple[int, str] | None:
     """Its position and content. A box that is never closed holds no result."""
-    start = text.rfind("\\boxed{")
-    if start < 0:
+    boxes = list(re.finditer(r"\\boxed *\{", text))
+    if not boxes:
         return None
+    start, content_start = boxes[-1].span()
     depth = 0
     for brace in re.finditer(r"(?<!\\)[{}]", text[start:]):
         depth += 1 if brace[0] == "{" else -1
         if depth == 0:
-            return start, text[start + len("\\boxed{") : start + brace.start()]
+            return start, text[content_start : start + brace.start()]
     return None
 
 
@@ -123,14 +134,22 @@ def _last_result_line(text: str) -> tuple[int, str] | None:
 
 def _normalised(result: str) -> str:
     """Without currency, a percent sign, or separators of thousands."""
-    result = re.sub(r"\\?[$€£%]", "", result.replace("\N{MINUS SIGN}", "-")).strip()
+    result = re.sub(r"\\?[$€£%]", "", re.sub(f"[{_MINUS_SIGNS}]", "-", result)).strip()
     return re.sub(_THOUSANDS, "", result) if re.fullmatch(rf"-?{_NUMBER}", result) else result
 
 
 def _as_latex(result: str) -> str:
+    result = re.sub(_SUPERSCRIPT, lambda found: f"^{{{_in_ascii(found[0])}}}", result)
+    result = re.sub(f" ?({_FRACTION_SIGN})", lambda found: f" {_in_ascii(found[1])}", result)
+    result = re.sub(r"(?<=\d) (\d+)/(\d+)", r"\\frac{\1}{\2}", result)  # a mixed number
     result = re.sub(r"(?<=\d)[eE]([-+]?\d+)", r"\\times 10^{\1}", result)
     result = re.sub(r"\^(-?\d+)", r"^{\1}", re.sub(r"√(\d+)", r"\\sqrt{\1}", result))
     return re.sub(r"\N{MULTIPLICATION SIGN}|(?<=\d) ?x(?= ?10\^)", r"\\times ", result).replace("π", "\\pi ")
+
+
+def _in_ascii(signs: str) -> str:
+    """Such as -2 for ⁻², and 1/2 for ½."""
+    return unicodedata.normalize("NFKC", signs).replace("\N{FRACTION SLASH}", "/").replace("\N{MINUS SIGN}", "-")
 
 
 def _numbers_in(result: str) -> list[str]:
