@@ -96,6 +96,17 @@ def test_a_password_that_is_spelt_out_in_the_tracking_uri_is_left_out(monkeypatc
     assert to_dict(cfg)["metric_logger"]["tracking_uri"] == stored
 
 
+@pytest.mark.parametrize("section", ["dataset.0", "dataset.1", "dataset_val"])
+def test_a_data_sets_credentials_are_stored_only_as_references(monkeypatch, section):
+    monkeypatch.setenv("V", MARK)
+    settings = ["dataset.1.path=more.jsonl"] if section == "dataset.1" else []
+    settings += [f"{section}._component_=datasets.load_dataset", f"{section}.data_files=token"]
+    options = f"{section}.storage_options={{anon: false, client_kwargs: {{secret: {MARK}}}}}"
+    stored = to_yaml(load(*settings, f"{section}.token={MARK}", options))
+    assert MARK not in stored and "anon: false" in stored and "data_files: token" in stored
+    assert "token: ${oc.env:V}" in to_yaml(load(*settings, f"{section}.token=${{oc.env:V}}"))
+
+
 def test_loggers_get_no_text_of_keys_that_the_schema_does_not_declare():
     cfg = load(f"custom={{login: {MARK}, gamma: 2, on: [{MARK}]}}", "dataset._component_=my.rows", f"dataset.t={MARK}")
     values = for_loggers(cfg)

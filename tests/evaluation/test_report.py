@@ -7,6 +7,7 @@ from html.parser import HTMLParser
 from pathlib import Path
 
 import pytest
+import yaml
 
 from tests.run.harness import Job, contents, poison
 from tests.support.command import ROOT
@@ -22,7 +23,7 @@ class Page(HTMLParser):
     def __init__(self, path="report.html"):
         super().__init__()
         self.tags, self.text = [], ""
-        self.inputs(Path(path).read_text())
+        self.feed(Path(path).read_text())
 
     def handle_starttag(self, tag, attributes):
         self.tags.append((tag, dict(attributes)))
@@ -73,6 +74,16 @@ def test_the_json_compares_what_the_runs_recorded(report, trained):
     assert run["evaluation"]["models"][1]["scores"]["exact_match"]["value"] == 0.75
     answers = [[each["correct"] for each in row["answers"][1::2]] for row in found["row_sets"][0]["samples"]]
     assert answers == [[False, False], [False, True], [True, True], [True, True]]
+
+
+def test_no_text_of_an_undeclared_key_is_shown(report):
+    settings = yaml.safe_load(Path("b/config.yaml").read_text())
+    settings["custom"] = {"login": "typed-password", "gamma": 2}
+    settings["dataset"] |= {"_component_": "my.rows", "url": "sql://me:typed-password@host"}
+    Path("b/config.yaml").write_text(yaml.safe_dump(settings))
+    found = report("a", "b", "--output", "report.html")
+    assert "typed-password" not in json.dumps(found) + Path("report.html").read_text()
+    assert found["differences"]["settings"]["custom.gamma"] == {"a": None, "b": 2}
 
 
 def test_runs_scored_on_different_rows_are_flagged(report):

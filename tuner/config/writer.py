@@ -1,6 +1,7 @@
 """A Config back into plain values and YAML. A value from the environment is written as its reference."""
 
 from collections.abc import Collection, Iterator, Mapping
+from copy import deepcopy
 from dataclasses import is_dataclass, replace
 from typing import Any
 
@@ -11,7 +12,7 @@ from tuner.config.environment import Environment, KeyPath, Reference
 from tuner.config.interpolation import escape
 from tuner.config.keys import keys_of
 from tuner.config.schema import Config
-from tuner.config.schema.data import DatasetConfig, HeldOutConfig
+from tuner.config.schema.data import CREDENTIAL_ARGUMENTS, DatasetConfig, HeldOutConfig
 from tuner.config.tree import read_scalar
 
 _ROW_SECTIONS = ("dataset", "dataset_val", "dataset_test")
@@ -29,14 +30,18 @@ def with_values(cfg: Config, except_under: Collection[str] = ()) -> dict[str, An
 
 
 def for_loggers(cfg: Config) -> dict[str, Any]:
-    """As `to_dict`, without the text of keys that the schema does not declare, any of which may be a password."""
-    values = to_dict(cfg)
-    values["custom"] = _without_text(values["custom"])
-    if isinstance(values["metric_logger"], dict):
-        values["metric_logger"]["wandb_options"] = _without_text(values["metric_logger"]["wandb_options"])
+    return without_undeclared_text(to_dict(cfg))
+
+
+def without_undeclared_text(written: dict[str, Any]) -> dict[str, Any]:
+    """A written config for others to see. The text of a key that the schema does not declare may be a password."""
+    values = deepcopy(written)
+    values["custom"] = _without_text(values.get("custom"))
+    if isinstance(logger := values.get("metric_logger"), dict):
+        logger["wandb_options"] = _without_text(logger.get("wandb_options"))
     declared = keys_of(DatasetConfig) | keys_of(HeldOutConfig)
     for name in _ROW_SECTIONS:
-        for section in values[name] if isinstance(values[name], list) else [values[name]]:
+        for section in values[name] if isinstance(values.get(name), list) else [values.get(name)]:
             if isinstance(section, dict):
                 section |= _without_text({key: section.pop(key) for key in list(section) if key not in declared})
     return values
@@ -97,11 +102,17 @@ def _walk(value: Any, path: KeyPath) -> Iterator[tuple[KeyPath, Any]]:
 
 
 def _written(cfg: Config, references: Mapping[KeyPath, Reference]) -> dict[str, Any]:
+    def is_reference(value: Any, path: KeyPath) -> bool:
+        return path in references and references[path].value == value
+
+    def is_stored(value: Any, path: KeyPath) -> bool:
+        return is_reference(value, path) or not (isinstance(value, str) and _holds_credentials(path))
+
     def write(value: Any, path: KeyPath) -> Any:
-        if path in references and references[path].value == value:
+        if is_reference(value, path):
             written = references[path].text
         elif isinstance(value, dict):
-            return {key: write(inner, (*path, key)) for key, inner in value.items()}
+            return {key: write(inner, (*path, key)) for key, inner in value.items() if is_stored(inner, (*path, key))}
         elif isinstance(value, list):
             return [write(inner, (*path, index)) for index, inner in enumerate(value)]
         else:
@@ -109,6 +120,11 @@ def _written(cfg: Config, references: Mapping[KeyPath, Reference]) -> dict[str, 
         return _without_login(written) if written and path == ("metric_logger", "tracking_uri") else written
 
     return in_reading_order(write(_plain(cfg), ()))
+
+
+def _holds_credentials(path: KeyPath) -> bool:
+    section, *inside = (key for key in path if isinstance(key, str))
+    return section in _ROW_SECTIONS and bool(inside) and inside[0] in CREDENTIAL_ARGUMENTS
 
 
 def _without_login(url: str) -> str:

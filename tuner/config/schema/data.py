@@ -20,6 +20,8 @@ COLUMN_ALIASES = {
     "answer": "completion",
     "response": "completion",
 }
+# The arguments of a `_component_` in which `datasets.load_dataset` and fsspec take credentials.
+CREDENTIAL_ARGUMENTS = ("token", "storage_options")
 
 
 @section

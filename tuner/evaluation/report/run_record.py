@@ -11,6 +11,7 @@ from typing import Any
 
 import yaml
 
+from tuner.config.writer import without_undeclared_text
 from tuner.errors import UserError
 from tuner.run.output.run_folder import RunFolder
 
@@ -51,7 +52,7 @@ def read_run(path: Path, name: str) -> RunRecord:
         with noting(run, folder.metrics):
             _take_metrics(run, folder.metrics)
         with noting(run, folder.config):
-            run.settings = _flattened(dict(yaml.safe_load(folder.config.read_bytes())))
+            run.settings = _flattened(without_undeclared_text(dict(yaml.safe_load(folder.config.read_bytes()))))
             run.settings.pop("output_dir", None)
     if evaluation:
         with noting(run, folder.summary):
