@@ -6,7 +6,6 @@ the bits are keyed by seed, step, name and index, and blocks follow the whole ma
 
 import math
 from collections.abc import Iterator, Mapping
-from functools import cache
 from typing import Any
 
 import torch
@@ -20,6 +19,7 @@ from tuner.core.params import BlockState, Shard
 from tuner.core.randomness import key_of, mix
 from tuner.core.stage import Stages
 from tuner.errors import UserError
+from tuner.optim.code_tables import CodeTable, code_tables
 
 _DEFAULTS = {"lr": 0.0, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0.0}
 _OTHER_ARGUMENTS = ("fused", "foreach", "block_size", "bf16_stochastic_round")
@@ -63,8 +63,16 @@ class LowBitAdamW(torch.optim.Optimizer):
             if bits and isinstance(module, Projection) and module.style != "vocab"
         }
         self._plain, self._quantised = Kernel(_plain_update, varying=4), Kernel(_quantised_update, varying=6)
+        if stages.compiled and not stages.offloaded:  # the host needs another compiler, which is looked for later
+            self.compile_update(stages.compiling_may_fail)
+
+    @property
+    def is_compiled(self) -> bool:
+        return self._plain.compiled
+
+    def compile_update(self, may_fail: bool) -> None:
         for kernel in (self._plain, self._quantised):
-            kernel.compiled, kernel.may_fail = stages.compiled and not stages.offloaded, stages.compiling_may_fail
+            kernel.compiled, kernel.may_fail = True, may_fail
 
     def block_of(self, shard: Shard) -> int | None:
         """How many values share a scale in this parameter's moments; None if they are not quantised."""
@@ -88,15 +96,15 @@ class LowBitAdamW(torch.optim.Optimizer):
         device = tensors[0].device
         if self._bits and "exp_avg_scales" in state:
             tensors += [state[f"{moment}_{part}"].values for moment in _MOMENTS for part in ("codes", "scales")]
-            update, levels = self._quantised, _levels(self._bits, device)
+            update, tables = self._quantised, code_tables(self._bits, device)
         else:
             tensors += [shard.view(state[moment]) for moment in _MOMENTS]
-            update, levels = self._plain, ()
+            update, tables = self._plain, ()
         numbers = [1 - lr * group["weight_decay"], 1 - beta1, 1 - beta2, lr / (1 - beta1**step), 1 / (1 - beta2**step)]
         on_device = torch.tensor([*numbers, group["eps"]]).to(device, non_blocking=True)
         for chunk, first, row_length in _chunks(shard, tensors):
             place = torch.tensor([key_of(self._seed, step, shard.spec.name), first, row_length])
-            update(*chunk, on_device, place.to(device, non_blocking=True), *levels)
+            update(*chunk, on_device, place.to(device, non_blocking=True), *tables)
 
     def _new_state(self, shard: Shard) -> dict[str, Any]:
         state: dict[str, Any] = {"step": torch.zeros(())}
@@ -153,10 +161,11 @@ def _quantised_update(
     square_scales: Tensor,
     numbers: Tensor,
     place: Tensor,
-    signed: Tensor,
-    unsigned: Tensor,
+    signed: CodeTable,
+    unsigned: CodeTable,
 ) -> None:
-    mean, square = dequantise(mean_codes, mean_scales, signed), dequantise(square_codes, square_scales, unsigned)
+    mean = dequantise(mean_codes, mean_scales, signed.levels)
+    square = dequantise(square_codes, square_scales, unsigned.levels)
     mean, square, *_ = _adamw(weight, grad, mean, square, numbers, place)
     _quantise(mean, mean_codes, mean_scales, signed)
     _quantise(square, square_codes, square_scales, unsigned)
@@ -168,18 +177,9 @@ def dequantise(codes: Tensor, scales: Tensor, levels: Tensor) -> Tensor:
     return (levels[codes.int()].view(*scales.shape, -1) * scales[..., None]).flatten(1)
 
 
-def _quantise(values: Tensor, codes: Tensor, scales: Tensor, levels: Tensor) -> None:
+def _quantise(values: Tensor, codes: Tensor, scales: Tensor, table: CodeTable) -> None:
     blocks = values.view(*scales.shape, -1)
     largest = blocks.abs().amax(-1).clamp(min=1e-30)
-    nearest = torch.bucketize(blocks / largest[..., None], (levels[1:] + levels[:-1]) / 2, out_int32=True).flatten(1)
-    codes.copy_(nearest[:, 0::2] << 4 | nearest[:, 1::2] if len(levels) == 16 else nearest)
+    nearest = table.nearest_codes(blocks / largest[..., None]).flatten(1)
+    codes.copy_(nearest[:, 0::2] << 4 | nearest[:, 1::2] if len(table.levels) == 16 else nearest)
     scales.copy_(largest)
-
-
-@cache
-def _levels(bits: int, device: torch.device) -> tuple[Tensor, ...]:
-    """What each code stands for in the mean and in the square, as a share of its block's largest value."""
-    from torchao.optim import subclass_4bit, subclass_8bit
-
-    formats = subclass_8bit if bits == 8 else subclass_4bit
-    return tuple(torch.tensor(q, device=device) for q in (formats.get_qmap_signed(), formats.get_qmap_unsigned()))

@@ -20,9 +20,10 @@ from tuner.generation.generator import Answer, Generator, PromptedModel
 from tuner.generation.live_model import describe_live_model
 from tuner.generation.prompt import Prompt
 from tuner.generation.sampling import Sampling
+from tuner.optim.update_compilation import compile_update_for_length
 from tuner.parallel.compilation import compile_for_length
 from tuner.run.checkpointer import METRICS, Checkpointer
-from tuner.run.metrics.history import History, Line, finite
+from tuner.run.metrics.history import MEMORY_KEYS, History, Line, finite
 from tuner.run.metrics.profiler import Profiler
 from tuner.run.metrics.progress import Progress
 from tuner.run.metrics.step_line import step_line
@@ -121,6 +122,7 @@ class Run:
         if self._source.data.has_split("val"):
             with self._stopping_on_signal():
                 self._validate_before_steps()
+        compile_update_for_length(self._engine.optimizer, self._engine.stages, self._cfg, self._source.total_steps)
         self._held.enter_context(self._progress.shown())
         self._stopwatch.start()
         flops = self._engine.stages.flops.per_token * self._source.estimate_tokens()
@@ -165,8 +167,10 @@ class Run:
             self._checkpointer.due(step),
             self._checkpointer.writer.failed,
         )
-        votes = ranks.from_all_ranks((*own, line["peak_memory_gib"]))
-        stop, save_due, save_failed, line["peak_memory_gib"] = map(max, zip(*votes, strict=True))
+        memory_keys = [key for key in MEMORY_KEYS if key in line]
+        votes = ranks.from_all_ranks((*own, *(line[key] for key in memory_keys)))
+        stop, save_due, save_failed, *most_memory = map(max, zip(*votes, strict=True))
+        line.update(zip(memory_keys, most_memory, strict=True))
         ranks.on_rank_zero(lambda: self._report(finite(line), due=last or step % cfg.log_every_n_steps == 0))
 
         if ruined:

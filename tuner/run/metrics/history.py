@@ -14,6 +14,7 @@ import torch
 from tuner.core import atomic_files
 
 Line = dict[str, Any]
+MEMORY_KEYS = ("peak_memory_gib", "peak_reserved_gib", "allocator_retries")  # a line has the highest rank's of each
 
 
 class History:
@@ -45,6 +46,15 @@ class History:
 def finite(values: Mapping[str, Any]) -> Line:
     """JSON has no NaN or infinity, so they become null."""
     return {key: None if isinstance(x, float) and not math.isfinite(x) else x for key, x in values.items()}
+
+
+def memory_metrics(device: torch.device) -> Line:
+    """This rank's, since the launch. On a GPU, much reserved memory or any retries show that memory is fragmented."""
+    metrics: Line = {"peak_memory_gib": peak_memory_gib(device)}
+    if device.type == "cuda":
+        metrics["peak_reserved_gib"] = torch.cuda.max_memory_reserved(device) / 2**30
+        metrics["allocator_retries"] = torch.cuda.memory_stats(device).get("num_alloc_retries", 0)
+    return metrics
 
 
 def peak_memory_gib(device: torch.device) -> float:

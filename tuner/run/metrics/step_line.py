@@ -5,7 +5,7 @@ from typing import SupportsFloat
 
 from tuner.core import ranks
 from tuner.errors import UserError
-from tuner.run.metrics.history import Line, peak_memory_gib
+from tuner.run.metrics.history import Line, memory_metrics
 from tuner.training.engine import Engine
 
 
@@ -18,7 +18,7 @@ def step_line(
     grad_norm: SupportsFloat,
     more_metrics: Mapping[str, SupportsFloat],
 ) -> Line:
-    """Of the step that the engine has just made. The peak memory is this rank's."""
+    """Of the step that the engine has just made. The figures of memory are this rank's."""
     line: Line = {
         "step": step,
         "epoch": epoch,
@@ -30,7 +30,7 @@ def step_line(
         "step_time_s": seconds,
         "tokens_per_second_per_gpu": engine.tokens / seconds / ranks.world_size(),
         **engine.utilisation(seconds),
-        "peak_memory_gib": peak_memory_gib(engine.mesh.device),
+        **memory_metrics(engine.mesh.device),
     }
     named = {**engine.metrics, **more_metrics}
     if taken := named.keys() & {*line, "val_loss", "skipped"}:
