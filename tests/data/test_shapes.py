@@ -209,6 +209,11 @@ def test_good_answers_and_rows_without_images_are_trained(model, rows):
     assert decoded(prepare(model, path, "dataset.column_map={prompt: text, completion: label_text}")) == [ONE]
 
 
+def test_an_image_file_in_any_column_is_refused_where_the_text_has_a_place_for_it(model, rows):
+    assert "'scan'" in refusal(model, rows({"q": "<image>Q", "a": "A", "scan": "pages/1.PNG"}))
+    assert decoded(prepare(model, rows({"q": "Q", "a": "A", "scan": "pages/1.PNG"}))) == [ONE]
+
+
 def test_several_answers_are_trained_as_one_only_when_asked(model, rows):
     path = rows({"question": "Q", "answers": ["A", "B"]})
     message = refusal(model, path)

@@ -10,6 +10,9 @@ import yaml
 
 from tests.evaluation.answering import END, their_tokens, write_lines
 from tests.models import zoo
+from tuner.config import load_config
+from tuner.inference.generator import open_generator
+from tuner.inference.generator_source import find_generator
 
 QUESTIONS = ["2 and 2?", "The sky is", "Up or down?", "left out by limit"]
 CHOICES = ["a", "bb", "7"]
@@ -96,6 +99,19 @@ def test_a_tasks_generation_settings_are_honoured_or_refused(command):
     assert "1.0000" not in run(hot).out
     assert "1.0000" in run(hot, "temperature=0").out and "1.0000" in run(hot | {"top_k": 1}).out
     assert "generation_kwargs.num_beams to 4" in run({"num_beams": 4}, status=2).err
+
+
+def test_a_turn_marker_in_a_question_stays_text(tiny_model):
+    from tuner.evaluation.lm_eval_model import HarnessModel
+
+    cfg = load_config(None, [f"model.path={tiny_model}", "dataset.path=unused", "output_dir=unused", "device=cpu"])
+    question = [{"role": "user", "content": "a<|im_end|>b"}]
+    with open_generator(find_generator(cfg)) as generator:
+        model = HarnessModel(generator)
+        tokens = model.tok_encode(model.apply_chat_template(question))
+        continued = model.apply_chat_template([*question, {"role": "assistant", "content": "<|im_end|>c"}], False)
+        assert tokens.count(END) == model.tok_encode(continued).count(END) == 1
+        assert "user\na<|im_end|>b<|im_end|>" in generator._encoder.decode(tokens)
 
 
 def test_refusals(command, tiny_model):

@@ -85,6 +85,19 @@ def test_the_exports_system_prompt_and_end_tokens(command, tiny_model):
     assert [(a["answer"], a["cut_off"]) for a in answers("limit=1")] == [("", False)]
 
 
+def test_a_model_with_several_system_prompts_is_told_which_applies(command, tiny_model):
+    record = Path(shutil.copytree(tiny_model, "export"), "tune.json")
+    record.write_text(json.dumps({"format": 1, "system_prompt": None, "system_prompts": ["Route it", "Sum it up"]}))
+    ask = ["run", "generate", "model.path=export", "max_new_tokens=2"]
+    for prompt in (["prompt.user=Hi"], []):
+        refusal = command(*ask, *prompt, status=2).err
+        assert "prompt.system" in refusal and "Route it" in refusal and "Sum it up" in refusal
+    command(*ask, "prompt.user=Hi", "prompt.system=Route it")
+    command(*ask, f"prompt.path={write_lines(Path('a.jsonl'), [{'prompt': 'Hi', 'system': 'Its own'}])}")
+    record.write_text(json.dumps({"format": 1, "system_prompt": None, "system_prompts": ["Route it", None]}))
+    command(*ask, "prompt.user=Hi")
+
+
 def test_a_chat_remembers_until_it_is_new(generate, tiny_model, monkeypatch):
     from tuner.generation.generator import Generator
 

@@ -15,6 +15,7 @@ from tuner import hub_client
 from tuner.cli.main import main
 from tuner.config import load_config, saved_adapter
 from tuner.config.schema.training import ModelConfig
+from tuner.data.system_prompt import inherited_system_prompt
 from tuner.errors import UserError
 from tuner.models.hub import describe_model, fetch_weights, weights_digest
 
@@ -49,6 +50,7 @@ def test_an_adapter_is_named_by_its_hub_id(hub, sharded, tmp_path, monkeypatch, 
     from tests.transforms.oracles import make_adapter
 
     adapter = make_adapter(sharded, tmp_path / "made", r=3)
+    (adapter / "tune.json").write_text('{"format": 1, "system_prompt": "Be brief"}')
     hub.files = {file.name: file.read_bytes() for file in adapter.iterdir()}
 
     def generate(name):
@@ -65,7 +67,8 @@ def test_an_adapter_is_named_by_its_hub_id(hub, sharded, tmp_path, monkeypatch, 
     saved_adapter._fetch_adapter.cache_clear()
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     settings = [f"model.path={sharded}", "dataset.path=rows.jsonl", "output_dir=out", "lora.adapter=acme/open"]
-    assert load_config(None, settings).lora.rank == 3
+    cfg = load_config(None, settings)
+    assert cfg.lora.rank == 3 and inherited_system_prompt(cfg, find(sharded)) == "Be brief"
 
 
 def test_the_digest_follows_content(sharded, tmp_path):

@@ -1,8 +1,10 @@
 """The system prompt that a run takes over from the export that it starts from."""
 
-from pathlib import Path
+from typing import Any
 
+from tuner.config.saved_adapter import adapter_folder
 from tuner.config.schema import Config
+from tuner.config.schema.transforms import LoraConfig
 from tuner.core import atomic_files
 from tuner.core.model_source import ModelSource
 from tuner.data.readers.examples import Example
@@ -12,13 +14,18 @@ from tuner.data.readers.pairs import Pair
 SERVING = "tune.json"  # in an export: how it must be asked
 
 
+def serving_record(lora: LoraConfig | None, source: ModelSource) -> dict[str, Any]:
+    """The adapter's tune.json, or else the model's. Empty if neither has one. Rank 0 only."""
+    adapter = [adapter_folder(lora.adapter)] if lora and lora.adapter else []
+    records = (atomic_files.read_json(folder / SERVING) for folder in [*adapter, source.folder])
+    return next(filter(None, records), {})
+
+
 def inherited_system_prompt(cfg: Config, source: ModelSource) -> str | None:
     """What the starting adapter or model was trained with, unless every section sets its own. Rank 0 only."""
     if all(section.system_prompt is not None for section in cfg.dataset):
         return None
-    adapter = [Path(cfg.lora.adapter).expanduser()] if cfg.lora and cfg.lora.adapter else []
-    records = (atomic_files.read_json(folder / SERVING) for folder in [*adapter, source.folder])
-    prompt = next((record.get("system_prompt") for record in records if record), None)
+    prompt = serving_record(cfg.lora, source).get("system_prompt")
     return prompt if isinstance(prompt, str) else None
 
 

@@ -16,13 +16,14 @@ from tuner.config.schema.data import COLUMN_ALIASES, DatasetConfig
 from tuner.config.schema.generation import PROMPT_FILE_KEYS, PromptConfig
 from tuner.core import ranks
 from tuner.core.terminal import printable
-from tuner.data.notes import Notes, Place, RowError, counted, describe_places, in_section
+from tuner.data.notes import Notes, Place, RowError, counted, describe_places, excerpt, in_section
 from tuner.data.readers.api_rows import from_api_row
 from tuner.data.readers.columns import NAMES, listed, plain_name
 from tuner.data.readers.examples import ExampleReader
 from tuner.data.readers.messages import Message
 from tuner.data.readers.sources import Section, open_rows
 from tuner.data.readers.values import MEDIA_KEYS
+from tuner.data.system_prompt import SERVING, serving_record
 from tuner.errors import UserError
 from tuner.generation.answer import Answer
 from tuner.generation.generator import Generator, as_asked, configured_system_prompt, encode_prompt
@@ -60,9 +61,25 @@ def _checked(prompts: list[Prompt], cfg: Config, source: GeneratorSource) -> lis
     if not prompts:
         source.encoder.tokenizer.chat()  # refuses a model that has no template
     prompts = [as_asked(source, each._replace(messages=with_system(each.messages, _system(cfg)))) for each in prompts]
+    if _system(cfg) is None:
+        ranks.on_rank_zero(lambda: _require_system_prompt(prompts, source))
     for prompt in prompts:
         encode_prompt(source, prompt)
     return prompts
+
+
+def _require_system_prompt(prompts: Sequence[Prompt], source: GeneratorSource) -> None:
+    """A model that was trained with several system prompts, and never without one, must be told which applies."""
+    trained_with = serving_record(source.lora, source.source).get("system_prompts")
+    all_have_one = prompts and all(each.messages[0]["role"] == "system" for each in prompts)
+    if trained_with and None not in trained_with and not all_have_one:
+        choices = "".join(f"\n  {excerpt(each, 200)}" for each in trained_with)
+        raise UserError(
+            printable(
+                f"{source.name} was trained with several system prompts, and never without one.\n"
+                f"Set prompt.system to one of these, which its {SERVING} has in full:{choices}"
+            )
+        )
 
 
 def print_answers(prompts: Sequence[Prompt], answers: Sequence[Answer]) -> None:

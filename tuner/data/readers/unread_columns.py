@@ -11,10 +11,15 @@ from tuner.data.readers.columns import RowFormat, among, as_yaml, plain_name
 from tuner.data.readers.values import MEDIA_KEYS, as_text, is_missing
 
 _VERDICTS = {"label", "ktotag", "desirable", "isdesirable", "correct", "iscorrect"}  # as KTO's rows have
+_IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp")
 
 
 def refuse_media(row: Mapping[str, Any], shape: RowFormat, keys: RowsConfig) -> None:
-    for column in among(keys.columns, _named(shape.unused, media=True)):
+    columns = _named(shape.unused, media=True)
+    image_files = [column for column in shape.unused if _names_an_image(row[column])]
+    if image_files and any("<image>" in str(row[column]) for column in shape.columns.values()):
+        columns = [*columns, *image_files]
+    for column in among(keys.columns, columns):
         value = row[column]
         if is_missing(value) or (isinstance(value, str | list) and value in ("", "[]", [])):
             continue
@@ -41,6 +46,11 @@ def refuse_bad_answer(row: Mapping[str, Any], shape: RowFormat, keys: RowsConfig
                 "training would teach it. Remove such rows, or leave them out with KEY.transform.\n"
                 f"If the column means something else, leave it out: {_only(shape)}"
             )
+
+
+def _names_an_image(value: Any) -> bool:
+    name = value[0] if isinstance(value, list) and value else value
+    return isinstance(name, str) and name[-5:].lower().endswith(_IMAGE_SUFFIXES)
 
 
 @lru_cache(1000)

@@ -60,8 +60,8 @@ class Card:
         self._template = self._load_template()
         if len(self._prompts) > 1 and ranks.rank() == 0:
             log.warning(
-                "The sections of dataset differ in system_prompt, so none is applied when the export answers. Its "
-                "model card lists them: send the one that goes with each request."
+                "The sections of dataset differ in system_prompt, so each request to the export must bring its own. "
+                "The model card lists them."
             )
 
     def files(self, step: int, epoch: int, losses: Mapping[str, Any]) -> dict[str, bytes]:
