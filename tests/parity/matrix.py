@@ -3,6 +3,7 @@
 In `make test`, every two values of the QUICK tables meet in some case. In `make test-all`, every two values do.
 """
 
+import json
 from itertools import product
 from typing import NamedTuple
 
@@ -38,6 +39,8 @@ LAYOUTS = [
     "tp2 fsdp2",
     "cp2 fsdp2 zero2",
     "tp2 pp2 gpipe ac",
+    "cp2 fsdp2 ep2",
+    "tp2 sp fsdp2 ep4 ac",
 ]
 
 QUICK_METHODS = {
@@ -58,7 +61,7 @@ def is_supported(family, layout, method):
     """What is left out here is refused, which the tests of that family or method show."""
     if family in zoo.FALLBACK:
         return degrees_of(layout).keys() <= {"ddp", "fsdp"}
-    return True
+    return "ep" not in degrees_of(layout) or "num_experts_per_tok" in json.dumps(FAMILIES[family])
 
 
 def _supported(*tables):

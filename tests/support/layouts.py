@@ -8,6 +8,7 @@ _DEGREES = {
     "tp": "tensor_parallel_dim",
     "cp": "context_parallel_dim",
     "pp": "pipeline_parallel_dim",
+    "ep": "expert_parallel_dim",
 }
 _SWITCHES = {
     "zero2": "fsdp_reshard_after_forward=false",
@@ -29,4 +30,4 @@ def degrees_of(layout):
 
 
 def ranks_of(layout):
-    return math.prod(degrees_of(layout).values())
+    return math.prod(degree for axis, degree in degrees_of(layout).items() if axis != "ep")

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
+from tuner.assembly.expert_checks import check_expert_settings, check_experts_in_plan
 from tuner.assembly.flops import count_flops
 from tuner.assembly.model_edits import check_modules, parameter_table, reference_model, unchanged_model
 from tuner.assembly.model_transforms import check_adapter_stands_alone
@@ -60,6 +61,7 @@ WEIGHT_LOADER = Seam(WeightLoader())
 
 def check_tp_plan(cfg: Config, architecture: Architecture, layout: Layout) -> Mapping[str, str]:
     """The TP plan as module patterns and styles, once it and the layout suit the model. Empty without TP."""
+    check_expert_settings(cfg, architecture)
     return tp_plan_of(cfg.model.path, architecture, cfg, layout)
 
 
@@ -70,7 +72,10 @@ def tp_plan_of(
     check_layout_support(cfg, name, architecture, layout)
     if layout.tp == 1:
         return {}
-    return auto_plan(build_stage(architecture)) if auto else plan_for(cfg, build_stage(architecture))
+    plan = auto_plan(build_stage(architecture)) if auto else plan_for(cfg, build_stage(architecture))
+    if architecture.routings:
+        check_experts_in_plan(cfg, layout, plan)
+    return plan
 
 
 def unsupported_axes(architecture: Architecture, layout: Layout) -> dict[str, str]:
@@ -151,10 +156,12 @@ def check_loaded(stages: Stages) -> None:
 
 def check_assembly(stages: Stages, optimizer: Optimizer, cfg: Config) -> None:
     """Refuse a setting that is on and that no call applied, so that an old copy of a recipe ignores nothing."""
+    check_expert_settings(cfg, stages.architecture)
     mesh = stages.mesh
     needed = {
         "apply_transforms": not stages[0].provenance.transformed and transforms_wanted(cfg),
-        "apply_tensor_parallel": mesh.tp.size > 1 and cfg.describe("tensor_parallel_dim"),
+        "apply_tensor_parallel": (mesh.tp.size > 1 and cfg.describe("tensor_parallel_dim"))
+        or (mesh.ep.size > 1 and cfg.describe("expert_parallel_dim")),
         "apply_context_parallel": mesh.cp.size > 1 and cfg.describe("context_parallel_dim"),
         "apply_activation_checkpointing": next(
             (cfg.describe(key) for key in _ACTIVATION_KEYS if getattr(cfg, key)), ""

@@ -1,7 +1,7 @@
 """`tune validate`: every check that needs no weights, data or network."""
 
 import argparse
-from math import prod
+from math import lcm, prod
 from pathlib import Path
 from typing import Any
 
@@ -76,5 +76,7 @@ def _description(model: ModelConfig) -> dict[str, Any] | None:
 
 
 def _fewest_processes(cfg: Config) -> int:
-    data_parallel = cfg.data_parallel_replicate_dim * abs(cfg.data_parallel_shard_dim)
-    return prod([data_parallel, cfg.tensor_parallel_dim, cfg.context_parallel_dim, cfg.pipeline_parallel_dim])
+    sharers = abs(cfg.data_parallel_shard_dim) * cfg.tensor_parallel_dim * cfg.context_parallel_dim
+    if cfg.data_parallel_shard_dim == -1:
+        sharers = lcm(sharers, cfg.expert_parallel_dim)
+    return prod([cfg.data_parallel_replicate_dim, sharers, cfg.pipeline_parallel_dim])

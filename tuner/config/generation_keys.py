@@ -52,15 +52,19 @@ def for_generating(cfg: Config, world_size: int | None) -> Config:
                 f"{key} is for training. To generate, tensor_parallel_dim splits a model, and the rest the rows."
             )
     cfg = replaced(cfg, {key: getattr(Config, key) for key in _TRAINING_LAYOUT})
-    degree, origin = cfg.tensor_parallel_dim, cfg.origins.get("tensor_parallel_dim")
+    for key in ("tensor_parallel_dim", "expert_parallel_dim"):
+        cfg = _fitted(cfg, key, world_size)
+    return cfg
+
+
+def _fitted(cfg: Config, key: str, world_size: int | None) -> Config:
+    """With a degree that divides the processes, unless the command itself gave it."""
+    degree, origin = getattr(cfg, key), cfg.origins.get(key)
     if world_size is None or world_size % degree == 0 or origin == OVERRIDE:
         return cfg
     fitting = gcd(degree, world_size)
-    log.info(
-        f"{cfg.describe('tensor_parallel_dim')}; this job uses {fitting}. "
-        f"If the model does not fit, add --nproc_per_node {degree}."
-    )
-    return replaced(cfg, {"tensor_parallel_dim": fitting}, origin)
+    log.info(f"{cfg.describe(key)}; this job uses {fitting}. If the model does not fit, add --nproc_per_node {degree}.")
+    return replaced(cfg, {key: fitting}, origin)
 
 
 def refuse_unread_overrides(cfg: Config, job: str) -> None:

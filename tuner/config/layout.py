@@ -1,7 +1,7 @@
 """How a job's processes are divided among the kinds of parallelism."""
 
 from dataclasses import dataclass
-from math import prod
+from math import gcd, prod
 
 from tuner.config.schema import Config
 from tuner.errors import UserError
@@ -18,6 +18,12 @@ class Layout:
     tp: int = 1
     sequence_parallel: bool = False
     pipeline_schedule: str = "1f1b"
+    ep: int = 1  # adds no ranks
+
+    @property
+    def ep_across_tokens(self) -> int:
+        """TP ranks always share out the experts. This is the rest of `ep`: FSDP or CP ranks, which exchange tokens."""
+        return self.ep // gcd(self.ep, self.tp)
 
     @property
     def dp_size(self) -> int:
@@ -39,7 +45,8 @@ class Layout:
             (self.cp, f"CP {self.cp}"),
             (self.tp, f"TP {self.tp}" + (" with sequence parallelism" if self.sequence_parallel else "")),
         ]
-        return " x ".join(text for degree, text in axes if degree > 1) or "one process"
+        experts = f", with EP {self.ep}" if self.ep > 1 else ""
+        return (" x ".join(text for degree, text in axes if degree > 1) or "one process") + experts
 
 
 _DEGREES = (
@@ -64,7 +71,7 @@ def check_layout(cfg: Config, world_size: int) -> Layout:
     takes_the_rest = cfg.data_parallel_shard_dim == -1
     if world_size % needed or (needed != world_size and not takes_the_rest):
         raise UserError(_misfit(cfg, degrees, needed, world_size))
-    return Layout(
+    layout = Layout(
         pp=cfg.pipeline_parallel_dim,
         dp_replicate=cfg.data_parallel_replicate_dim,
         dp_shard=world_size // needed if takes_the_rest else cfg.data_parallel_shard_dim,
@@ -72,7 +79,20 @@ def check_layout(cfg: Config, world_size: int) -> Layout:
         tp=cfg.tensor_parallel_dim,
         sequence_parallel=cfg.sequence_parallel,
         pipeline_schedule=cfg.pipeline_schedule,
+        ep=cfg.expert_parallel_dim,
     )
+    if (sharers := layout.dp_shard * layout.cp * layout.tp) % layout.ep:
+        raise UserError(
+            f"{cfg.describe('expert_parallel_dim')}, which does not divide FSDP {layout.dp_shard} x CP {layout.cp} x "
+            f"TP {layout.tp}. It adds no ranks of its own.\n"
+            f"Set it to {_divisors(sharers)}, or launch with more processes."
+        )
+    return layout
+
+
+def _divisors(number: int) -> str:
+    *smaller, largest = (str(n) for n in range(1, number + 1) if number % n == 0)
+    return f"{', '.join(smaller)} or {largest}" if smaller else largest
 
 
 def _misfit(cfg: Config, degrees: dict[str, int], needed: int, world_size: int) -> str:
@@ -89,9 +109,7 @@ def _misfit(cfg: Config, degrees: dict[str, int], needed: int, world_size: int) 
             f"{settings}. Their product, {needed}, does not divide the {processes}.\n"
             f"Lower one of them, or launch with --nproc_per_node {nearest}."
         )
-    *smaller, largest = (str(n) for n in range(1, world_size + 1) if world_size % n == 0)
-    divisors = f"{', '.join(smaller)} or {largest}" if smaller else largest
     return (
         f"{settings}, which does not divide the {processes}.\n"
-        f"Set it to {divisors}, or keep {needed} and launch with --nproc_per_node {nearest}."
+        f"Set it to {_divisors(world_size)}, or keep {needed} and launch with --nproc_per_node {nearest}."
     )

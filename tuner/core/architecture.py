@@ -48,6 +48,11 @@ class Architecture:
         return tables * self.vocab_size * self.hidden_size + sum(each.parameter_count for each in self.sublayers)
 
     @property
+    def expert_parameter_count(self) -> int:
+        """Those of `parameter_count` that expert parallelism shares out."""
+        return sum(routing.expert_parameters for routing in self.routings)
+
+    @property
     def max_tp(self) -> int:
         """The highest TP degree at which every rank has a part of every token mixer."""
         return min(layer.mixer.max_tp for layer in self.layers)

@@ -40,6 +40,7 @@ class Routing(NamedTuple):
 
     num_experts: int
     top_k: int
+    expert_parameters: int  # of all its routed experts
     router_module: str  # its name in the block
     has_selection_bias: bool
     aux_loss_coef: float  # what config.json asks for

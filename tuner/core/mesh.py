@@ -30,9 +30,12 @@ class Mesh:
     fsdp: Axis  # dp_shard and cp together: the ranks that split a row's tokens also split the weights
     cp: Axis
     tp: Axis
+    ep: Axis  # those of the fsdp ranks that hold other experts, and exchange tokens
+    expert_fsdp: Axis  # those that hold the same experts, and shard their weights
     pipeline_ends: Axis  # the first and last stage, which each hold a copy of tied weights
     world: Axis  # on the device, unlike the default group
     device_mesh: DeviceMesh | None  # dp_replicate, fsdp, tp; None where one process needs no FSDP
+    expert_device_mesh: DeviceMesh | None  # of expert_fsdp; None where that is all of fsdp
 
     @property
     def dp_size(self) -> int:

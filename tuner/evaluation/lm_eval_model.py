@@ -22,6 +22,7 @@ from tuner.generation.generator import Answer, Generator
 from tuner.generation.request import Request
 from tuner.generation.sampling import Sampling
 from tuner.parallel.context_parallel import make_inputs
+from tuner.parallel.expert_parallel import announce_pass
 
 log = logging.getLogger("tuner")
 _Pair = tuple[list[int], list[int]]  # a context and its continuation
@@ -131,13 +132,14 @@ class HarnessModel(TemplateLM):
 
     @torch.no_grad()
     def _shared_likelihoods(self, pairs: Sequence[_Pair]) -> list[tuple[float, bool]]:
-        return share_among_replicas(self._generator._stages.mesh, pairs, self._likelihoods)
+        return share_among_replicas(self._generator._stages, pairs, self._likelihoods)
 
     def _likelihoods(self, pairs: Sequence[_Pair]) -> list[tuple[float, bool]]:
         stages, scores = self._generator._stages, []
         with progress_bar("Scoring", len(pairs)) as bar:
             for rows in self._micro_batches(pairs):
                 inputs = make_inputs(Batch.from_rows(rows), stages.mesh)
+                announce_pass(stages.mesh)
                 scores += [(value, not misses) for value, misses in stages[0](None, inputs, score=_sums).tolist()]
                 bar.update(len(rows))
         return scores

@@ -11,7 +11,6 @@ from tqdm import tqdm
 
 from tuner.core import ranks
 from tuner.core.layer_spec import Feature
-from tuner.core.mesh import Mesh
 from tuner.core.module_mode import eval_mode
 from tuner.core.params import local
 from tuner.core.stage import Stages
@@ -20,6 +19,7 @@ from tuner.generation.decode import DecodeLoop
 from tuner.generation.request import ActiveRequest, Completion, Request
 from tuner.generation.sampling import Sampling
 from tuner.generation.static_batches import StaticBatchLoop
+from tuner.parallel.expert_parallel import serving_experts
 from tuner.parallel.fsdp import gathered_weights
 
 T = TypeVar("T")
@@ -61,19 +61,26 @@ def generate(
 
     gpus = [stages.mesh.device] if stages.mesh.device.type == "cuda" else []
     with torch.no_grad(), torch.random.fork_rng(gpus), eval_mode(*stages), gathered_weights(stages):
-        return share_among_replicas(stages.mesh, requests, complete)
+        return share_among_replicas(stages, requests, complete)
 
 
-def share_among_replicas(mesh: Mesh, items: Sequence[T], work: Callable[[Sequence[T]], list[R]]) -> list[R]:
+def share_among_replicas(stages: Stages, items: Sequence[T], work: Callable[[Sequence[T]], list[R]]) -> list[R]:
     """Each replica works on its share of the items, and every rank gets all the results in order.
 
     A replica is the TP and pipeline ranks that hold one whole model between them. Once FSDP's weights are gathered,
-    every data- and context-parallel rank belongs to a replica of its own, and needs no collective with another.
+    every data- and context-parallel rank belongs to a replica of its own, and needs no collective with another. Only
+    under expert parallelism do replicas compute for each other, so each pass of `work` begins with `announce_pass`.
     """
+    mesh = stages.mesh
     count = mesh.dp_replicate.size * mesh.fsdp.size
     replica = mesh.dp_replicate.rank * mesh.fsdp.size + mesh.fsdp.rank
     own = items[replica::count]
-    results = ranks.on_every_rank(lambda: work(own) if own else [])
+
+    def own_results() -> list[R]:
+        with serving_experts(stages):
+            return work(own) if own else []
+
+    results = ranks.on_every_rank(own_results)
     is_reporting = mesh.tp.rank == 0 and mesh.pp.rank == 0
     shares = dict(share for share in ranks.from_all_ranks((replica, results) if is_reporting else None) if share)
     return [shares[index % count][index // count] for index in range(len(items))]
@@ -108,7 +115,8 @@ def _slots_that_fit(stages: Stages, requests: Sequence[Request]) -> int:
     else:
         memory = psutil.virtual_memory().total // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     itemsize = mesh.compute_dtype.itemsize
-    weights = itemsize * architecture.parameter_count / (mesh.tp.size * mesh.pp.size)
+    on_other_ranks = architecture.expert_parameter_count * (1 - 1 / mesh.ep.size)
+    weights = itemsize * (architecture.parameter_count - on_other_ranks) / (mesh.tp.size * mesh.pp.size)
     trained = sum(local(each.detach()).nbytes for _, each in stages.named_parameters() if each.requires_grad)
     room = _CACHE_SHARE[mesh.device.type] * (memory - weights - _TRAINING_COPIES * trained)
     longest = max(len(request.prompt) + request.max_new_tokens for request in requests)

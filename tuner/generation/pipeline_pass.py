@@ -7,6 +7,7 @@ from torch import Tensor
 from tuner.core.head import Score
 from tuner.core.model_inputs import ModelInputs
 from tuner.core.stage import Stages
+from tuner.parallel.expert_parallel import announce_pass
 
 
 def forward_through_stages(stages: Stages, inputs: ModelInputs, score: Score, result: Tensor) -> Tensor:
@@ -16,6 +17,7 @@ def forward_through_stages(stages: Stages, inputs: ModelInputs, score: Score, re
     """
     mesh, pipeline = stages.mesh, stages.mesh.pp
     shape = len(inputs.tokens) // inputs.sequence_parallel.size, stages[0].hidden_size
+    announce_pass(mesh)
     for stage in stages:
         hidden = None
         if not stage.is_first:

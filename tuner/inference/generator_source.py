@@ -71,9 +71,12 @@ def find_named(cfg: Config, name: str, named_by: str, *, fair: bool = False) -> 
     """With `fair`, a model keeps its own chat template where the config's has tokens that it has never seen."""
     cfg = for_generating(cfg, ranks.world_size())
     trained = check_layout(cfg, ranks.world_size())
-    layout = Layout(dp_replicate=trained.world_size // trained.tp, tp=trained.tp)
+    replicas = trained.world_size // (trained.ep_across_tokens * trained.tp)
+    layout = Layout(dp_replicate=replicas, dp_shard=trained.ep_across_tokens, tp=trained.tp, ep=trained.ep)
     model, lora, folder = ranks.on_rank_zero(lambda: _model_and_adapter(cfg, name, named_by))
     source = find_model(model)
+    if layout.ep > 1 and not source.architecture.routings:
+        log.warning(f"{cfg.describe('expert_parallel_dim')}, which has no effect on {name}: it has no routed experts.")
     if folder and not (name == cfg.model.path and cfg.lora and cfg.lora.adapter):  # unless the user paired them
         ranks.on_rank_zero(lambda: _check_adapter_base(folder, source))
     encoder, system_prompt = ranks.on_rank_zero(lambda: _read_wording(cfg, lora, source, name, folder, fair))

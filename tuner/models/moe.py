@@ -69,6 +69,7 @@ class MoESpec(FeedForwardSpec):
         return Routing(
             num_experts=router.num_experts,
             top_k=router.top_k,
+            expert_parameters=router.num_experts * 3 * self.hidden_size * self.intermediate_size,
             router_module=f"{self.module_name}.{self.router_name}",
             has_selection_bias=router.selection_bias,
             aux_loss_coef=router.aux_loss_coef,
@@ -89,7 +90,7 @@ class MoESpec(FeedForwardSpec):
 
     @property
     def parameter_count(self) -> int:
-        return super().parameter_count + self.router.num_experts * self.hidden_size * (3 * self.intermediate_size + 1)
+        return super().parameter_count + self.routing.expert_parameters + self.router.num_experts * self.hidden_size
 
     def active_share(self, shape: Sequence[int]) -> float:
         return self.router.top_k / self.router.num_experts if len(shape) == 3 else 1.0

@@ -15,9 +15,9 @@ from torch.distributed.tensor import Shard
 
 from tuner.config.schema import Config
 from tuner.core.mesh import Axis, Mesh
-from tuner.core.ops.stacked_experts import StackedExperts
 from tuner.core.placement import Split
 from tuner.core.stage import Stage, Stages
+from tuner.parallel.expert_parallel import experts_of
 from tuner.parallel.mixed_precision import bf16_copies
 
 
@@ -33,16 +33,22 @@ def apply_fsdp(stages: Stages, mesh: Mesh, cfg: Config) -> None:
         return
     assert mesh.device_mesh is not None
     stages.offloaded = cfg.fsdp_cpu_offload
-    stacks = [p for _, m in stages.named_modules() if isinstance(m, StackedExperts) for p in m.parameters()]
-    dims = {parameter: _dim_of_stack(parameter, mesh.fsdp) for parameter in stacks}
+    experts = experts_of(stages).values()
+    dims = {stack: _dim_of_stack(stack, mesh.expert_fsdp) for module in experts for stack in module.parameters()}
     for name, parameter in stages.named_parameters():
-        stages.place(name, "fsdp", Split(mesh.fsdp, dims.get(parameter, 0)))
+        stages.place(
+            name, "fsdp", Split(mesh.expert_fsdp, dims[parameter]) if parameter in dims else Split(mesh.fsdp, 0)
+        )
     options = {
         "shard_placement_fn": lambda parameter: Shard(dims.get(parameter, 0)),
         "mesh": mesh.device_mesh["fsdp"],
         "mp_policy": MixedPrecisionPolicy(mesh.compute_dtype, reduce_dtype=torch.float32, cast_forward_inputs=False),
         "offload_policy": CPUOffloadPolicy(mesh.device.type == "cuda") if cfg.fsdp_cpu_offload else OffloadPolicy(),
     }
+    if mesh.expert_device_mesh is not None:  # fewer ranks hold the same experts, so those are a group of their own
+        for module in experts:
+            own_options = options | {"mesh": mesh.expert_device_mesh}
+            fully_shard(module, reshard_after_forward=cfg.fsdp_reshard_after_forward, **own_options)  # type: ignore[call-overload]
     for stage in stages:
         for block in stage.blocks():
             fully_shard(block, reshard_after_forward=cfg.fsdp_reshard_after_forward, **options)  # type: ignore[call-overload]

@@ -69,6 +69,12 @@ def _build_mesh(layout: Layout, device: torch.device, precision: str, groups: "_
             mesh=grid[pp.rank],
             mesh_dim_names=("dp_replicate", "fsdp", "tp"),
         )
+    ep, expert_fsdp, expert_device_mesh = Axis(), fsdp, None
+    if layout.ep_across_tokens > 1:  # neighbours exchange tokens, since they are the likeliest to share a machine
+        by_experts = grid.unflatten(2, (-1, layout.ep_across_tokens))
+        expert_fsdp, ep = groups.along(by_experts, 2), groups.along(by_experts, 3)
+        assert expert_fsdp.group is not None
+        expert_device_mesh = DeviceMesh.from_group(expert_fsdp.group, device.type, mesh_dim_names=("expert_fsdp",))
     return Mesh(
         layout=layout,
         device=device,
@@ -78,9 +84,12 @@ def _build_mesh(layout: Layout, device: torch.device, precision: str, groups: "_
         fsdp=fsdp,
         cp=groups.along(grid.unflatten(2, (layout.dp_shard, layout.cp)), 3) if layout.cp > 1 else Axis(),
         tp=tp,
+        ep=ep,
+        expert_fsdp=expert_fsdp,
         pipeline_ends=groups.along(grid[[0, -1]], 0) if layout.pp > 1 else Axis(),
         world=groups.along(grid.flatten(), 0) if layout.world_size > 1 else Axis(),
         device_mesh=device_mesh,
+        expert_device_mesh=expert_device_mesh,
     )
 
 

@@ -14,15 +14,19 @@ from tuner.core.ops.linear import Splittable
 from tuner.core.placement import Reduction, Replicate, Split
 from tuner.core.stage import Stages
 from tuner.errors import UserError
-from tuner.parallel.expert_parallel import split_experts
+from tuner.parallel.expert_parallel import apply_expert_parallel, split_experts
 from tuner.parallel.tp_plan import matches
 
 
 def apply_tensor_parallel(stages: Stages, mesh: Mesh, plan: Mapping[str, str]) -> None:
-    """Shard the modules that the plan names, as `check_tp_plan` returned it."""
+    """Shard the modules that the plan names, as `check_tp_plan` returned it. Then share out the experts."""
     stages.record("apply_tensor_parallel", before="apply_fsdp")
-    if mesh.tp.size == 1:
-        return
+    if mesh.tp.size > 1:
+        _apply_plan(stages, mesh, plan)
+    apply_expert_parallel(stages, mesh)
+
+
+def _apply_plan(stages: Stages, mesh: Mesh, plan: Mapping[str, str]) -> None:
     if mesh.layout.sequence_parallel:  # each rank sees other tokens wherever it is not inside a sharded block
         for name, _ in stages.named_parameters():
             _place_partial(stages, name)

@@ -11,6 +11,7 @@ ONE_PROCESS = {
     "tensor_parallel_dim": 1,
     "pipeline_parallel_dim": 1,
     "context_parallel_dim": 1,
+    "expert_parallel_dim": 1,
     "sequence_parallel": False,
     "fsdp_cpu_offload": False,
 }

@@ -62,6 +62,8 @@ class Checkpointer:
         if checkpoint := self._start.checkpoint:
             ranks.on_every_rank(lambda: restore_weights(checkpoint, self._stages))
             ranks.on_every_rank(lambda: restore_optimizer(checkpoint, self._stages, self._engine.optimizer))
+            if self._engine.balancer:
+                self._engine.balancer.restore(checkpoint.manifest)
 
     def check_optimizer(self) -> None:
         """Refuse state that cannot be saved as soon as it exists, and not at the first save."""
@@ -99,6 +101,7 @@ class Checkpointer:
         manifest = {
             "step": step,
             **progress,
+            **(self._engine.balancer.state() if self._engine.balancer else {}),
             "identity": self._start.record["identity"],
             "optimizer": {"class": optimizer_class(optimizer), "layout": self._layout},
             **self._export.describe(self._stages),

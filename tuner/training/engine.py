@@ -19,12 +19,14 @@ from tuner.core.head import Head, Score
 from tuner.core.mesh import Mesh
 from tuner.core.model_inputs import PassContext
 from tuner.core.randomness import key_of
+from tuner.core.routing import RoutingLog
 from tuner.core.stage import Stages
 from tuner.errors import UserError
 from tuner.objectives.objective import Objective
 from tuner.optim.lr_scheduler import lr_factor
 from tuner.optim.optimizer_step import Update, UpdateInBackward
 from tuner.parallel.executors import executor_for
+from tuner.training.expert_balance import ExpertBalancer
 from tuner.training.forward_pass import forward_only, inference, is_reporting_rank, with_dummy_batches
 from tuner.training.step_observer import STEP_OBSERVER
 from tuner.training.teacher import Teacher
@@ -56,9 +58,10 @@ class Engine:
         self.input_tokens = 0
         self._flops = 0
         self._peak_flops = peak_flops(cfg, mesh)
-        self.metrics: dict[str, float] = {}  # what the objective named, in the last step
+        self.metrics: dict[str, float] = {}  # of the last step: what the objective named, and the experts' load
         self.held_out_metrics: dict[str, float] = {}  # likewise, in the last `evaluate`
         self.skipped = False  # the last step was not finite, and did not reach the weights
+        self.balancer = ExpertBalancer(stages, cfg.moe) if stages.architecture.routings else None
         self._cfg = cfg
         self._observer = STEP_OBSERVER.current
         self._peak_lr = cfg.optimizer.lr
@@ -89,11 +92,14 @@ class Engine:
         """Compute the whole step's gradient from this rank's micro-batches, and return the step's loss."""
         self.optimizer.zero_grad()
         counts, batches = self._count(micro_batches)
-        sums = self._sum_over_ranks(self._train(batches, scale=1 / (counts["divisor"] or 1)))
+        routing = self.balancer.begin_step(counts["token_uses"]) if self.balancer else None
+        sums = self._sum_over_ranks(self._train(batches, 1 / (counts["divisor"] or 1), routing))
         self._update.after_backward()
         self.tokens, self.input_tokens, self._flops = counts["targets"], counts["inputs"], counts["flops"]
         self.metrics = {name: total / (counts["divisor"] or 1) for name, total in sums.items()}
         self._loss = self.metrics.pop("loss")
+        if self.balancer:
+            self.metrics |= self.balancer.step_metrics()
         return self._loss
 
     def update_weights(self) -> float:
@@ -101,6 +107,8 @@ class Engine:
         self._observer.before_update(self.stages, self.optimizer)
         norm = self._update.finish(loss_is_finite=math.isfinite(self._loss))
         self.skipped = not (math.isfinite(norm) and math.isfinite(self._loss))
+        if self.balancer and not self.skipped:
+            self.balancer.update()
         self._observer.after_update(tokens=self.tokens, loss=self._loss, grad_norm=norm)
         return norm
 
@@ -132,6 +140,7 @@ class Engine:
             divisor=sum(self.objective.count(batch) for batch in micro_batches),
             targets=sum(batch.target_count for batch in micro_batches),
             inputs=sum(len(batch.tokens) for batch in micro_batches),
+            token_uses=sum(len(b.tokens) if b.token_uses is None else int(b.token_uses.sum()) for b in micro_batches),
             flops=sum(map(self.stages.flops.of, micro_batches)),
         )
         reports = ranks.from_all_ranks((mesh.dp_rank, reporting, own, [batch.row_ids for batch in micro_batches]))
@@ -139,7 +148,7 @@ class Engine:
         counts = sum((counted for _, reports_it, counted, _ in reports if reports_it), Counter[str]())
         return counts, with_dummy_batches(micro_batches, self.stages, max(len(rows) for *_, rows in reports))
 
-    def _train(self, batches: Sequence[Batch], scale: float) -> dict[str, Tensor]:
+    def _train(self, batches: Sequence[Batch], scale: float, routing: RoutingLog | None) -> dict[str, Tensor]:
         """The forward and backward passes, with each loss multiplied by `scale`. Returns this rank's named sums."""
         sums: dict[str, Tensor] = {}
 
@@ -154,7 +163,7 @@ class Engine:
         def before_last_backward() -> None:
             self._update.before_last_backward(sums["loss"], len(batches))
 
-        context = PassContext(step_key=self._step_key, loss_scale=scale)
+        context = PassContext(step_key=self._step_key, loss_scale=scale, routing=routing)
         self._executor.run(batches, context, scores_for, before_last_backward)
         return sums
 

@@ -19,6 +19,8 @@ log = logging.getLogger("tuner")
 
 def transforms_wanted(cfg: Config) -> str:
     """The first setting that asks for a transform, described; empty if none does."""
+    if cfg.moe.freeze_router:
+        return cfg.describe("moe.freeze_router")
     return next((cfg.describe(key) for key in ("lora", "qat", "enable_fp8_training") if getattr(cfg, key)), "")
 
 
@@ -34,6 +36,12 @@ def apply_transforms(model: Stage, cfg: Config, new_tokens: Collection[int] = ()
         raise UserError("The recipe calls tuner.apply_transforms twice. Remove one call.")
     model.provenance.transformed = True
     linears, kind = linears_of(model), Lora
+    if cfg.moe.freeze_router:
+        for name in model.router_modules():
+            model.get_submodule(name).requires_grad_(False)
+    if model.architecture.routings and (cfg.qat or cfg.enable_fp8_training):
+        setting = cfg.describe("qat" if cfg.qat else "enable_fp8_training")
+        log.warning(f"{setting}, which rounds the linear layers only. The routed experts keep their precision.")
     if cfg.enable_fp8_training:
         for linear in linears.values():
             linear.use_format(Float8())

@@ -40,11 +40,27 @@ class ScheduleConfig(Settings):
 
 
 @section
+class MoEConfig(Settings):
+    config_key: str = found_at("moe")
+    aux_loss_coef: float | None = setting(
+        None,
+        doc="Weight of the loss that balances the experts' load. Unset: `router_aux_loss_coef` of config.json if that "
+        "sets `output_router_logits`, else 0.",
+        minimum=0,
+    )
+    bias_update_rate: float = setting(
+        0.0, doc="How far each step moves the routers' selection biases towards an even load.", minimum=0
+    )
+    freeze_router: bool = setting(False, doc="Leave the routers' weights as they are.")
+
+
+@section
 class TrainingKeys:
     model: ModelConfig = setting(doc="The model to start from.")
     seed: int = setting(0, doc="Seeds the order of rows, dropout, rounding and new weights.", minimum=0)
     optimizer: OptimizerConfig = setting(factory=OptimizerConfig, doc="The optimizer.")
     lr_scheduler: ScheduleConfig = setting(factory=ScheduleConfig, doc="The learning-rate schedule.")
+    moe: MoEConfig = setting(factory=MoEConfig, doc="Routing, in a mixture of experts.")
     clip_grad_norm: float | None = setting(1.0, doc="Largest norm of a step's gradient; null is no clipping.", above=0)
     device: Literal["auto", "cpu", "cuda"] = setting(
         "auto", doc="`auto` takes CUDA where there is a GPU.", trains=False
@@ -104,8 +120,8 @@ class ParallelKeys:
     tensor_parallel_dim: int = setting(1, doc="Ranks that split each matrix.", minimum=1, trains=False)
     tensor_parallel_plan: Literal["auto"] | dict[str, Any] | None = setting(
         "auto",
-        doc="`auto`, a mapping of module patterns to `colwise`, `rowwise`, `vocab` or `replicate`, or a `_component_` "
-        "that returns such a mapping.",
+        doc="`auto`, a mapping of module patterns to `colwise`, `rowwise`, `vocab`, `experts` or `replicate`, or a "
+        "`_component_` that returns such a mapping.",
         trains=False,
     )
     sequence_parallel: bool = setting(
@@ -116,6 +132,12 @@ class ParallelKeys:
         "1f1b", doc="Order of a pipeline's work. `interleaved_1f1b` gives each rank two stages.", trains=False
     )
     context_parallel_dim: int = setting(1, doc="Ranks that split each row's tokens.", minimum=1, trains=False)
+    expert_parallel_dim: int = setting(
+        1,
+        doc="Ranks that share out each layer's experts. It adds no ranks, and must divide FSDP x CP x TP.",
+        minimum=1,
+        trains=False,
+    )
     fsdp_reshard_after_forward: bool = setting(
         True,
         doc="True frees gathered weights after each use (ZeRO 3); false keeps them for the step (ZeRO 2).",

@@ -14,6 +14,9 @@ _FROM_ZERO = {
     "tokens_per_second_per_gpu": "Tokens a second, per process",
     "mfu": "Model FLOPs utilisation",
     "peak_memory_gib": "Peak memory, GiB",
+    "max_expert_load": "Load of the busiest expert (1 is an even share)",
+    "min_expert_load": "Load of the least used expert",
+    "aux_loss": "Experts' balancing loss",
 }
 _TITLES = {"loss": "Training loss", "val_loss": "Validation loss", "grad_norm": "Gradient norm", **_FROM_ZERO}
 _LOSSES = {
