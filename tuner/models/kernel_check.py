@@ -20,8 +20,8 @@ _TOLERANCE = 0.03  # of a result's norm. Rounding to bf16 gives under a hundredt
 class Heads(NamedTuple):
     """What a kernel is built for."""
 
-    count: int
-    kv_count: int
+    num_heads: int
+    num_kv_heads: int
     head_dim: int
     dtype: torch.dtype
     device: torch.device
@@ -47,8 +47,8 @@ def _compare(kernel: Attend, reference: Attend, heads: Heads) -> None:
 
     for query_lengths, key_lengths in _LENGTHS:
         spans = Spans.of(query_lengths, key_lengths, heads.device)
-        q, grad = (random(sum(query_lengths), heads.count) for _ in range(2))
-        k, v = (random(sum(key_lengths), heads.kv_count) for _ in range(2))
+        q, grad = (random(sum(query_lengths), heads.num_heads) for _ in range(2))
+        k, v = (random(sum(key_lengths), heads.num_kv_heads) for _ in range(2))
         found = _with_gradients(kernel, [q, k, v], spans, grad)
         expected = _with_gradients(reference, [q.float(), k.float(), v.float()], spans, grad.float())
         for ours, wanted in zip(found, expected, strict=True):
