@@ -188,7 +188,7 @@ def test_a_file_of_held_out_rows_and_the_models_own_prompt(command, trained):
     ]
     messages = command(*words).err
     assert "held.jsonl, line 2: The prompt has" in messages and "no answer to compare with" in messages
-    rows = predictions("out", "base-2")
+    rows = predictions("out", "base-2") + predictions("out", "trained/base")  # the first answer was trained
     assert [(row["row"], row["correct"]) for row in rows] == [
         ("held.jsonl, line 1, answer 2", False),
         ("held.jsonl, line 2", False),
@@ -196,7 +196,7 @@ def test_a_file_of_held_out_rows_and_the_models_own_prompt(command, trained):
     ]
     assert rows[2]["prompt"] == asked("21, é", "S") and Path("out/eval/base.jsonl").read_text() == "mine"
     command(*words, "dataset.system_prompt=T")
-    assert predictions("out", "base-2")[-1]["prompt"][0]["content"] == "T"
+    assert predictions("out", "trained/base")[-1]["prompt"][0]["content"] == "T"
 
 
 @pytest.mark.parametrize("template", [None, "{% for m in messages %}{{ m.content }}<|endoftext|>{% endfor %}"])
