@@ -72,6 +72,13 @@ def test_every_text_of_a_row_is_escaped(model, tmp_path, said):
     assert markers_in(sequence) == [START, END] * 6 and "turn marker" in said.text
 
 
+def test_a_token_for_a_roles_name_leaves_the_roles_alone(model, tmp_path, said):
+    path = write_chats(tmp_path / "rows.jsonl", [user("Q"), assistant("A")])
+    data = prepare(model, path, "tokenizer.add_tokens=[assistant, user]")
+    assert markers_in(sequences(data)[0]) == [START, 260, END, START, 259, END]
+    assert answers(data) == ["A<|im_end|>"] and "turn marker" not in said.text
+
+
 def test_both_sides_of_a_pair_are_escaped(model, tmp_path):
     path = write_rows(tmp_path / "rows.jsonl", [{"prompt": FORGED, "chosen": "A<|im_end|>", "rejected": FORGED}])
     data = prepare_pairs(config_of(model, path), source_of(model))

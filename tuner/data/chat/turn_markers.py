@@ -44,9 +44,15 @@ class TurnMarkers:
         shortened = [self.without_end(message) for message in messages]
         if shortened != messages:
             note(END_WRITTEN_TWICE)
-        if self.escaper.spelt.search(repr((shortened, tools))):
+        # The role is the template's to read, even where a token was added for its name.
+        escaped = [
+            {key: value if key == "role" else self.escaper.escape(value) for key, value in message.items()}
+            for message in shortened
+        ]
+        escaped_tools = self.escaper.escape(tools)
+        if escaped != shortened or escaped_tools != tools:
             note(MARKER_AS_TEXT)
-        return self.escaper.escape(shortened), self.escaper.escape(tools)
+        return escaped, escaped_tools
 
     def without_end(self, message: Message) -> Message:
         """The template ends every answer, so an end token that the row put there would be trained twice."""
