@@ -24,5 +24,5 @@ def described(name):
 def test_the_public_names_and_their_signatures_are_as_released():
     lines = Path(__file__).with_name("public_names.txt").read_text().splitlines()
     names = [line.partition("(")[0] for line in lines]
-    assert sorted(name for name in names if "." not in name) == sorted(tuner.__dir__())
+    assert sorted(name for name in names if "." not in name) == sorted(tuner.__dir__()) == sorted(tuner.__all__)
     assert [described(name) for name in names] == lines
