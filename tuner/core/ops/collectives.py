@@ -21,6 +21,13 @@ def reduce_from_group(x: Tensor, axis: Axis) -> Tensor:
     return _paired(x, axis, _all_reduce, _identity)
 
 
+def reduce_from_group_in_place(x: Tensor, axis: Axis) -> Tensor:
+    """The same without a copy, for a product that nothing else uses."""
+    if axis.size == 1 or x._base is not None or not x.is_contiguous():
+        return reduce_from_group(x, axis)
+    return _SumInPlace.apply(x, axis)
+
+
 def copy_to_group(x: Tensor, axis: Axis) -> Tensor:
     """A value that all ranks hold and that each goes on to use for its own part, so its gradient is their sum."""
     return _paired(x, axis, _identity, _all_reduce)
@@ -80,6 +87,18 @@ def _reduce_scatter(x: Tensor, axis: Axis) -> Tensor:
 
 def _paired(x: Tensor, axis: Axis, forward: _Operation, backward: _Operation) -> Tensor:
     return x if axis.size == 1 else _Paired.apply(x, axis, forward, backward)
+
+
+class _SumInPlace(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, axis: Axis) -> Tensor:
+        ctx.mark_dirty(x)
+        dist.all_reduce(x, group=axis.group)
+        return x
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+        return grad, None
 
 
 class _Paired(torch.autograd.Function):

@@ -11,6 +11,7 @@ from tuner.core.layer_spec import LARGEST_BLOCK, default_units
 from tuner.core.mesh import Axis
 from tuner.core.model_inputs import ModelInputs
 from tuner.core.ops import collectives
+from tuner.core.ops.collectives import reduce_from_group_in_place
 from tuner.core.ops.products import products
 from tuner.core.params import local
 
@@ -184,15 +185,27 @@ def apply_projection(projection: nn.Module, x: Tensor, inputs: ModelInputs) -> T
 
 
 def _project(x: Tensor, inputs: ModelInputs | None, projections: tuple[Projection, ...]) -> tuple[Tensor, ...]:
-    rowwise = projections[0].style == "rowwise"
-    x = x if rowwise else projections[0].enter(x)
+    first = projections[0]
+    outputs: Sequence[Tensor]
+    if first.style == "rowwise":
+        sum_terms = first.leave if first._sequence_parallel else partial(reduce_from_group_in_place, axis=first.tp)
+        outputs = [sum_terms(y) for y in _local_products(x, inputs, projections)]
+    elif first.tp.size > 1 and not first._sequence_parallel and all(map(_is_plain, projections)):
+        outputs = products(x, *(p.weight for p in projections), copied_to=first.tp)
+    else:
+        outputs = _local_products(first.enter(x), inputs, projections)
+    return tuple(y if p.bias is None else y + local(p.bias) for p, y in zip(projections, outputs, strict=True))
+
+
+def _is_plain(projection: Projection) -> bool:
+    return projection.adapter is None and projection._format is None
+
+
+def _local_products(x: Tensor, inputs: ModelInputs | None, projections: tuple[Projection, ...]) -> Sequence[Tensor]:
+    """With this rank's shares of the weights and adapters: no bias and no collective."""
     adapter = next((p.adapter for p in projections if p.adapter is not None), None)
     adapted = None if adapter is None else adapter.fused_products(x, projections)
-    outputs = []
-    for projection, y in zip(projections, adapted or _products_in_turn(x, inputs, projections), strict=True):
-        y = projection.leave(y) if rowwise else y
-        outputs.append(y if projection.bias is None else y + local(projection.bias))
-    return tuple(outputs)
+    return adapted or _products_in_turn(x, inputs, projections)
 
 
 def _products_in_turn(x: Tensor, inputs: ModelInputs | None, projections: tuple[Projection, ...]) -> list[Tensor]:
