@@ -1,5 +1,6 @@
 """Runs with the settings that save memory resume exactly, and resuming takes little memory itself."""
 
+import gc
 import math
 import signal
 from functools import partial
@@ -33,6 +34,7 @@ def _count_restores(counts, patch):
     def counting(saving):
         if not saving.latest:
             return
+        gc.collect()  # or freeing an earlier launch's tensors could count against this one's
         with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
             restore(saving)
         events = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]

@@ -2,19 +2,23 @@
 
 import logging
 import math
+from contextlib import closing
 from dataclasses import replace
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from tuner.checkpoint.read_ahead import read_ahead
 from tuner.checkpoint.weight_reader import FLOAT_TYPES, SourceFiles
 from tuner.core import ranks
 from tuner.core.model_source import ModelSource
 from tuner.core.params import ParamSpec
 from tuner.core.randomness import key_of
-from tuner.core.stage import Stages
+from tuner.core.seam import Seam
+from tuner.core.stage import Stage, Stages
 from tuner.core.state_dict_adapter import Group, StateDictAdapter
 from tuner.errors import UserError
 from tuner.models.hf_config import changed_config, text_part
@@ -22,6 +26,9 @@ from tuner.models.hub import fetch_weights
 
 log = logging.getLogger("tuner")
 _NEW_ROW_SPREAD = 0.01  # of the old rows' own: enough to tell new tokens apart, too little to move any logit far
+
+RESUMED_MODEL: Seam[ModelSource | None] = Seam(None)
+"""A model whose saved weights a checkpoint will replace before anything looks at them."""
 
 
 class _Contents(NamedTuple):
@@ -35,18 +42,32 @@ def read_weights(stages: Stages, source: ModelSource, seed: int) -> None:
     mesh, checkpoint = stages.mesh, _Checkpoint(stages, source, seed)
     dtypes, stages.state_dict_adapter, buffers = ranks.on_rank_zero(checkpoint.check)
     shards = {shard.spec.name: shard for shard in stages.shards}
-    for name, spec in stages.specs.items():
-        if ranks.rank() == 0:
-            whole = checkpoint.start_of(spec, mesh.device).to(mesh.device, dtypes[name]).contiguous()
-        else:
-            whole = torch.empty(spec.shape, dtype=dtypes[name], device=mesh.device)
-        if mesh.world.size > 1:
-            dist.broadcast(whole, src=0, group=mesh.world.group)
-        if shard := shards.get(name):
-            shard.view(shard.parameter).copy_(whole[shard.chunk])
-        del whole
+    needed = _needed_specs(stages, source)
+    for name in shards.keys() - needed.keys():
+        shards[name].view(shards[name].parameter).fill_(torch.nan)  # so that any use before the restore would show
+    turns = [checkpoint.stored_tensors(spec) if ranks.rank() == 0 else [] for spec in needed.values()]
+    with closing(read_ahead(turns)) as reading:
+        for name, spec in needed.items():
+            next(reading)
+            if ranks.rank() == 0:
+                whole = checkpoint.start_of(spec, mesh.device).to(mesh.device, dtypes[name]).contiguous()
+            else:
+                whole = torch.empty(spec.shape, dtype=dtypes[name], device=mesh.device)
+            if mesh.world.size > 1:
+                dist.broadcast(whole, src=0, group=mesh.world.group)
+            if shard := shards.get(name):
+                shard.view(shard.parameter).copy_(whole[shard.chunk])
+            del whole
     for name, values in buffers.items():
         stages[0].get_buffer(name).copy_(values)
+
+
+def _needed_specs(stages: Stages, source: ModelSource) -> dict[str, ParamSpec]:
+    """A resume needs only what its checkpoint lacks, unless the model tests itself on the starting weights."""
+    tests_itself = type(stages[0]).check_loaded is not Stage.check_loaded
+    if RESUMED_MODEL.current is not source or tests_itself:
+        return stages.specs
+    return {name: spec for name, spec in stages.specs.items() if not spec.saved}
 
 
 class _Checkpoint:
@@ -72,6 +93,13 @@ class _Checkpoint:
         unusual = [group for group in groups if group.transposed or group.stored != group.parameters]
         in_table = [name for name, spec in stages.specs.items() if spec.is_buffer]
         return _Contents(dtypes, StateDictAdapter(unusual, self._kept(unused), in_table), buffers)
+
+    def stored_tensors(self, spec: ParamSpec) -> list[tuple[Path, str]]:
+        """The files and names of the tensors that `start_of` will read."""
+        if spec.initializer is not None:
+            return []
+        name = self._stored_names(self._as_stored(spec.derived.source) if spec.derived else spec)[0]
+        return [(self._files.headers[source].path, source) for source in self._groups[name].stored]
 
     def start_of(self, spec: ParamSpec, device: torch.device) -> Tensor:
         if spec.derived is None or spec.initializer is not None:

@@ -13,6 +13,7 @@ from typing import Any
 import filelock
 import numpy as np
 
+from tuner.checkpoint.weight_loader import RESUMED_MODEL
 from tuner.config import Config, to_yaml
 from tuner.config.batches import rows_per_step
 from tuner.config.checks import check_training
@@ -39,6 +40,8 @@ log = logging.getLogger("tuner")
 
 _LOCK_PATIENCE = 3.0  # seconds; the workers of a killed launch take a moment to go
 _SHARING_PATIENCE = 10.0  # seconds; a network file system shows a new file late
+# Bundled recipes that never look at them on a resume. DPO's reference does, and a user's own recipe may.
+_IGNORE_STARTING_WEIGHTS = ("full_finetune_distributed", "distill")
 
 
 @dataclass(kw_only=True)
@@ -56,6 +59,9 @@ class Output:
     trained_rows: np.ndarray | None  # on rank 0
 
     def __enter__(self) -> "Output":
+        recipe = self.cfg.recipe
+        if self.start.checkpoint and recipe and recipe.trains and recipe.name in _IGNORE_STARTING_WEIGHTS:
+            self.held.enter_context(RESUMED_MODEL.supplied(self.source))
         return self
 
     def __exit__(
