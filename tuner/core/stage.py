@@ -153,6 +153,7 @@ class Stages(list[Stage]):
         self.offloaded = False  # parameters live in host memory
         self.compiled = False
         self.compiling_may_fail = False  # nobody asked for it, so a kernel that fails to compile runs as it is
+        self.lacks_compiler = False  # the run has said so once
         self.has_dropout = False  # anywhere in the whole model
         self.flops = FlopCount()  # of the whole model
         self.shards: list[Shard] = []  # filled when weights load

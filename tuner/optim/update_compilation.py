@@ -8,9 +8,9 @@ from torch.optim import Optimizer
 
 from tuner.config.schema import Config
 from tuner.core import ranks
-from tuner.core.hardware import hardware
 from tuner.core.stage import Stages
 from tuner.optim.low_bit_adamw import LowBitAdamW
+from tuner.parallel.compilation import why_not_compile
 
 log = logging.getLogger("tuner")
 # A rank's trained values times the run's steps: about a minute of uncompiled updates, by where the weights are.
@@ -24,7 +24,7 @@ def compile_update_for_length(optimizer: Optimizer, stages: Stages, cfg: Config,
     device = torch.device("cpu") if stages.offloaded else stages.mesh.device
     values = sum(math.prod(shard.sizes) for shard in stages.shards if shard.parameter.requires_grad)
     repays = values * total_steps >= _UPDATES_THAT_REPAY[device.type]
-    votes = ranks.from_all_ranks((repays, hardware().why_no_compiler(device)))
+    votes = ranks.from_all_ranks((repays, why_not_compile(device)))
     if cfg.compile is not True and not any(repays for repays, _ in votes):
         return
     slow = "The optimizer's update runs uncompiled, which can take half of each step or more"

@@ -1,6 +1,8 @@
 """When to compile a model's kernels."""
 
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 
@@ -20,7 +22,7 @@ def apply_compile(stages: Stages, cfg: Config) -> None:
     """Fuse the norms, rotations, activations and loss. They compile at first use, once for all blocks and lengths."""
     stages.record("apply_compile")
     if cfg.compile is True:
-        if lacking := _why_not_compile(stages.mesh.device):
+        if lacking := why_not_compile(stages.mesh.device):
             raise UserError(f"{cfg.describe('compile')}, but {lacking}, or set compile=false.")
         _compile(stages)
     elif hardware().kind(stages.mesh.device) == "cuda":  # from the config alone, so that `tune plan` knows it too
@@ -33,7 +35,24 @@ def compile_for_length(stages: Stages, cfg: Config, step: int, flops: float) -> 
         _compile_if(stages, cfg, flops / stages.mesh.layout.world_size >= _FLOPS_THAT_REPAY_ON_CPU)
 
 
-def _why_not_compile(device: torch.device) -> str | None:
+@contextmanager
+def stable_variants(stages: Stages) -> Iterator[None]:
+    """A block's recomputation must get the compiled variant that its forward pass got, and so save the same tensors.
+
+    dynamo tries the most recently used variant first, which other micro-batches change in between. Inside, it tries the
+    oldest first. The switch is private, and can't be read, so it goes back to torch's default.
+    """
+    switch = getattr(torch._C._dynamo.eval_frame, "_set_lru_cache", None) if stages.compiled else None
+    if switch:
+        switch(False)
+    try:
+        yield
+    finally:
+        if switch:
+            switch(True)
+
+
+def why_not_compile(device: torch.device) -> str | None:
     try:  # the private names that a Kernel uses
         _ = torch._dynamo.maybe_mark_dynamic, torch._dynamo.config.suppress_errors, torch._dynamo.config.recompile_limit
     except AttributeError as error:
@@ -42,7 +61,12 @@ def _why_not_compile(device: torch.device) -> str | None:
 
 
 def _compile_if(stages: Stages, cfg: Config, long_enough: bool) -> None:
-    if cfg.compile == "auto" and long_enough and not _why_not_compile(stages.mesh.device):
+    if cfg.compile != "auto" or not long_enough or stages.lacks_compiler:
+        return
+    if lacking := why_not_compile(stages.mesh.device):
+        stages.lacks_compiler = True
+        log.warning(f"This run would be faster compiled, but {lacking}, or set compile=false.")
+    else:
         stages.compiling_may_fail = True
         _compile(stages)
 

@@ -10,6 +10,7 @@ from tuner.core.batch import Batch
 from tuner.core.head import Score
 from tuner.core.model_inputs import ModelInputs, PassContext
 from tuner.core.stage import Stage, Stages
+from tuner.parallel.compilation import stable_variants
 from tuner.parallel.context_parallel import make_inputs
 from tuner.parallel.fsdp import prepare_backward
 from tuner.parallel.mixed_precision import bf16_copies
@@ -43,7 +44,7 @@ class PlainExecutor:
         before_last_backward: Callable[[], None] | None = None,
     ) -> None:
         """A pipeline never calls `before_last_backward`: its stages reach that point at different times."""
-        with bf16_copies(self._stages):
+        with bf16_copies(self._stages), stable_variants(self._stages):
             self._run(batches, context, scores_for, before_last_backward)
 
     def _run(
