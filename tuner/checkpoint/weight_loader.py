@@ -67,7 +67,7 @@ def _needed_specs(stages: Stages, source: ModelSource) -> dict[str, ParamSpec]:
     tests_itself = type(stages[0]).check_loaded is not Stage.check_loaded
     if RESUMED_MODEL.current is not source or tests_itself:
         return stages.specs
-    return {name: spec for name, spec in stages.specs.items() if not spec.saved}
+    return {name: spec for name, spec in stages.specs.items() if spec.is_buffer or not spec.saved}
 
 
 class _Checkpoint:
