@@ -51,7 +51,7 @@ def test_mixed_and_compiled(name, folder, oracle):
     assert_close(our_training(folder(name), "device=cuda compile=true", STEPS), oracle(name), similarity=0.98)
 
 
-@pytest.mark.parametrize("name", ["qwen3.5-vision", "gemma4-vision", "olmoe", "gpt-oss"])
+@pytest.mark.parametrize("name", ["lfm2", "gemma4-vision", "olmoe", "gpt-oss"])
 def test_the_fallback_in_mixed_precision(name, folder, oracle):
     """Rounding sends some tokens to other experts, so only the losses are close."""
     ours = our_training(folder(name), "device=cuda enable_activation_checkpointing=true", STEPS)

@@ -30,9 +30,9 @@ FSDP, DDP, RECOMPUTE = (
     "data_parallel_replicate_dim=2",
     "enable_activation_checkpointing=true",
 )
-MAIN = ["qwen3.5-vision", "gemma4-vision", "olmoe", "gpt-oss", "gpt2"]
+MAIN = ["lfm2", "gemma4-vision", "olmoe", "gpt-oss", "gpt2"]
 CASES = [*((name, FSDP) for name in MAIN), ("gemma4-vision", f"{FSDP} {RECOMPUTE}"), ("olmoe", DDP), ("phi2", FSDP)]
-EXPORTED = ["qwen3.5-vision", "gemma4-vision", "olmoe"]
+EXPORTED = ["lfm2", "gemma4-vision", "olmoe"]
 LORA = "lora.rank=2 lora.dropout=0.2"
 MIXED = ["gemma4-vision", "gpt-oss"]
 
@@ -90,7 +90,7 @@ def test_lora_is_the_same_on_two_ranks(on_two_ranks, folder):
     assert_same_training(on_two_ranks["lora"], our_training(folder("gemma4-vision"), LORA, STEPS))
 
 
-@pytest.mark.parametrize("name", ["gpt2", "qwen3.5-vision"])
+@pytest.mark.parametrize("name", ["gpt2", "lfm2"])
 def test_lora_gradients_follow_from_the_full_ones(name, folder, oracle):
     """While b is zero, its gradient is scale * the weight's gradient @ a.T, and a's is zero."""
     ours = our_training(folder(name), "lora.rank=2 lora.alpha=6 optimizer.weight_decay=0", STEPS[:1])
@@ -119,9 +119,9 @@ def test_a_shared_prefix_reaches_recurrent_layers(folder):
         inputs = make_inputs(batch, engine.mesh)
         return engine.stages[0](None, inputs, score=lambda head: head.map_logits(lambda logits, _: logits)).detach()
 
-    model = zoo.load(folder("qwen3.5-vision"))
+    model = zoo.load(folder("lfm2"))
     expected = [model(torch.cat([tokens[:4], ending])[None]).logits[0, 4:] for ending in tokens[4:].chunk(2)]
-    ours = with_engine(folder("qwen3.5-vision"), "", logits)
+    ours = with_engine(folder("lfm2"), "", logits)
     torch.testing.assert_close(ours, torch.cat(expected), atol=2e-5, rtol=0)
 
 

@@ -73,7 +73,7 @@ def test_peft_loads_the_adapter_onto_the_source_and_gives_the_merged_logits(name
 def test_peft_finds_the_base_of_a_fallback_models_adapter(name, chats, tmp_path):
     import peft
 
-    source, tokens = zoo.make(tmp_path / "model", *zoo.FALLBACK[name]), torch.arange(20)
+    source, tokens = zoo.make(tmp_path / "model", *(zoo.NATIVE | zoo.FALLBACK)[name]), torch.arange(20)
     job = Job(source, chats, tmp_path / "out")
     job.train("max_steps=1", "global_batch_size=1", "lora.rank=2", "optimizer.lr=0.02", "lr_scheduler.warmup_steps=0")
     merged = zoo.their_logits(job.out / "final", tokens)

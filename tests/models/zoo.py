@@ -38,6 +38,27 @@ TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "nu
 # No two of the hidden size, an expert's width and twice that are equal, so that a missed transpose shows.
 EXPERTS = SIZES | {"num_hidden_layers": 2, "num_experts_per_tok": 2, "head_dim": 8}
 GRANITE = {"embedding_multiplier": 3.0, "residual_multiplier": 0.6, "attention_multiplier": 0.2, "logits_scaling": 4.0}
+QWEN35 = SIZES | {
+    "head_dim": 16,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 10,
+    "linear_num_key_heads": 3,  # which neither TP 2 nor CP 2 divides
+    "linear_num_value_heads": 6,
+}
+QWEN35_MOE = {key: value for key, value in QWEN35.items() if key != "intermediate_size"} | {
+    "num_hidden_layers": 2,
+    "layer_types": ["linear_attention", "full_attention"],
+    "num_experts": 5,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 16,
+    "shared_expert_intermediate_size": 20,
+}
+QWEN35_TOWER = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 48}
+QWEN35_TOWER |= {"patch_size": 2, "num_position_embeddings": 4}
+YARN = {"rope_type": "yarn", "factor": 64.0, "original_max_position_embeddings": 8, "rope_theta": 300.0}
+OLMO3_ROPE = {"full_attention": YARN, "sliding_attention": {"rope_type": "default", "rope_theta": 500000.0}}
+MINISTRAL3 = SIZES | {"head_dim": 8, "rope_parameters": YARN | {"llama_4_scaling_beta": 0.3}}
 NATIVE = {
     "mistral": ("mistral", SIZES | {"sliding_window": WINDOW}),
     "qwen2": ("qwen2", SIZES | {"use_sliding_window": True, "sliding_window": WINDOW, "max_window_layers": 1}),
@@ -61,6 +82,22 @@ NATIVE = {
     "granite": ("granite", SIZES | GRANITE | {"num_hidden_layers": 2}),
     "granitemoe": ("granitemoe", EXPERTS | GRANITE | {"num_local_experts": 5, "num_experts_per_tok": 3}),
     "mixtral": ("mixtral", EXPERTS | {"num_local_experts": 4, "sliding_window": WINDOW}),
+    "qwen3.5": ("qwen3_5_text", QWEN35 | {"tie_word_embeddings": True}),
+    "qwen3.5-vision": (
+        "qwen3_5",
+        {
+            "text_config": QWEN35 | {"linear_num_key_heads": 4, "linear_num_value_heads": 4},
+            "vision_config": QWEN35_TOWER,
+        },
+    ),
+    "qwen3.5-moe": ("qwen3_5_moe_text", QWEN35_MOE),
+    "qwen3.5-moe-vision": ("qwen3_5_moe", {"text_config": QWEN35_MOE, "vision_config": QWEN35_TOWER}),
+    "olmo3": ("olmo3", SIZES | ALTERNATING | {"rope_parameters": OLMO3_ROPE}),
+    "smollm3": ("smollm3", SIZES | {"no_rope_layer_interval": 2, "use_sliding_window": True, "sliding_window": WINDOW}),
+    "ministral3-vision": (
+        "mistral3",
+        {"text_config": MINISTRAL3 | {"model_type": "ministral3"}, "vision_config": TOWER | {"patch_size": 4}},
+    ),
     "phi3": ("phi3", SIZES | {"sliding_window": WINDOW}),
     "phi4-mini": (
         "phi3",
@@ -70,15 +107,6 @@ NATIVE = {
     ),
 }
 
-QWEN35 = SIZES | {
-    "head_dim": 16,
-    "layer_types": ["linear_attention", "full_attention"],
-    "num_hidden_layers": 2,
-    "linear_key_head_dim": 8,
-    "linear_value_head_dim": 8,
-    "linear_num_key_heads": 2,
-    "linear_num_value_heads": 4,
-}
 GEMMA4 = SIZES | {
     "head_dim": 8,
     "global_head_dim": 16,
@@ -94,14 +122,7 @@ GEMMA4 = SIZES | {
 NO_DROPOUT = {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}
 GPT2 = {"vocab_size": 263, "n_embd": 24, "n_layer": 2, "n_head": 2, "bos_token_id": 258, "eos_token_id": 258}
 FALLBACK = {
-    "qwen3.5-vision": (
-        "qwen3_5",
-        {
-            "text_config": QWEN35,
-            "vision_config": {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2}
-            | {"out_hidden_size": 48, "patch_size": 2, "num_position_embeddings": 4},
-        },
-    ),
+    "lfm2": ("lfm2", SIZES | {"num_hidden_layers": 2, "layer_types": ["conv", "full_attention"]}),  # it would leak
     "gemma4-vision": (
         "gemma4",
         {
@@ -144,7 +165,11 @@ def make(folder, model_type, settings, **changes):
     config = AutoConfig.for_model(model_type, **json.loads(json.dumps(settings | changes)))
     torch.manual_seed(0)
     model = auto_class(config).from_config(config)
-    for tensor in model.state_dict().values():
+    for name, tensor in model.state_dict().items():
+        if name.endswith("A_log"):  # at transformers' rates, a state is forgotten within a token or two
+            tensor.copy_(torch.linspace(-4, 0, len(tensor)))
+        elif name.endswith("linear_attn.conv1d.weight"):
+            tensor.normal_(std=0.5)
         if tensor.ndim == 1:
             tensor.add_(0.1 * torch.randn_like(tensor))
     model.save_pretrained(folder)

@@ -23,6 +23,7 @@ class Method(NamedTuple):
 FAMILIES = {"llama": ("llama", zoo.SIZES | {"attention_bias": True})} | zoo.NATIVE | zoo.FALLBACK
 QUICK_FAMILIES = [
     "gemma3",  # windows, tied embeddings, more norms
+    "qwen3.5",  # recurrent layers
     "phi4-mini",  # fused matrices, and rotary frequencies that depend on a row's length
     "qwen3-moe",  # experts
 ]

@@ -126,7 +126,8 @@ def split_pipeline(model: Stage, mesh: Mesh, trained_share: float = 1.0) -> Stag
             module._name = name
         for key, parameter in module.named_parameters(recurse=False):
             # Under `mixed`, only what is trained needs a master copy.
-            dtype = torch.float32 if mesh.precision == "mixed" and parameter.requires_grad else mesh.compute_dtype
+            is_master = mesh.precision == "mixed" and parameter.requires_grad
+            dtype = torch.float32 if is_master or key in getattr(module, "fp32_parameters", ()) else mesh.compute_dtype
             if parameter.is_meta:
                 parameter.data = parameter.data.to(dtype)
             else:

@@ -82,7 +82,10 @@ def parameter_table(model: Stage, unchanged: Stage) -> dict[str, ParamSpec]:
     specs = {}
     for p, (name, *tied) in names_of.items():
         saved = not adapted or p.requires_grad or name in initializers or is_in_adapter(model, name)
-        specs[name] = ParamSpec(name, tuple(p.shape), tuple(tied), initializers.get(name), derived.get(name), saved)
+        owner, _, key = name.rpartition(".")
+        always_fp32 = key in getattr(model.get_submodule(owner), "fp32_parameters", ())
+        start = initializers.get(name), derived.get(name)
+        specs[name] = ParamSpec(name, tuple(p.shape), tuple(tied), *start, saved=saved, always_fp32=always_fp32)
     return specs | {name: ParamSpec(name, tuple(buffer.shape), is_buffer=True) for name, buffer in buffers.items()}
 
 

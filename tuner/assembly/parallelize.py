@@ -39,5 +39,5 @@ def parallelize(
 def _freeze(stages: Stages) -> None:
     for stage in stages:
         stage.requires_grad_(False).eval()
-        for parameter in stage.parameters():
+        for parameter in set(stage.parameters()) - stages.fp32_parameters():
             parameter.data = parameter.data.to(stages.compute_dtype)

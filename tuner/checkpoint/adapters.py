@@ -105,7 +105,8 @@ def read_apart(
         grown = tensor.new_zeros(shapes[name][0] - len(tensor), *tensor.shape[1:])  # the adapter has these rows
         if tensor.ndim == 1:  # but not a head's bias, which grew by its mean
             grown.copy_(tensor.mean(0, dtype=torch.float32))
-        return as_held(name, torch.cat([tensor, grown]), adaptation, getattr(torch, lora["frozen_dtype"]))
+        dtype = torch.float32 if name in form.in_fp32 else getattr(torch, lora["frozen_dtype"])
+        return as_held(name, torch.cat([tensor, grown]), adaptation, dtype)
 
     def others() -> _Tensors:
         yield from ((name, read(name)) for name in frozen)

@@ -114,7 +114,7 @@ def _write_folder(
     source: ModelSource | None,
     make_room: Callable[[], None],
 ) -> None:
-    stored, others = form.to_stored(_checked(tensors, export, form.buffers)), export.files
+    stored, others = form.to_stored(_checked(tensors, export, form.in_fp32)), export.files
     if source and form.kept:
         stored, others = chain(stored, untrained_tensors(source, form.kept)), {**processor_files(source), **others}
     others = for_other_tools(labelled(others, str(DTYPES[export.dtype]).removeprefix("torch.")))
@@ -132,14 +132,14 @@ def _write_folder(
 
 
 def _checked(
-    tensors: Iterable[tuple[str, Tensor]], export: Export, buffers: Collection[str]
+    tensors: Iterable[tuple[str, Tensor]], export: Export, in_fp32: Collection[str]
 ) -> Iterator[tuple[str, Tensor]]:
     missing = set(export.names)
     for name, tensor in tensors:
         if name not in missing:
             raise RunError(f"{name} has no place in a Hugging Face folder of this model. Fold it into another weight.")
         missing.remove(name)
-        cast = tensor.detach().to(torch.float32 if name in buffers else DTYPES[export.dtype])
+        cast = tensor.detach().to(torch.float32 if name in in_fp32 else DTYPES[export.dtype])
         if not _finite(cast):
             cause = f"overflows {export.dtype}. Export it as bf16 or fp32" if _finite(tensor) else "is not finite"
             raise RunError(f"nothing was exported: {name} {cause}.")

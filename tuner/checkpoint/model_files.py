@@ -84,7 +84,8 @@ def _rope_for_both_versions(config: Mapping[str, Any]) -> dict[str, Any]:
     beside = {key: parameters[key] for key in ["partial_rotary_factor"] if key in parameters}
     if config.get("model_type") == "gemma3_text" and "sliding_attention" in parameters:
         beside["rope_local_base_freq"] = parameters["sliding_attention"].get("rope_theta", 10000.0)
-        parameters = parameters.get("full_attention", {})
+    if config.get("model_type") in ("gemma3_text", "olmo3"):
+        parameters = parameters.get("full_attention", parameters)
     if "rope_theta" not in parameters or config.get("rope_scaling"):
         return {}
     scaling = {key: value for key, value in parameters.items() if key != "rope_theta"}

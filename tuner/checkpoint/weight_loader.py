@@ -91,8 +91,8 @@ class _Checkpoint:
         unused = [name for name in stored if name not in claimed and not name.endswith("rotary_emb.inv_freq")]
         groups = [self._groups[name] for name in stages.exported_names if name in self._groups]
         unusual = [group for group in groups if group.transposed or group.stored != group.parameters]
-        in_table = [name for name, spec in stages.specs.items() if spec.is_buffer]
-        return _Contents(dtypes, StateDictAdapter(unusual, self._kept(unused), in_table), buffers)
+        in_fp32 = [name for name, spec in stages.specs.items() if spec.is_buffer or spec.always_fp32]
+        return _Contents(dtypes, StateDictAdapter(unusual, self._kept(unused), in_fp32), buffers)
 
     def stored_tensors(self, spec: ParamSpec) -> list[tuple[Path, str]]:
         """The files and names of the tensors that `start_of` will read."""

@@ -26,8 +26,11 @@ class DecodeCache(Protocol):
     def begin_static(self, positions: Tensor) -> None:
         """The next pass has one token for each of the first slots, and its shapes depend on the room alone."""
 
+    def share_prefix(self, length: int) -> None:
+        """The first slot holds just these tokens. From now on, a run in any slot may start where they end."""
+
     def copy(self, source: int, destination: int | slice, length: int) -> None:
-        """Give other slots the first `length` tokens of the slot `source`."""
+        """Give other slots the sequence in the slot `source`, which has `length` tokens."""
 
     def attend(self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         """Keep this pass's keys and values, and attend to all of the layer's. Each is [tokens, heads, head_dim]."""

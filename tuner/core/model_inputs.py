@@ -83,6 +83,7 @@ class ModelInputs:
         own_targets: Tensor,
         cp: Axis,
         sequence_parallel: Axis,
+        batch_order: Tensor | None = None,
     ) -> None:
         self.batch = batch  # all of the micro-batch, on the host
         self.context = context
@@ -95,6 +96,8 @@ class ModelInputs:
         self.own_targets = own_targets  # [own targets], which of the batch's targets those are
         self.cp = cp
         self.sequence_parallel = sequence_parallel  # splits `tokens` further between blocks
+        # Under CP, it picks the batch's tokens and then the padding out of all ranks' `tokens` end to end.
+        self.batch_order = batch_order
         self.shared: dict[object, Any] = {}  # what blocks compute once for all, such as rotations
 
     def with_tokens(self, tokens: Tensor, position_ids: Tensor, sequence_ids: Tensor) -> "ModelInputs":

@@ -37,6 +37,7 @@ class ParamSpec:
     derived: Derived | None = None
     saved: bool = True  # false for LoRA's frozen weights, which the source has
     is_buffer: bool = False  # one that the model's files hold: it is in fp32, whole on every rank, and has no gradient
+    always_fp32: bool = False  # at every precision, as its module's `fp32_parameters` asks
 
 
 @dataclass(frozen=True)

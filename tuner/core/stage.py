@@ -212,6 +212,11 @@ class Stages(list[Stage]):
         for stage in self:
             yield from stage.named_parameters()
 
+    def fp32_parameters(self) -> set[nn.Parameter]:
+        """This rank's parameters that no precision rounds."""
+        names = {name for name, spec in self.specs.items() if spec.always_fp32}
+        return {parameter for name, parameter in self.named_parameters() if name in names}
+
     def tie_weights(self) -> None:
         """Make tied names one parameter again, after something has replaced each on its own."""
         for stage in self:

@@ -41,7 +41,7 @@ class StateDictAdapter:
 
     groups: Sequence[Group] = field(default_factory=list)  # a parameter in none is stored under its own name
     kept: Sequence[str] = field(default_factory=list)  # stored tensors that are not trained, such as a vision tower
-    buffers: Sequence[str] = field(default_factory=list)  # exported in fp32, whatever the weights' type
+    in_fp32: Sequence[str] = field(default_factory=list)  # exported in fp32, whatever the weights' type
 
     def group_of(self, name: str) -> Group:
         return next((group for group in self.groups if name in group.parameters), Group([name], [name]))
@@ -61,9 +61,9 @@ class StateDictAdapter:
         return {
             "groups": [list(group) for group in self.groups],
             "kept": list(self.kept),
-            "buffers": list(self.buffers),
+            "in_fp32": list(self.in_fp32),
         }
 
     @staticmethod
     def from_json(saved: Mapping[str, list]) -> "StateDictAdapter":
-        return StateDictAdapter([Group(*group) for group in saved["groups"]], saved["kept"], saved.get("buffers", []))
+        return StateDictAdapter([Group(*group) for group in saved["groups"]], saved["kept"], saved.get("in_fp32", []))

@@ -69,7 +69,7 @@ class DecodeLoop:
         shared = len(commonprefix([request.tokens[:-1] for request in requests]))  # noqa: RUF071
         for start in range(0, shared, self._tokens_a_pass):
             self._forward([(requests[0], TokenRange(0, start, min(shared, start + self._tokens_a_pass)))])
-        self._cache.copy(0, slice(1, None), shared)
+        self._cache.share_prefix(shared)
         return shared
 
     def _advance(self, slots: Sequence[_Slot]) -> None:

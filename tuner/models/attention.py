@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from tuner.core.dropout import Dropout
 from tuner.core.hardware import hardware
 from tuner.core.layer_spec import Feature, LinearSpec, MixerSpec, Shrinker
+from tuner.core.mesh import Axis
 from tuner.core.model_inputs import ModelInputs, Spans
 from tuner.core.ops.collectives import gather_from_group
 from tuner.core.ops.kernels import Kernel
@@ -19,7 +20,7 @@ from tuner.core.ops.linear import Projection, apply_projection, project_together
 from tuner.core.ops.row_gather import gather_rows
 from tuner.models.attention_kernels import AttentionDropout, attend, eager_attention
 from tuner.models.capped_attention import block_mask, can_flex, capped_attention
-from tuner.models.norm import HeadNorm, NormSpec
+from tuner.models.norm import AllHeadsNorm, HeadNorm, NormSpec
 from tuner.models.rope import RopeSpec, rotate, rotation
 
 # For each token. Past this, a shared prefix's keys are gathered again in the backward pass. A GPU must stay within
@@ -46,6 +47,10 @@ class AttentionSpec(MixerSpec):
     dropout: float = 0.0
     window: int | None = None  # how many tokens a query sees, its own included
     qk_norm: NormSpec | None = None  # queries and keys are normalised per head, before RoPE
+    qk_norm_spans_heads: bool = False  # or else all heads together
+    rotates: bool = True  # without RoPE, a layer knows of positions only through the causal mask
+    query_growth: float = 0.0  # queries grow by this times log(1 + the multiples of RoPE's original length passed)
+    output_gate: bool = False  # in q_proj, each head's query is followed by a gate, whose sigmoid scales its output
     scale: float | None = None  # in place of head_dim ** -0.5
     softcap: float | None = None  # scores become softcap * tanh(score / softcap)
 
@@ -53,11 +58,16 @@ class AttentionSpec(MixerSpec):
         return Attention(self)
 
     @property
+    def q_proj_width(self) -> int:
+        """For each head."""
+        return 2 * self.head_dim if self.output_gate else self.head_dim
+
+    @property
     def linears(self) -> Mapping[str, LinearSpec]:
         queries, keys = self.num_heads * self.head_dim, self.num_kv_heads * self.head_dim
         units = self.num_kv_heads  # a KV head and its query heads stay on one rank
         return {
-            "q_proj": LinearSpec(self.hidden_size, queries, "colwise", self.qkv_bias, units),
+            "q_proj": LinearSpec(self.hidden_size, self.num_heads * self.q_proj_width, "colwise", self.qkv_bias, units),
             "k_proj": LinearSpec(self.hidden_size, keys, "colwise", self.qkv_bias, units),
             "v_proj": LinearSpec(self.hidden_size, keys, "colwise", self.qkv_bias, units),
             "o_proj": LinearSpec(queries, self.hidden_size, "rowwise", self.output_bias, units),
@@ -79,7 +89,8 @@ class AttentionSpec(MixerSpec):
         return self.rope.original_max_positions if self.rope.is_longrope else None
 
     def activation_values(self, cp: int) -> float:
-        return 2 * (self.num_heads + self.num_kv_heads * cp) * self.head_dim  # a CP rank gathers all keys and values
+        gathered = self.num_kv_heads * cp * self.head_dim  # a CP rank has all keys and values
+        return 2 * (self.num_heads * self.q_proj_width + gathered)
 
     @property
     def sizes(self) -> Mapping[str, int]:
@@ -116,7 +127,10 @@ class Attention(nn.Module):
         self.spec = spec
         for name, linear in spec.linears.items():
             self.add_module(name, Projection(**linear._asdict()))
-        if spec.qk_norm:
+        if spec.qk_norm and spec.qk_norm_spans_heads:
+            self.q_norm: nn.Module = AllHeadsNorm(spec.num_heads * spec.head_dim, spec.qk_norm)
+            self.k_norm: nn.Module = AllHeadsNorm(spec.num_kv_heads * spec.head_dim, spec.qk_norm)
+        elif spec.qk_norm:
             self.q_norm = HeadNorm(spec.head_dim, spec.qk_norm)
             self.k_norm = HeadNorm(spec.head_dim, spec.qk_norm)
         self.dropout = Dropout(spec.dropout)
@@ -128,9 +142,9 @@ class Attention(nn.Module):
         """From and to [tokens, hidden size]. In between, a TP rank has only its own heads."""
         spec = self.spec
         q, k, v = project_together(x, inputs, self.q_proj, self.k_proj, self.v_proj)
-        if spec.qk_norm:
-            q, k = self.q_norm(q), self.k_norm(k)
-        q, k = self.rotate(q, k, *rotation(spec.rope, inputs), spec.head_dim)  # [tokens, heads, head_dim]
+        if spec.output_gate:
+            q, gate = q.unflatten(1, (-1, 2, spec.head_dim)).unbind(2)
+        q, k = self._positioned(*self._normalized(q.flatten(1), k), inputs)  # [tokens, heads, head_dim]
         v = v.view_as(k)
         if inputs.context.cache is not None:
             mixed = inputs.context.cache.attend(self, q, k, v)
@@ -139,7 +153,27 @@ class Attention(nn.Module):
         else:  # the collective stays outside the checkpoint, which only some ranks may take
             pairs = gather_from_group(torch.stack([k, v], dim=1), inputs.cp)
             mixed = self._attend_to_gathered(q, pairs, inputs.spans, inputs)
+        if spec.output_gate:
+            mixed = mixed * gate.sigmoid()
         return apply_projection(self.o_proj, mixed.flatten(1), inputs)
+
+    def _normalized(self, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
+        if not self.spec.qk_norm:
+            return q, k
+        if self.spec.qk_norm_spans_heads:
+            tp = getattr(self.q_proj, "tp", Axis())
+            return self.q_norm(q, tp), self.k_norm(k, tp)
+        return self.q_norm(q), self.k_norm(k)
+
+    def _positioned(self, q: Tensor, k: Tensor, inputs: ModelInputs) -> tuple[Tensor, Tensor]:
+        """From [tokens, heads x head_dim] to [tokens, heads, head_dim]."""
+        spec = self.spec
+        if spec.query_growth:
+            passed = inputs.position_ids[:, None] // spec.rope.original_max_positions
+            q = q * (1 + spec.query_growth * passed.log1p()).to(q.dtype)
+        if not spec.rotates:
+            return q.unflatten(1, (-1, spec.head_dim)), k.unflatten(1, (-1, spec.head_dim))
+        return self.rotate(q, k, *rotation(spec.rope, inputs), spec.head_dim)
 
     def _attend_to_gathered(self, q: Tensor, pairs: Tensor, spans: Spans, inputs: ModelInputs) -> Tensor:
         """`pairs` is [all ranks' tokens, 2, KV heads, head_dim]. Rows that share a prefix each take a copy of it."""
@@ -172,7 +206,7 @@ class Attention(nn.Module):
         return attend(q, k, v, spans, self.scale, self.window)
 
     def _attention_dropout(self, head_count: int, inputs: ModelInputs) -> AttentionDropout:
-        first_head = getattr(self.q_proj, "first_index", 0) // self.spec.head_dim
+        first_head = getattr(self.q_proj, "first_index", 0) // self.spec.q_proj_width
         heads = torch.arange(first_head, first_head + head_count, device=inputs.tokens.device)
         keys = inputs.token_keys(self.dropout._name)
         return lambda tokens, key_count: (

@@ -1,7 +1,7 @@
 """The one decoder, under Hugging Face's module names. Hidden states are [tokens, hidden size] throughout."""
 
 import copy
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self, TypeVar
 
@@ -18,6 +18,8 @@ from tuner.core.ops.output_layer import OutputLayer
 from tuner.core.stage import Stage
 from tuner.core.state_dict_adapter import Group
 from tuner.models.attention import AttentionSpec
+from tuner.models.delta_net.hybrid_cache import HybridCache
+from tuner.models.delta_net.layer import GatedDeltaNetSpec
 from tuner.models.kv_cache import SlotKVCache
 from tuner.models.mlp import MLPSpec
 from tuner.models.norm import NormSpec, RMSNorm
@@ -32,12 +34,14 @@ class DecoderArchitecture(Architecture):
     """The decoder reads these fields and the layers' specs, and never a family's name."""
 
     norm: NormSpec
-    output_norms: bool = False  # the outputs of the mixer and the feed-forward are normalised, as well as their inputs
+    input_norms: bool = True  # the inputs of the mixer and the feed-forward are normalised
+    output_norms: bool = False  # and their outputs
     embedding_scale: float = 1.0
     residual_scale: float = 1.0  # of what the mixer and the feed-forward add to the hidden states
     logit_scale: float = 1.0
     logit_cap: float | None = None  # logits become cap * tanh(logit / cap)
     fused_weights: bool = False  # its files hold q, k and v as one matrix, and gate and up as another
+    untrained_prefixes: tuple[str, ...] = ()  # of tensors that its files may have, and that an export keeps unchanged
 
     @property
     def attentions(self) -> dict[int, AttentionSpec]:
@@ -58,6 +62,11 @@ class DecoderArchitecture(Architecture):
         for number, attention in self.attentions.items():
             changed[number] = replace(changed[number], mixer=replace(attention, window=windows[number]))
         return replace(self, layers=tuple(changed))
+
+    def with_window_rope(self, parameters: Mapping[str, Any]) -> Self:
+        """A copy in which the layers with a sliding window have these RoPE parameters."""
+        windowed = [number for number, attention in self.attentions.items() if attention.window]
+        return self.with_attention(windowed, rope=replace(self.attentions[0].rope, parameters=parameters))
 
     def with_mlp(self, **changes: Any) -> Self:
         """A copy with other settings for every MLP."""
@@ -83,12 +92,12 @@ class Block(nn.Module):
         self._mixer_name, self._feed_forward_name = spec.mixer.module_name, spec.feed_forward.module_name
         self.add_module(self._mixer_name, spec.mixer.build())
         self.add_module(self._feed_forward_name, spec.feed_forward.build())
-        self.input_layernorm = RMSNorm(a.hidden_size, a.norm)
+        self.input_layernorm = RMSNorm(a.hidden_size, a.norm) if a.input_norms else nn.Identity()
         self.post_attention_layernorm = RMSNorm(a.hidden_size, a.norm)
         self.output_norms = a.output_norms
         self.residual_scale = a.residual_scale
         if a.output_norms:
-            self.pre_feedforward_layernorm = RMSNorm(a.hidden_size, a.norm)
+            self.pre_feedforward_layernorm = RMSNorm(a.hidden_size, a.norm) if a.input_norms else nn.Identity()
             self.post_feedforward_layernorm = RMSNorm(a.hidden_size, a.norm)
 
     def forward(self, x: Tensor, inputs: ModelInputs) -> Tensor:
@@ -170,13 +179,16 @@ class Decoder(Stage):
 
     def stray_tensors(self, unused: Collection[str], stored: Collection[str]) -> list[str]:
         text = TextNames.find(stored)
-        return [name for name in unused if text.own(name) is not None]
+        kept = self.architecture.untrained_prefixes
+        return [name for name in unused if text.own(name) is not None and not name.startswith(kept)]
 
     def hf_name(self, name: str) -> str:
         name = super().hf_name(name)
         return fused_name(name) if self.architecture.fused_weights else name
 
     def new_cache(self, slots: int, longest: int, device: torch.device) -> DecodeCache:
+        if any(isinstance(layer.mixer, GatedDeltaNetSpec) for layer in self.architecture.layers):
+            return HybridCache(slots, longest, device)
         return SlotKVCache(slots, longest, device)
 
 

@@ -52,12 +52,29 @@ class HFConfig:
 
     def windows(self, windowed_by_default: list[bool]) -> tuple[int | None, ...]:
         """Each layer's sliding window or None, by `layer_types` where there is one."""
-        kinds = self.get("layer_types", [("full", "sliding")[flag] + "_attention" for flag in windowed_by_default])
-        if len(kinds) != len(windowed_by_default):
-            raise self.refuse(f"has {len(kinds)} layer_types for {len(windowed_by_default)} layers. Give one for each")
-        if other := set(kinds) - {"full_attention", "sliding_attention"}:
+        windowed = self.layers_of_type("sliding_attention", windowed_by_default)
+        return tuple(self.size("sliding_window") if flag else None for flag in windowed)
+
+    def layers_of_type(self, layer_type: str, by_default: list[bool]) -> list[bool]:
+        """For each layer, whether it has that type. The others must have full attention."""
+        kinds = self.get("layer_types", [layer_type if flag else "full_attention" for flag in by_default])
+        if len(kinds) != len(by_default):
+            raise self.refuse(f"has {len(kinds)} layer_types for {len(by_default)} layers. Give one for each")
+        if other := set(kinds) - {"full_attention", layer_type}:
             raise NotNative(f"layers of type {min(other)!r}")
-        return tuple(self.size("sliding_window") if kind == "sliding_attention" else None for kind in kinds)
+        return [kind == layer_type for kind in kinds]
+
+    def with_full_attention_rope(self) -> "HFConfig":
+        """Where `rope_parameters` has a section for each type of layer, a copy whose `rope` is full attention's."""
+        full = {**(self.get("rope_parameters", {}).get("full_attention") or {}), **self.get("rope_scaling", {})}
+        if "type" in full:
+            full["rope_type"] = full["type"]
+        return self.with_values({**self.values, "rope_scaling": full, "rope_parameters": None})
+
+    def sliding_attention_rope(self, default_theta: float) -> dict[str, Any]:
+        """The other section. No top-level key applies to it."""
+        section = self.get("rope_parameters", {}).get("sliding_attention")
+        return self.with_values({"rope_theta": default_theta, "rope_scaling": section}).rope()
 
     def rope(self) -> dict[str, Any]:
         # transformers 5 keeps all of this in rope_parameters; 4 has rope_scaling, with the rest beside it.

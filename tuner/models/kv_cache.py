@@ -44,6 +44,9 @@ class SlotKVCache:
         self._singles, self._shortest, self._widest = len(positions), 0, self._room
         self._masks = {}
 
+    def share_prefix(self, length: int) -> None:
+        self.copy(0, slice(1, None), length)
+
     def copy(self, source: int, destination: int | slice, length: int) -> None:
         for held in self._layers.values():
             for part in held:

@@ -6,6 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from tuner.core.hardware import hardware
+from tuner.core.mesh import Axis
+from tuner.core.ops.collectives import copy_to_group, reduce_from_group
 from tuner.core.ops.kernels import Kernel
 
 
@@ -41,3 +43,16 @@ class HeadNorm(RMSNorm):
 
     def forward(self, x: Tensor) -> Tensor:
         return super().forward(x.reshape(-1, len(self.weight))).view_as(x)
+
+
+class AllHeadsNorm(RMSNorm):
+    """Normalises the output of a colwise projection as a whole, across its heads and so across the TP ranks."""
+
+    acts_on_tp_share = True  # every rank has the whole weight, and uses its own heads' part
+
+    def forward(self, x: Tensor, tp: Axis = Axis()) -> Tensor:  # noqa: B008
+        if tp.size == 1:
+            return super().forward(x)
+        squares = copy_to_group(reduce_from_group(x.float().square().sum(1, keepdim=True), tp), tp)
+        padded = nn.functional.pad(self.weight.float() + self.offset, (0, tp.size * x.shape[1] - len(self.weight)))
+        return (x * (squares / len(self.weight) + self.eps).rsqrt() * padded.chunk(tp.size)[tp.rank]).to(x.dtype)

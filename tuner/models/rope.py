@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -18,6 +18,10 @@ class RopeSpec:
     head_dim: int
     max_positions: int
     share: float = 1.0  # of each head, which is rotated
+
+    def with_partial_factor(self) -> "RopeSpec":
+        """For the families that heed `partial_rotary_factor`."""
+        return replace(self, share=self.parameters.get("partial_rotary_factor", 1.0))
 
     @property
     def width(self) -> int:

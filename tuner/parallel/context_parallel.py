@@ -1,7 +1,8 @@
 """Context parallelism, and each rank's part of a micro-batch.
 
 Every segment is cut into 2 x cp pieces, and a rank takes one early and one late piece, which evens out causal
-attention's work for any mix of document lengths. Keys and values are gathered from all ranks in each block.
+attention's work for any mix of document lengths. Attention gathers keys and values from all ranks in each block. A
+recurrent layer trades the split of tokens for one of heads.
 """
 
 from typing import NamedTuple
@@ -79,7 +80,12 @@ def make_inputs(batch: Batch, mesh: Mesh, context: PassContext | None = None) ->
         own_targets=put(own_targets),
         cp=mesh.cp,
         sequence_parallel=sequence_parallel,
+        batch_order=put(_with_unused(slots, mesh.cp.size * length)) if mesh.cp.size > 1 else None,
     )
+
+
+def _with_unused(slots: np.ndarray, count: int) -> np.ndarray:
+    return np.concatenate([slots, np.setdiff1d(np.arange(count), slots, assume_unique=True)])
 
 
 def _spans(batch: Batch, pieces: list[Piece], slots: np.ndarray, padding: range, mesh: Mesh) -> Spans:

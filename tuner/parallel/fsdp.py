@@ -15,7 +15,7 @@ from torch.distributed.tensor import Shard
 
 from tuner.config.schema import Config
 from tuner.core.mesh import Axis, Mesh
-from tuner.core.placement import Split
+from tuner.core.placement import Reduction, Replicate, Split
 from tuner.core.stage import Stage, Stages
 from tuner.parallel.expert_parallel import experts_of
 from tuner.parallel.mixed_precision import bf16_copies
@@ -35,11 +35,12 @@ def apply_fsdp(stages: Stages, mesh: Mesh, cfg: Config) -> None:
     stages.offloaded = cfg.fsdp_cpu_offload
     experts = experts_of(stages).values()
     dims = {stack: _dim_of_stack(stack, mesh.expert_fsdp) for module in experts for stack in module.parameters()}
+    replicated = stages.fp32_parameters()  # they are tiny, and FSDP would cast them with the rest of their block
     for name, parameter in stages.named_parameters():
-        stages.place(
-            name, "fsdp", Split(mesh.expert_fsdp, dims[parameter]) if parameter in dims else Split(mesh.fsdp, 0)
-        )
+        split = Split(mesh.expert_fsdp, dims[parameter]) if parameter in dims else Split(mesh.fsdp, 0)
+        stages.place(name, "fsdp", Replicate(mesh.fsdp, Reduction.SUM) if parameter in replicated else split)
     options = {
+        "ignored_params": replicated,
         "shard_placement_fn": lambda parameter: Shard(dims.get(parameter, 0)),
         "mesh": mesh.device_mesh["fsdp"],
         "mp_policy": MixedPrecisionPolicy(mesh.compute_dtype, reduce_dtype=torch.float32, cast_forward_inputs=False),

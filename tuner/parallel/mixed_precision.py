@@ -38,11 +38,12 @@ def bf16_copies(stages: Stages) -> Iterator[None]:
 
 def _master_weights(stages: Stages) -> list[tuple[nn.Module, str, nn.Parameter]]:
     """Each with the module that holds it, and its name there. Frozen weights are in bf16 already."""
+    never_rounded = stages.fp32_parameters()
     return [
         (module, name, parameter)
         for _, module in stages.named_modules()
         for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False)
-        if parameter.dtype == torch.float32
+        if parameter.dtype == torch.float32 and parameter not in never_rounded
     ]
 
 

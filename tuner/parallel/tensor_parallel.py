@@ -44,8 +44,8 @@ def _apply_plan(stages: Stages, mesh: Mesh, plan: Mapping[str, str]) -> None:
         if style != "experts":
             sharded_blocks.add(name.rpartition(".")[0])
     for name, module in stages.named_modules():
-        if getattr(module, "acts_on_tp_share", False) and name.rpartition(".")[0] in sharded_blocks:
-            for key, _ in module.named_parameters(name):
+        if getattr(module, "acts_on_tp_share", False) and sharded_blocks & {name, name.rpartition(".")[0]}:
+            for key, _ in module.named_parameters(name, recurse=False):
                 _place_partial(stages, key)
     stages.tie_weights()
 

@@ -4,6 +4,7 @@ Gathering and scattering work on the first dimension, the rows: [rows, ...] beco
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -48,6 +49,11 @@ def reduce_scatter_to_group(x: Tensor, axis: Axis) -> Tensor:
     return _paired(x, axis, _reduce_scatter, all_gather)
 
 
+def all_to_all(x: Tensor, sent: list[int], received: list[int], axis: Axis) -> Tensor:
+    """Send each rank in turn its number of `x`'s rows, and return the rows that they send here."""
+    return _paired(x, axis, partial(_all_to_all, sent, received), partial(_all_to_all, received, sent))
+
+
 def own_rows(x: Tensor, axis: Axis) -> Tensor:
     rows = len(x) // axis.size
     return x.narrow(0, axis.rank * rows, rows)
@@ -83,6 +89,13 @@ def _reduce_scatter(x: Tensor, axis: Axis) -> Tensor:
         part = x.new_empty(len(x) // axis.size, *x.shape[1:])
         _reduce_scatter_single(part, x.contiguous(), group=axis.group)
     return part
+
+
+def _all_to_all(sent: list[int], received: list[int], x: Tensor, axis: Axis) -> Tensor:
+    with hardware().communicating():
+        result = x.new_empty(sum(received), *x.shape[1:])
+        dist.all_to_all_single(result, x.contiguous(), received, sent, group=axis.group)
+    return result
 
 
 def _paired(x: Tensor, axis: Axis, forward: _Operation, backward: _Operation) -> Tensor:

@@ -18,19 +18,19 @@ _FEWEST_MULTIPLICATIONS = 2**20  # in a smaller product, oneDNN's slower start c
 
 def multiply(a: Tensor, b: Tensor, out: Tensor | None = None) -> Tensor:
     """[n, k] times [k, m]."""
-    with _library(a, b):
+    with library_for(a, b):
         return torch.mm(a, b, out=out)
 
 
 def multiply_batches(a: Tensor, b: Tensor) -> Tensor:
     """[batch, n, k] times [batch, k, m]."""
-    with _library(a, b):
+    with library_for(a, b):
         return torch.bmm(a, b)
 
 
 def add_product(total: Tensor, a: Tensor, b: Tensor, overwrite: bool = False) -> Tensor:
     """Add `a` [n, k] times `b` [k, m] to `total` [n, m], in place."""
-    with _library(a, b):
+    with library_for(a, b):
         return total.addmm_(a, b, beta=int(not overwrite))
 
 
@@ -40,7 +40,8 @@ def prefers_onednn(a: Tensor) -> bool:
     return is_plain and onednn_is_faster()
 
 
-def _library(a: Tensor, b: Tensor) -> AbstractContextManager[None]:
+def library_for(a: Tensor, b: Tensor) -> AbstractContextManager[None]:
+    """Inside, torch uses the faster library for products like that of `a` and `b`."""
     return _onednn() if prefers_onednn(a) and a.numel() * b.shape[-1] >= _FEWEST_MULTIPLICATIONS else nullcontext()
 
 

@@ -8,13 +8,16 @@ from typing import Any
 from tuner.core.architecture import Architecture
 from tuner.models.decoder import DecoderArchitecture
 from tuner.models.fallback.architecture import fallback_architecture
-from tuner.models.families import gemma, granite, llama, mistral, phi, qwen
+from tuner.models.families import gemma, granite, llama, mistral, olmo, phi, qwen, qwen3_5, smollm
 from tuner.models.hf_config import HFConfig, NotNative, text_part
 
 _VENDORS = (
     llama,
+    smollm,
+    olmo,
     mistral,
     qwen,
+    qwen3_5,
     gemma,
     phi,
     granite,

@@ -57,18 +57,9 @@ def gemma3_text(hf: HFConfig) -> DecoderArchitecture:
     hf = hf.with_defaults(**_GEMMA3)
     if hf.get("attn_logit_softcapping"):
         raise hf.refuse("has attn_logit_softcapping, which Gemma 3 does not use. Set it to null")
-    by_type = hf.get("rope_parameters", {})
-    full = {**(by_type.get("full_attention") or {}), **hf.get("rope_scaling", {})}
-    if "type" in full:
-        full["rope_type"] = full["type"]
-    local = {"rope_theta": hf.get("rope_local_base_freq", 10000.0), "rope_scaling": by_type.get("sliding_attention")}
-    a = gemma2(
-        hf.with_values({**hf.values, "rope_scaling": full, "rope_parameters": None}),
-        full_every=hf.size("sliding_window_pattern", 6),
-    )
-    windowed = [number for number, attention in a.attentions.items() if attention.window]
-    local_rope = replace(a.attentions[0].rope, parameters=hf.with_values(local).rope())
-    return a.with_attention(qk_norm=a.norm).with_attention(windowed, rope=local_rope)
+    a = gemma2(hf.with_full_attention_rope(), full_every=hf.size("sliding_window_pattern", 6))
+    local_rope = hf.sliding_attention_rope(hf.get("rope_local_base_freq", 10000.0))
+    return a.with_attention(qk_norm=a.norm).with_window_rope(local_rope)
 
 
 def gemma3(hf: HFConfig) -> DecoderArchitecture:

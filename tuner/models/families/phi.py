@@ -26,8 +26,7 @@ def phi3(hf: HFConfig) -> DecoderArchitecture:
     if rope.get("rope_type", rope.get("type")) in ("su", "yarn"):  # what the first releases called it
         rope = {**rope, "rope_type": "longrope"}
     a = mistral(hf.with_values({**hf.values, key: rope, "layer_types": None}))
-    whole = a.attentions[0].rope
-    a = a.with_attention(rope=replace(whole, share=whole.parameters.get("partial_rotary_factor", 1.0)))
+    a = a.with_attention(rope=a.attentions[0].rope.with_partial_factor())
     return replace(a, fused_weights=True)
 
 

@@ -1,0 +1,1 @@
+"""Gated DeltaNet, the recurrent token mixer of Qwen3.5."""
