@@ -30,7 +30,7 @@ _BETWEEN_DIGITS = rf"(?<=\d)[-+,.{_MINUS_SIGNS}](?=\d)"
 _OPERATOR = rf"(?:[:/]|\^-?|{_BETWEEN_DIGITS}| ?(?:\N{{MULTIPLICATION SIGN}}|\\times|\\cdot|[x*](?= ?10\^)) ?)"
 # A number with all that is written onto it, such as 2\sqrt{3}, 3:30, 3 1/2 or 2024-01-05. No part stands for the whole.
 _QUANTITY = rf"(?:(?<![\w)])[-{_MINUS_SIGNS}])?(?:\\?[$€£])?{_FACTOR}(?:{_OPERATOR}?{_FACTOR})*+"
-_POINT_OR_INTERVAL = rf"[(\[]{_QUANTITY}(?:, ?{_QUANTITY})++[)\]]"
+_POINT_OR_INTERVAL = rf"[(\[](?>{_QUANTITY})(?:, ?{_QUANTITY})++[)\]]"
 _TERM = re.compile(f"{_POINT_OR_INTERVAL}|{_QUANTITY}", re.ASCII)
 # As in pandoc, a dollar sign before a digit closes no formula, so that two prices are not one.
 _FORMULA = re.compile(r"\$\$([^$]+)\$\$|(?<!\\)\$([^\s$](?:[^$\n]*[^\s$\\])?)\$(?!\d)|\\[(\[](.{1,1000}?)\\[)\]]", re.S)
