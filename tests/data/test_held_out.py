@@ -22,6 +22,7 @@ from tests.data.helpers import (
     write_chats,
     write_rows,
 )
+from tuner.config.objective_checks import implied_row_kind
 from tuner.data import prepare_pairs
 from tuner.data.preparation import read_data
 from tuner.errors import UserError
@@ -88,7 +89,7 @@ def test_no_held_out_answer_is_trained_in_its_context(model, tmp_path_factory, s
     keys = [f"dataset={mixed}", f"dataset_val={val}", f"dataset_test={test}", "eval.turns=all"]
     cfg = config_of(model, None, *keys, *(["dpo.beta=0.1"] if pairs else []))
     try:
-        data = read_data(cfg, source_of(model))
+        data = read_data(cfg, source_of(model), implied_row_kind(cfg))
     except UserError as error:
         assert "the prompt of every row there is trained too" in str(error)
         return

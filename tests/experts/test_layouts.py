@@ -5,10 +5,10 @@ from functools import cache
 import pytest
 
 from tests.evaluation.answering import their_tokens
-from tests.evaluation.test_live_generation import ENDS, REQUESTS, assert_same_completions, train
 from tests.models import zoo
 from tests.run.harness import Job, weights
 from tests.support.layouts import settings_of
+from tests.support.live_generation import ENDS, REQUESTS, assert_same_completions, train
 from tests.support.parity import (
     assert_same_tensors,
     assert_same_training,

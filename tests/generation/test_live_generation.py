@@ -5,21 +5,17 @@ import json
 import pytest
 import torch
 
-from tests.evaluation.answering import END, asked, their_answers, their_tokens, write_lines
+from tests.evaluation.answering import asked, their_answers, their_tokens, write_lines
 from tests.models import zoo
 from tests.run.harness import Job, assert_same_weights, edited_recipe
-from tests.support.parity import make_steps, micro_batches, with_engine
+from tests.support.live_generation import ENDS, PROMPTS, REQUESTS, assert_same_completions, sample, train
+from tests.support.parity import with_engine
 from tests.support.ranks import on_shared_ranks
-from tuner.checkpoint.gather import gather_tensors
 from tuner.core import ranks
 from tuner.errors import RunError, UserError
-from tuner.generation.completions import generate
 from tuner.generation.request import Request
 from tuner.generation.sampling import Sampling
 
-ENDS = (END, *range(0, 256, 17))
-PROMPTS = [[7, 8, 9, 40], [7, 8, 9, 40], [7, 8, *range(50, 61)], [7, 8, 3], [7, 8, 99, 98, 97, 96]]
-REQUESTS = [Request(0 if n == 1 else n, prompt, 3 + n, ENDS, sample=n % 2) for n, prompt in enumerate(PROMPTS)]
 LORA = "lora.rank=2 lora.dropout=0.2"
 # By the settings that they share with one process.
 LAYOUTS = [
@@ -36,30 +32,6 @@ def llama(tmp_path_factory):
     return zoo.make(tmp_path_factory.mktemp("llama"), "llama", zoo.SIZES | {"num_hidden_layers": 4})
 
 
-def sample(engine, requests, sampling):
-    return generate(engine.stages, requests, sampling, max_batch_tokens=7, max_batch_size=2)
-
-
-def train(folder, settings, samples=True):
-    """The completions before and in each step, and the last weights."""
-
-    def steps(engine):
-        completions = [sample(engine, REQUESTS, Sampling())] if samples else []
-        for step, rows in enumerate(make_steps((4, 3)), 1):
-            engine.begin_step(step, 2)
-            if samples:  # one request leaves most ranks with none
-                state = torch.get_rng_state()
-                completions.append(sample(engine, REQUESTS[:1], Sampling(1.5, step=step)))
-                assert torch.equal(state, torch.get_rng_state())
-            engine.forward_backward(micro_batches(rows, engine.mesh))
-            engine.update_weights()
-            if samples:
-                completions.append(sample(engine, REQUESTS, Sampling(1.5, 50, 0.95, step=step)))
-        return completions, dict(gather_tensors(engine.stages))
-
-    return with_engine(folder, settings, steps)
-
-
 def with_and_without_sampling(jobs):
     results = []
     for folder, settings in jobs:
@@ -68,13 +40,6 @@ def with_and_without_sampling(jobs):
         assert all(torch.equal(trained[name], undisturbed[name]) for name in trained), settings
         results.append(completions)
     return results
-
-
-def assert_same_completions(ours, expected, settings):
-    for call, wanted in zip(ours, expected, strict=True):
-        assert [(c.tokens, c.finish_reason) for c in call] == [(c.tokens, c.finish_reason) for c in wanted], settings
-        for each, other in zip(call, wanted, strict=True):
-            assert each.log_probs == pytest.approx(other.log_probs, abs=2e-3), settings
 
 
 def test_no_layout_changes_a_sample_and_no_sample_changes_the_training(llama, tmp_path):

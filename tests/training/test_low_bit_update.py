@@ -2,6 +2,7 @@
 
 import logging
 import math
+from importlib import import_module
 
 import pytest
 import torch
@@ -17,7 +18,7 @@ CPU = torch.device("cpu")
 @pytest.mark.parametrize("bits", [8, 4])
 def test_the_levels_are_torchaos(bits):
     with quiet_torchao():
-        formats = pytest.importorskip(f"torchao.optim.subclass_{bits}bit")
+        formats = import_module(f"torchao.optim.subclass_{bits}bit")
     assert LEVELS[bits] == (list(formats.get_qmap_signed()), list(formats.get_qmap_unsigned()))
 
 
