@@ -140,3 +140,15 @@ def test_no_code_asks_a_tensor_whether_it_is_on_cuda():
     """A plan's tensors say no, so it would trace the CPU's branch in place of the GPU's."""
     asking = [file.name for file in (ROOT / "tuner").rglob("*.py") if re.search(r"\.is_cuda\b(?!\()", file.read_text())]
     assert asking == ["hardware.py"]
+
+
+def test_replicating_the_70b_config_across_two_nodes_takes_no_more_memory(plan):
+    result = plan(*STATED["llama70b_tp2"], "--nnodes=2", "--no-search", "data_parallel_replicate_dim=2")
+    assert result["layout"] == "DDP 2 x FSDP 4 x TP 2" and result["peak_gib"] <= 72
+    assert result["parts"]["gradients"] < 2.3 * LLAMA_70B / 8 / GIB
+
+
+def test_mixed_on_one_gpu_is_planned_with_its_bf16_copy_and_no_communication(plan, deep_model):
+    job = ["--no-search", *small(deep_model, "global_batch_size=2", "batch_size=1")]
+    mixed, fp32 = (plan(*job, f"dtype={dtype}")["parts"] for dtype in ("mixed", "fp32"))
+    assert mixed["weights"] == pytest.approx(1.5 * fp32["weights"], rel=0.01) and mixed["communication"] == 0
