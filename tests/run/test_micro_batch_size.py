@@ -7,7 +7,7 @@ import pytest
 
 from tuner.config import load_config
 from tuner.core.batch import Row, TokenSequence
-from tuner.core.hardware import Hardware
+from tuner.core.hardware import Hardware, container_limits
 from tuner.data.batcher import Batcher
 from tuner.models.hub import find_model
 
@@ -54,3 +54,18 @@ def test_a_run_that_recorded_no_size_keeps_the_usual_one(stopped, set_memory):
     (stopped.out / "run.json").write_text(json.dumps(record))
     set_memory(ROOMY)
     assert micro_batch_count(stopped) == 2
+
+
+def test_a_containers_limits_count_from_its_own_group_upwards(tmp_path):
+    files = {
+        "own": "4:memory:/docker/abc\n3:cpu:/other\n0::/job/step\n",
+        "memory/memory.limit_in_bytes": "7\n",
+        "job/memory.max": "5\n",
+        "job/step/memory.max": "max\n",
+        "other/memory.max": "1\n",
+    }
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert container_limits(tmp_path, tmp_path / "own") == [7, 5]
+    assert container_limits(tmp_path, tmp_path / "absent") == []

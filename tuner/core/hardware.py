@@ -35,7 +35,7 @@ class Hardware:
         """A rank's share, in bytes."""
         if kind == "cuda":
             return torch.cuda.get_device_properties(0).total_memory
-        return psutil.virtual_memory().total // ranks_on_machine
+        return min([psutil.virtual_memory().total, *container_limits()]) // ranks_on_machine
 
     def kind(self, device: torch.device) -> str:
         return device.type
@@ -93,6 +93,21 @@ HARDWARE = Seam(Hardware())
 
 def hardware() -> Hardware:
     return HARDWARE.current
+
+
+def container_limits(groups: Path = Path("/sys/fs/cgroup"), own: Path = Path("/proc/self/cgroup")) -> list[int]:
+    """The limits in bytes of this process's control groups, by which Docker, Kubernetes and Slurm ration memory."""
+    files = []
+    for line in own.read_text().splitlines() if own.exists() else []:
+        _, controllers, path = line.split(":", 2)
+        group = Path(path.lstrip("/"))
+        for folder in (group, *group.parents):
+            if not controllers:
+                files.append(groups / folder / "memory.max")
+            elif controllers == "memory":  # version 1
+                files.append(groups / "memory" / folder / "memory.limit_in_bytes")
+    limits = (file.read_text().strip() for file in files if os.access(file, os.R_OK))
+    return [int(limit) for limit in limits if limit != "max"]
 
 
 @cache
