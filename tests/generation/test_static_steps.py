@@ -6,6 +6,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from tests.evaluation.answering import our_tokens, their_tokens
 from tests.models import zoo
+from tests.support.ranks import run_ranks
 from tuner.generation import static_step
 
 PROMPTS = [[7, 8, *range(10 * n, 10 * n + length)] for n, length in enumerate([1, 12, 4, 9, 7, 2], 1)]
@@ -80,3 +81,15 @@ def test_cudnn_is_off_only_while_generating(tiny_model):
         our_tokens(tiny_model, PROMPTS[:1], [2], ENDS)
     assert seen == {False}
     assert torch.backends.cuda.cudnn_sdp_enabled()
+
+
+def _with_static_steps(folder, *settings):
+    static_step._DEVICES = {"cpu"}  # in a process of its own
+    return our_tokens(folder, PROMPTS[:3], MOST[:3], ENDS, *settings)
+
+
+def test_ranks_that_share_out_experts_still_meet_in_every_pass(tmp_path):
+    folder = zoo.make(tmp_path, *zoo.NATIVE["qwen3-moe"])
+    expected = answers_of(folder, PROMPTS[:3], MOST[:3])
+    for settings in ([], ["expert_parallel_dim=2"]):
+        assert run_ranks(2, _with_static_steps, folder, *settings, timeout=120) == [expected] * 2

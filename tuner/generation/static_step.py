@@ -27,7 +27,7 @@ _TOLERANCE = 0.01  # of the largest logit
 def suits_static_steps(stages: Stages) -> bool:
     """A graph repeats no collective here, and no decision on the host, such as LongRoPE's for each sequence."""
     mesh, architecture = stages.mesh, stages.architecture
-    is_whole = len(stages) == 1 and mesh.tp.size == 1 and mesh.pp.size == 1
+    is_whole = len(stages) == 1 and mesh.tp.size == mesh.pp.size == mesh.ep.size == 1
     is_static = architecture.supports(Feature.STATIC_DECODING) and architecture.long_from is None
     return mesh.device.type in _DEVICES and is_whole and is_static
 
