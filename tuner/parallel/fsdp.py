@@ -47,9 +47,9 @@ def apply_fsdp(stages: Stages, mesh: Mesh, cfg: Config) -> None:
         "offload_policy": CPUOffloadPolicy(mesh.device.type == "cuda") if cfg.fsdp_cpu_offload else OffloadPolicy(),
     }
     if mesh.expert_device_mesh is not None:  # fewer ranks hold the same experts, so those are a group of their own
-        for module in experts:
+        for stacked in experts:
             own_options = options | {"mesh": mesh.expert_device_mesh}
-            fully_shard(module, reshard_after_forward=cfg.fsdp_reshard_after_forward, **own_options)  # type: ignore[call-overload]
+            fully_shard(stacked, reshard_after_forward=cfg.fsdp_reshard_after_forward, **own_options)  # type: ignore[call-overload]
     for stage in stages:
         for block in stage.blocks():
             fully_shard(block, reshard_after_forward=cfg.fsdp_reshard_after_forward, **options)  # type: ignore[call-overload]
