@@ -13,10 +13,15 @@ from peer_cache import Peer
 from peers.common import LORA_RANK
 from race import THIS_CHECKOUT, Runner, tune_runner
 
+from tuner.data.token_cache import cache_folder
+
 THREADS = 2
 PAIRS = 24
 PAIR_TOKENS = 512
 SYSTEM_TOKENS = 600
+# Qwen3.5's own sizes of heads. With 12 layers and SmolLM2's vocabulary, it has 148M parameters.
+HYBRID = {"model_type": "qwen3_5_text", "hidden_size": 768, "intermediate_size": 2304, "tie_word_embeddings": True}
+HYBRID |= {"num_attention_heads": 4, "num_key_value_heads": 1, "linear_num_key_heads": 8, "linear_num_value_heads": 8}
 OUR_ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**31 - 1)}  # what tune sets for itself on CPU
 COLD = {name: f"cold/{name}" for name in ("TUNE_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "HF_DATASETS_CACHE")}
 
@@ -112,13 +117,17 @@ def lora(inputs: Inputs) -> Job:
 
 
 def system(inputs: Inputs) -> Job:
-    prompt = _system_prompt(inputs.model)
+    job = _with_system_prompt(reference(inputs))
+    return replace(job, title=f"a {SYSTEM_TOKENS}-token system prompt", settings_from="reference")
+
+
+def hybrid(inputs: Inputs) -> Job:
+    return replace(reference(inputs).with_peer("TRL"), title="a random Qwen3.5 of 150M", model=_write_hybrid(inputs))
+
+
+def hybrid_system(inputs: Inputs) -> Job:
     return replace(
-        reference(inputs).with_long_rows(),
-        title=f"a {SYSTEM_TOKENS}-token system prompt",
-        settings=[f"dataset.system_prompt={prompt}"],
-        flags=["--system-prompt", prompt],
-        settings_from="reference",
+        _with_system_prompt(hybrid(inputs)), title="that Qwen3.5, with the system prompt", settings_from="hybrid"
     )
 
 
@@ -139,7 +148,32 @@ def ranks(inputs: Inputs) -> Job:
     )
 
 
-STEP_JOBS: dict[str, Callable[[Inputs], Job]] = {job.__name__: job for job in (reference, lora, system, dpo, ranks)}
+STEP_JOBS: dict[str, Callable[[Inputs], Job]] = {
+    job.__name__: job for job in (reference, lora, system, dpo, ranks, hybrid, hybrid_system)
+}
+
+
+def _with_system_prompt(job: Job) -> Job:
+    prompt = _system_prompt(job.model)
+    return replace(
+        job.with_long_rows(), settings=[f"dataset.system_prompt={prompt}"], flags=["--system-prompt", prompt]
+    )
+
+
+def _write_hybrid(inputs: Inputs) -> str:
+    """With the usual model's tokenizer, so that the rows are as long. It is kept, since its path keys TRL's sweep."""
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+    layers = 12 if inputs.model == MODEL else 4
+    folder = cache_folder().parent / "benchmarks" / f"qwen3_5_{layers}_layers"
+    if not (folder / "tokenizer.json").exists():
+        tokenizer = AutoTokenizer.from_pretrained(inputs.model)
+        sizes = {"vocab_size": len(tokenizer), "num_hidden_layers": layers, "eos_token_id": tokenizer.eos_token_id}
+        torch.manual_seed(0)
+        AutoModelForCausalLM.from_config(AutoConfig.for_model(**HYBRID, **sizes)).save_pretrained(folder)
+        tokenizer.save_pretrained(folder)
+    return str(folder)
 
 
 def _system_prompt(model: str) -> str:

@@ -11,6 +11,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from tuner.config.schema.training import ModelConfig
 from tuner.models.builder import build_stage
 from tuner.models.families import architecture_of
+from tuner.models.hf_config import text_part
 from tuner.models.hub import describe_model
 
 _TEMPLATE = "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}<|end|>{% endfor %}"
@@ -19,9 +20,9 @@ _TENSORS_PER_FILE = 18
 
 
 def write_random_model(name: str, folder: Path, **config_changes: Any) -> Path:
-    """`name` is the hub id of a bundled config's model. Each byte of text is one token."""
+    """`name` is the hub id of a bundled config's model, whose text part this writes. Each byte of text is one token."""
     folder.mkdir(parents=True, exist_ok=True)
-    config = describe_model(ModelConfig(path=name)) | config_changes
+    config = text_part(describe_model(ModelConfig(path=name))) | config_changes
     (folder / "config.json").write_text(json.dumps(config))
     shapes = [(key, p.shape) for key, p in build_stage(architecture_of(config, name)).named_parameters()]
     device, index = "cuda" if torch.cuda.is_available() else "cpu", {}

@@ -25,6 +25,8 @@ def train(
         loss_of = torch.compile(loss_of)
         for block in model.model.layers:
             block.compile()
+            if recurrent := getattr(block, "linear_attn", None):  # unrolling its loop over chunks would take minutes
+                recurrent.forward = torch.compiler.disable(recurrent.forward)
 
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer, lines = torch.optim.AdamW(trained, lr=2e-5, weight_decay=0, fused=True), []

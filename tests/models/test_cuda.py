@@ -40,12 +40,12 @@ def test_the_flash_kernel_with_more_keys_than_queries(window):
     torch.testing.assert_close(ours, expected, atol=0.06, rtol=0.03)
 
 
-@pytest.mark.parametrize("name", ["mistral", "gemma2", "phi4-mini", "gpt2"])
+@pytest.mark.parametrize("name", ["mistral", "gemma2", "phi4-mini", "qwen3.5", "olmo3", "gpt2"])
 def test_fp32(name, folder, oracle):
     assert_same_training(our_training(folder(name), "device=cuda dtype=fp32", STEPS), oracle(name), 1e-4, 2e-3)
 
 
-@pytest.mark.parametrize("name", ["mistral", "qwen3", "gemma2", "gemma3", "phi4-mini"])
+@pytest.mark.parametrize("name", ["mistral", "qwen3", "gemma2", "gemma3", "phi4-mini", "qwen3.5"])
 def test_mixed_and_compiled(name, folder, oracle):
     torch.compiler.reset()  # each family would count against torch's limit on recompiling a function
     assert_close(our_training(folder(name), "device=cuda compile=true", STEPS), oracle(name), similarity=0.98)

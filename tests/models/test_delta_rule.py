@@ -125,7 +125,8 @@ def refuses(*inputs, **options):
 
 
 @pytest.mark.parametrize(
-    ("kernel", "warning"), [(stand_in_for_fla, ""), (forgets_states, "differs"), (refuses, "out of shared memory")]
+    ("kernel", "warning"),
+    [(stand_in_for_fla, ""), (forgets_states, "results differ"), (refuses, "out of shared memory")],
 )
 def test_flash_linear_attention_is_used_only_if_it_agrees(kernel, warning, monkeypatch):
     monkeypatch.setitem(sys.modules, "fla", SimpleNamespace(__spec__=object()))

@@ -121,12 +121,15 @@ def test_refusals_keep_their_status(verify):
 )
 def test_the_small_model_divides_as_the_real_one_does(name, layout):
     source = source_of(SHAPES[name], name)
-    real, small = source.architecture, architecture_of(tiny_model.shrunk(source, layout, 1), name)
-    for size in ("hidden size", "MLP width", "vocabulary", "heads", "KV heads", "head size"):
+    real, small = (
+        source.architecture,
+        architecture_of(tiny_model.shrunk(source, layout, tiny_model.layers_needed(source, "")), name),
+    )
+    for size in real.sizes.keys() - {"layers", "tied", "experts a token"}:
         for degree in (layout.tp, layout.dp_shard * layout.cp):
             assert small.sizes[size] % degree == real.sizes[size] % degree
     assert small.tied_embeddings == real.tied_embeddings
-    assert small.attentions[0].rope.parameters == real.attentions[0].rope.parameters
+    assert all(each.rope.parameters == real.attentions[n].rope.parameters for n, each in small.attentions.items())
     assert small.num_layers >= layout.stage_count and (real.num_layers - small.num_layers) % layout.stage_count == 0
     assert small.parameter_count < real.parameter_count / 20
 

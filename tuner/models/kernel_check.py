@@ -1,6 +1,6 @@
-"""Trying an optional attention kernel on small inputs, against plain products in fp32, before a model relies on it."""
+"""Trying an optional kernel on small inputs, against plain products in fp32, before a model relies on it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
@@ -33,10 +33,21 @@ class Heads(NamedTuple):
 
 def find_fault(kernel: Attend, reference: Attend, heads: Heads) -> str | None:
     """Why the kernel can't be used, or None if its results and gradients are right."""
+    return fault_of(lambda: _compare(kernel, reference, heads))
+
+
+def fault_of(check: Callable[[], None]) -> str | None:
+    """What a check raises, in one line."""
     # A new thread has none of the caller's autograd state, such as the hooks of a checkpoint that is under way.
     with ThreadPoolExecutor(1) as thread:
-        error = thread.submit(_compare, kernel, reference, heads).exception()
+        error = thread.submit(check).exception()
     return None if error is None else f"{type(error).__name__}: {error}".partition("\n")[0]
+
+
+def require_close(found: Sequence[Tensor], expected: Sequence[Tensor], reference: str) -> None:
+    for ours, wanted in zip(found, expected, strict=True):
+        if not (ours - wanted).norm() <= _TOLERANCE * wanted.norm():
+            raise ArithmeticError(f"its results differ from those of {reference}")
 
 
 def _compare(kernel: Attend, reference: Attend, heads: Heads) -> None:
@@ -51,9 +62,7 @@ def _compare(kernel: Attend, reference: Attend, heads: Heads) -> None:
         k, v = (random(sum(key_lengths), heads.num_kv_heads) for _ in range(2))
         found = _with_gradients(kernel, [q, k, v], spans, grad)
         expected = _with_gradients(reference, [q.float(), k.float(), v.float()], spans, grad.float())
-        for ours, wanted in zip(found, expected, strict=True):
-            if not (ours - wanted).norm() <= _TOLERANCE * wanted.norm():
-                raise ArithmeticError("its results differ from those of plain attention")
+        require_close(found, expected, "plain attention")
 
 
 def _with_gradients(attend: Attend, inputs: list[Tensor], spans: Spans, grad: Tensor) -> list[Tensor]:

@@ -2,18 +2,18 @@
 
 import importlib.util
 import logging
+from collections.abc import Callable, Iterable
 from functools import cache
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from tuner.core.hardware import hardware
 from tuner.models.delta_net.delta_rule import DeltaInputs, chunked_delta_rule
 from tuner.models.delta_net.segment_tree import SegmentTree
+from tuner.models.kernel_check import fault_of, require_close
 
 log = logging.getLogger("tuner")
-_TOLERANCE = 0.05  # of a tensor's norm. Rounding to bf16 stays well below it
 
 
 def fla_suits(x: DeltaInputs) -> bool:
@@ -51,29 +51,21 @@ def fla_agrees(key_shape: tuple[int, ...], value_shape: tuple[int, ...], device:
     if importlib.util.find_spec("fla") is None:
         log.info("Gated DeltaNet runs in plain torch. `pip install flash-linear-attention` gives it a faster kernel.")
         return False
-    try:
-        error = _largest_error(key_shape, value_shape, device)
-        problem = None if error < _TOLERANCE else f"differs from the plain kernel by {error:.0%}"
-    except Exception as failure:  # Triton refuses some GPUs and head sizes, each with an error of its own
-        problem = f"fails here ({type(failure).__name__}: {failure})"
-    if problem:
-        log.warning(f"flash-linear-attention {problem}, so Gated DeltaNet runs in plain torch.")
-    return problem is None
+    if fault := fault_of(lambda: _compare(key_shape, value_shape, device)):
+        log.warning(f"flash-linear-attention can't be used ({fault}), so Gated DeltaNet runs in plain torch.")
+    return fault is None
 
 
-def _largest_error(key_shape: tuple[int, ...], value_shape: tuple[int, ...], device: torch.device) -> float:
+def _compare(key_shape: tuple[int, ...], value_shape: tuple[int, ...], device: torch.device) -> None:
     tree, generator = SegmentTree([70, 3, 90, 40], [-1, 0, 0, -1], device), torch.Generator().manual_seed(0)
     shapes = key_shape, key_shape, value_shape, value_shape[:1], value_shape[:1], value_shape
-    results = []
-    # This may run inside an activation checkpoint, which must not count these tensors among its own.
-    with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved):
-        q, k, v, a, b, grad = (torch.randn(tree.starts[-1], *each, generator=generator).to(device) for each in shapes)
-        parts = q.bfloat16(), k.bfloat16(), v.bfloat16(), -0.1 * a.abs(), -b.abs()
-        x = DeltaInputs(*(part.requires_grad_() for part in parts))
-        for kernel in (fla_delta_rule, chunked_delta_rule):
-            output = kernel(x, tree)
-            results.append([output.detach(), *torch.autograd.grad(output, x, grad.bfloat16())])
-    errors = [
-        ((theirs - ours).float().norm() / ours.float().norm()).item() for theirs, ours in zip(*results, strict=True)
-    ]
-    return float(np.max(errors))  # which a NaN makes NaN
+    q, k, v, a, b, grad = (torch.randn(tree.starts[-1], *each, generator=generator).to(device) for each in shapes)
+    inputs = q.bfloat16(), k.bfloat16(), v.bfloat16(), -0.1 * a.abs(), -b.abs()
+
+    def with_gradients(kernel: Callable[[DeltaInputs, SegmentTree], Tensor], parts: Iterable[Tensor]) -> list[Tensor]:
+        x = DeltaInputs(*(part.detach().requires_grad_() for part in parts))
+        output = kernel(x, tree)
+        return [output.detach(), *torch.autograd.grad(output, x, grad.to(output.dtype))]
+
+    expected = with_gradients(chunked_delta_rule, map(Tensor.float, inputs))
+    require_close(with_gradients(fla_delta_rule, inputs), expected, "the plain kernel")
