@@ -1,8 +1,5 @@
 """What the benchmarks share: the reference job's settings, the processor's peak, and tables."""
 
-import json
-import subprocess
-import sys
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -24,14 +21,6 @@ def reference_settings(gsm8k: Path, model: str = MODEL) -> list[str]:
     ]
 
 
-def run_script(*arguments: object) -> list[Line]:
-    """A peer, in a process of its own. The last line that it prints is its metrics, in the form of ours."""
-    done = subprocess.run([sys.executable, *map(str, arguments)], capture_output=True, text=True)
-    if done.returncode:
-        raise RuntimeError(f"{arguments[0]} ended with status {done.returncode}:\n{done.stderr[-4000:]}")
-    return json.loads(done.stdout.splitlines()[-1])
-
-
 def matmul_rate(threads: int) -> float:
     """The best fp32 FLOP/s over a few products, in torch's default library and in the one that tune chooses."""
     import torch
@@ -47,10 +36,6 @@ def matmul_rate(threads: int) -> float:
             product(a, b, out=out)
             best = max(best, 2 * rows * inner * columns / (time.perf_counter() - start))
     return best
-
-
-def peak_gib(lines: Sequence[Line]) -> float:
-    return max(line["peak_memory_gib"] for line in lines)
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
