@@ -12,7 +12,7 @@ from tests.support.parity import make_steps, our_training, plain_training
 from tests.support.prefixes import alike
 from tests.support.tiny import make_model
 from tuner.generation import static_step
-from tuner.models import attention, attention_kernels, capped_attention
+from tuner.models import attention, attention_kernels, flex_kernel
 from tuner.models.kernel_check import Heads, find_fault
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -49,15 +49,26 @@ def test_graphs_change_no_answer_in_bf16(compiled, graphs, tiny_model, monkeypat
 
 
 def test_flex_attention_serves_gemma2s_heads():
-    assert capped_attention._passes_check(Heads(8, 4, 256, torch.bfloat16, torch.device("cuda")), 1 / 16, 100, 1.0)
+    assert flex_kernel._passes_check(Heads(8, 4, 256, torch.bfloat16, torch.device("cuda")), 1 / 16, 100, 1.0, False)
+
+
+@pytest.mark.parametrize("window", [None, 128])
+def test_flex_attention_serves_gpt_osss_sinks(window):
+    assert flex_kernel._passes_check(Heads(64, 8, 64, torch.bfloat16, torch.device("cuda")), 1 / 8, window, None, True)
+
+
+def test_heads_too_wide_for_flash_attention_go_to_another_kernel():
+    settings, heads = {"scale": 0.05, "window": None}, Heads(8, 2, 512, torch.bfloat16, torch.device("cuda"))
+    reference = partial(attention_kernels.eager_attention, **settings, cap=None, attention_dropout=None)
+    assert find_fault(partial(attention_kernels.attend, **settings), reference, heads) is None
 
 
 def test_soft_caps_train_through_flex_attention(tmp_path, monkeypatch):
     torch.compiler.reset()
     family, config = zoo.NATIVE["gemma2"]
     folder = zoo.make(tmp_path, family, config | {"head_dim": 32, "max_position_embeddings": 512})
-    calls, kernel = [], attention.capped_attention
-    monkeypatch.setattr(attention, "capped_attention", lambda *args: calls.append(1) or kernel(*args))
+    calls, kernel = [], attention.flex
+    monkeypatch.setattr(attention, "flex", lambda *args: calls.append(1) or kernel(*args))
     steps = make_steps(sizes=(4, 3), longest=300)
     ours = our_training(folder, "device=cuda compile=true enable_activation_checkpointing=true", steps)
     assert calls

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from tests.support.parity import assert_same_training, our_training, plain_training
 from tests.support.prefixes import alike
 from tuner.core.model_inputs import Spans
-from tuner.models import attention, attention_kernels, capped_attention
+from tuner.models import attention, attention_kernels, flex_kernel
 from tuner.models.attention_kernels import attend, eager_attention
 from tuner.models.kernel_check import Heads, find_fault
 
@@ -75,7 +75,7 @@ def test_a_long_shared_prefix_is_attended_to_in_groups(tiny_model, monkeypatch):
 @given(LENGTHS, st.none() | st.integers(1, 300))
 def test_the_block_mask_lists_just_the_blocks_with_a_visible_key(lengths, window):
     spans = spans_of(lengths)
-    mask, expected = capped_attention.block_mask(spans, window, CPU), visible(spans, window)
+    mask, expected = flex_kernel.block_mask(spans, window, CPU), visible(spans, window)
     assert create_mask(mask.mask_mod, 1, 1, *expected.shape, device="cpu")[0, 0].equal(expected)
     blocks = torch.nn.functional.max_pool2d(expected[None].float(), 128, ceil_mode=True)[0]
     assert mask.to_dense()[0, 0].bool().equal(blocks.bool())
@@ -83,11 +83,32 @@ def test_the_block_mask_lists_just_the_blocks_with_a_visible_key(lengths, window
 
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
 def test_flex_attention_is_given_the_cap_the_mask_and_the_heads(monkeypatch):
-    monkeypatch.setattr(capped_attention, "_compiled", lambda: flex_attention)
+    monkeypatch.setattr(flex_kernel, "_compiled", lambda: flex_attention)
     spans = spans_of([(130, 20), (9, 0)])
     q, k, v = inputs_of(spans)
-    ours = capped_attention.capped_attention(q, k, v, capped_attention.block_mask(spans, 40, CPU), 0.7, 1.5)
+    ours = flex_kernel.flex(q, k, v, flex_kernel.block_mask(spans, 40, CPU), 0.7, 1.5, None)
     torch.testing.assert_close(ours, plain_capped(q, k, v, visible(spans, 40), 0.7, 1.5))
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+@pytest.mark.parametrize("kernel", ["flex", "eager"])
+def test_a_sink_is_a_key_without_a_value_in_results_and_gradients(kernel, monkeypatch):
+    monkeypatch.setattr(flex_kernel, "_compiled", lambda: flex_attention)
+    monkeypatch.setattr(
+        "torch.nn.attention.flex_attention._validate_device", lambda *_: None
+    )  # its plain form runs here
+    spans = spans_of([(130, 20), (9, 0)])
+    q, k, v, sinks = inputs = [x.requires_grad_() for x in (*inputs_of(spans), torch.linspace(-1, 4, 4))]
+    if kernel == "flex":
+        ours = flex_kernel.flex(q, k, v, flex_kernel.block_mask(spans, 40, CPU), 0.7, None, sinks)
+    else:
+        ours = eager_attention(q, k, v, spans, 0.7, 40, None, None, sinks)
+    weights = (torch.einsum("qhd,khd->qhk", q, k.repeat_interleave(2, 1)) * 0.7).exp() * visible(spans, 40)[:, None]
+    expected = (
+        torch.einsum("qhk,khd->qhd", weights, v.repeat_interleave(2, 1)) / (weights.sum(2) + sinks.exp())[..., None]
+    )
+    found, wanted = ([y, *torch.autograd.grad(y.square().sum(), inputs)] for y in (ours, expected))
+    torch.testing.assert_close(found, wanted, atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize("window", [None, 50])

@@ -40,18 +40,20 @@ def test_the_flash_kernel_with_more_keys_than_queries(window):
     torch.testing.assert_close(ours, expected, atol=0.06, rtol=0.03)
 
 
-@pytest.mark.parametrize("name", ["mistral", "gemma2", "phi4-mini", "qwen3.5", "olmo3", "gpt2"])
+@pytest.mark.parametrize(
+    "name", ["mistral", "gemma2", "phi4-mini", "qwen3.5", "olmo3", "gpt2", "gemma4-vision", "gpt-oss", "deepseek-v3"]
+)
 def test_fp32(name, folder, oracle):
     assert_same_training(our_training(folder(name), "device=cuda dtype=fp32", STEPS), oracle(name), 1e-4, 2e-3)
 
 
-@pytest.mark.parametrize("name", ["mistral", "qwen3", "gemma2", "gemma3", "phi4-mini", "qwen3.5"])
+@pytest.mark.parametrize("name", ["mistral", "qwen3", "gemma2", "gemma3", "phi4-mini", "qwen3.5", "gemma4-vision"])
 def test_mixed_and_compiled(name, folder, oracle):
     torch.compiler.reset()  # each family would count against torch's limit on recompiling a function
     assert_close(our_training(folder(name), "device=cuda compile=true", STEPS), oracle(name), similarity=0.98)
 
 
-@pytest.mark.parametrize("name", ["lfm2", "gemma4-vision", "olmoe", "gpt-oss"])
+@pytest.mark.parametrize("name", ["lfm2", "gemma4-mish", "olmoe"])
 def test_the_fallback_in_mixed_precision(name, folder, oracle):
     """Rounding sends some tokens to other experts, so only the losses are close."""
     ours = our_training(folder(name), "device=cuda enable_activation_checkpointing=true", STEPS)

@@ -30,11 +30,11 @@ FSDP, DDP, RECOMPUTE = (
     "data_parallel_replicate_dim=2",
     "enable_activation_checkpointing=true",
 )
-MAIN = ["lfm2", "gemma4-vision", "olmoe", "gpt-oss", "gpt2"]
-CASES = [*((name, FSDP) for name in MAIN), ("gemma4-vision", f"{FSDP} {RECOMPUTE}"), ("olmoe", DDP), ("phi2", FSDP)]
-EXPORTED = ["lfm2", "gemma4-vision", "olmoe"]
+MAIN = ["lfm2", "gemma4-mish", "olmoe", "gpt2"]
+CASES = [*((name, FSDP) for name in MAIN), ("gemma4-mish", f"{FSDP} {RECOMPUTE}"), ("olmoe", DDP), ("phi2", FSDP)]
+EXPORTED = ["lfm2", "gemma4-mish", "olmoe"]
 LORA = "lora.rank=2 lora.dropout=0.2"
-MIXED = ["gemma4-vision", "gpt-oss"]
+MIXED = ["gemma4-mish", "olmoe"]
 
 
 @pytest.fixture(scope="module")
@@ -55,7 +55,7 @@ def on_two_ranks(folder, tmp_path_factory):
     jobs |= {name: (folder(name), FSDP, STEPS, exports / name) for name in EXPORTED}
     jobs |= {("mixed", name): (folder(name), f"{FSDP} dtype=mixed", STEPS) for name in MIXED}
     jobs["dropping"] = (folder("dropping"), f"{FSDP} {RECOMPUTE}", STEPS)
-    jobs["lora"] = (folder("gemma4-vision"), f"{FSDP} {RECOMPUTE} {LORA}", STEPS)
+    jobs["lora"] = (folder("gemma4-mish"), f"{FSDP} {RECOMPUTE} {LORA}", STEPS)
     return dict(zip(jobs, on_shared_ranks(2, zoo.run_jobs, list(jobs.values()))[0], strict=True)) | {"exports": exports}
 
 
@@ -87,7 +87,7 @@ def test_dropout_is_the_same_on_two_ranks(on_two_ranks, folder, oracle):
 
 
 def test_lora_is_the_same_on_two_ranks(on_two_ranks, folder):
-    assert_same_training(on_two_ranks["lora"], our_training(folder("gemma4-vision"), LORA, STEPS))
+    assert_same_training(on_two_ranks["lora"], our_training(folder("gemma4-mish"), LORA, STEPS))
 
 
 @pytest.mark.parametrize("name", ["gpt2", "lfm2"])
@@ -162,5 +162,5 @@ def test_a_missing_expert_is_refused(folder, tmp_path):
 
 def test_added_tokens_grow_both_of_gemma_4s_embeddings(folder):
     steps = make_steps(sizes=(3,), vocab_size=400)
-    weights = our_training(folder("gemma4-vision"), "", steps, {"vocab_size": 400}).weights
+    weights = our_training(folder("gemma4-mish"), "", steps, {"vocab_size": 400}).weights
     assert len(weights["model.embed_tokens.weight"]) == len(weights["model.embed_tokens_per_layer.weight"]) == 400

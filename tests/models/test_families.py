@@ -17,6 +17,7 @@ from tests.support.parity import (
     our_training_on,
     plain_training,
 )
+from tests.support.prefixes import branching_steps
 from tests.support.tiers import slow
 
 STEPS = make_steps(sizes=(4, 1))
@@ -79,6 +80,20 @@ def test_layout(layout, family, folder, oracle):
     assert_same_training(our_training_on(layout, folder(family), STEPS), oracle(family))
 
 
+@pytest.mark.parametrize(
+    ("layout", "family"),
+    [
+        *product(["cp2 fsdp2 ep2"], ["gemma4-moe", "gpt-oss", "deepseek-v3"]),
+        *product(["tp2 sp pp2 ac"], ["gpt-oss", "deepseek-v3"]),
+        *slow(*product(["cp2 fsdp2 ep4 ac", "tp2 sp cp2 ep2"], ["gemma4-moe", "gpt-oss", "glm4-moe", "glm4-moe-lite"])),
+    ],
+)
+def test_rows_that_share_prefixes(layout, family, folder):
+    steps = branching_steps()[:1]
+    ours = on_layout(layout, our_training, folder(family), settings_of(layout), steps, None, 4)
+    assert_same_training(ours, plain_training(folder(family), steps))
+
+
 @pytest.mark.parametrize("family", EXPORTED)
 def test_export_from_ranks(family, folder, oracle, tmp_path):
     on_layout("tp2 pp2", zoo.train_and_export, folder(family), settings_of("tp2 pp2"), STEPS, tmp_path / "export")
@@ -91,7 +106,7 @@ def test_dropout_within_a_window_is_the_same_on_ranks(dropping, oracle):
     assert_same_training(our_training_on("tp2 sp cp2 ac", dropping, STEPS), alone)
 
 
-@pytest.mark.parametrize("family", ["mistral", "gemma2"])
+@pytest.mark.parametrize("family", ["mistral", "gemma2", "gpt-oss"])
 def test_rows_longer_than_a_tile_of_queries(family, folder, oracle, monkeypatch):
     monkeypatch.setattr("tuner.models.attention_kernels._QUERIES_AT_ONCE", 4)
     assert_same_training(our_training(folder(family), "", STEPS), oracle(family))

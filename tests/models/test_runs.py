@@ -69,7 +69,7 @@ def test_peft_loads_the_adapter_onto_the_source_and_gives_the_merged_logits(name
     torch.testing.assert_close(adapted(input_ids=tokens[None]).logits[0, :-1], merged, atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("name", ["qwen3.5-vision", "olmoe", "gpt-oss"])
+@pytest.mark.parametrize("name", ["qwen3.5-vision", "olmoe"])
 def test_peft_finds_the_base_of_a_fallback_models_adapter(name, chats, tmp_path):
     import peft
 
@@ -85,7 +85,7 @@ def test_peft_finds_the_base_of_a_fallback_models_adapter(name, chats, tmp_path)
 def test_lora_holds_the_added_rows_of_both_of_gemma_4s_embeddings(chats, tmp_path):
     import peft
 
-    source, tokens = zoo.make(tmp_path / "model", *zoo.FALLBACK["gemma4-vision"]), torch.tensor([1, 264, 263, 259, 2])
+    source, tokens = zoo.make(tmp_path / "model", *zoo.NATIVE["gemma4-vision"]), torch.tensor([1, 264, 263, 259, 2])
     data = tmp_path / "chats.jsonl"
     data.write_text(chats.read_text().replace("1", "<a>").replace("2", "<f>"))
     job = Job(source, data, tmp_path / "out")

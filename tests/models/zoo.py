@@ -59,6 +59,26 @@ QWEN35_TOWER |= {"patch_size": 2, "num_position_embeddings": 4}
 YARN = {"rope_type": "yarn", "factor": 64.0, "original_max_position_embeddings": 8, "rope_theta": 300.0}
 OLMO3_ROPE = {"full_attention": YARN, "sliding_attention": {"rope_type": "default", "rope_theta": 500000.0}}
 MINISTRAL3 = SIZES | {"head_dim": 8, "rope_parameters": YARN | {"llama_4_scaling_beta": 0.3}}
+GEMMA4 = SIZES | {
+    "head_dim": 8,
+    "global_head_dim": 16,
+    "sliding_window": WINDOW,
+    "num_hidden_layers": 4,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "num_kv_shared_layers": 2,
+    "vocab_size_per_layer_input": 263,
+    "hidden_size_per_layer_input": 8,
+    "final_logit_softcapping": 1.5,
+    "pad_token_id": 262,
+}
+GEMMA4_TOWER = TOWER | {"num_key_value_heads": 2, "head_dim": 8, "position_embedding_size": 4}
+GEMMA4_EXPERTS = GEMMA4 | {"enable_moe_block": True, "num_experts": 5, "top_k_experts": 2, "moe_intermediate_size": 16}
+GEMMA4_EXPERTS |= {"hidden_size_per_layer_input": 0, "num_kv_shared_layers": 0, "num_hidden_layers": 2}
+GEMMA4_EXPERTS |= {"layer_types": None, "attention_k_eq_v": True, "num_global_key_value_heads": 2}
+GLM = SIZES | {"n_routed_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 16, "num_hidden_layers": 2}
+LATENT = GLM | {"num_attention_heads": 3, "kv_lora_rank": 14, "qk_rope_head_dim": 8, "qk_nope_head_dim": 6}
+DEEPSEEK = LATENT | {"q_lora_rank": 20, "v_head_dim": 10, "first_k_dense_replace": 1, "n_shared_experts": 2}
+DEEPSEEK |= {"n_group": 3, "topk_group": 2, "rope_parameters": YARN | {"mscale": 0.8, "mscale_all_dim": 1.2}}
 NATIVE = {
     "mistral": ("mistral", SIZES | {"sliding_window": WINDOW}),
     "qwen2": ("qwen2", SIZES | {"use_sliding_window": True, "sliding_window": WINDOW, "max_window_layers": 1}),
@@ -98,6 +118,18 @@ NATIVE = {
         "mistral3",
         {"text_config": MINISTRAL3 | {"model_type": "ministral3"}, "vision_config": TOWER | {"patch_size": 4}},
     ),
+    "gemma4-vision": (
+        "gemma4",
+        {"text_config": GEMMA4 | {"use_double_wide_mlp": True}, "vision_config": GEMMA4_TOWER},
+    ),
+    "gemma4-moe": ("gemma4_text", GEMMA4_EXPERTS),
+    "gpt-oss": ("gpt_oss", EXPERTS | {"num_local_experts": 5, "sliding_window": WINDOW, "swiglu_limit": 0.8}),
+    "glm4-moe": ("glm4_moe", GLM | {"head_dim": 16, "attention_bias": True, "use_qk_norm": True}),
+    "glm4-moe-lite": (  # its values are wider than its keys
+        "glm4_moe_lite",
+        LATENT | {"q_lora_rank": None, "v_head_dim": 18, "rope_interleave": False, "attention_bias": True},
+    ),
+    "deepseek-v3": ("deepseek_v3", DEEPSEEK),
     "phi3": ("phi3", SIZES | {"sliding_window": WINDOW}),
     "phi4-mini": (
         "phi3",
@@ -107,28 +139,13 @@ NATIVE = {
     ),
 }
 
-GEMMA4 = SIZES | {
-    "head_dim": 8,
-    "global_head_dim": 16,
-    "sliding_window": WINDOW,
-    "num_hidden_layers": 4,
-    "layer_types": ["sliding_attention", "full_attention"] * 2,
-    "num_kv_shared_layers": 2,
-    "vocab_size_per_layer_input": 263,
-    "hidden_size_per_layer_input": 8,
-    "final_logit_softcapping": 1.5,
-    "pad_token_id": 262,
-}
 NO_DROPOUT = {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}
 GPT2 = {"vocab_size": 263, "n_embd": 24, "n_layer": 2, "n_head": 2, "bos_token_id": 258, "eos_token_id": 258}
 FALLBACK = {
     "lfm2": ("lfm2", SIZES | {"num_hidden_layers": 2, "layer_types": ["conv", "full_attention"]}),  # it would leak
-    "gemma4-vision": (
+    "gemma4-mish": (  # an activation that the decoder lacks
         "gemma4",
-        {
-            "text_config": GEMMA4,
-            "vision_config": TOWER | {"num_key_value_heads": 2, "head_dim": 8, "position_embedding_size": 4},
-        },
+        {"text_config": GEMMA4 | {"hidden_activation": "mish"}, "vision_config": GEMMA4_TOWER},
     ),
     "idefics3": (
         "idefics3",
@@ -143,7 +160,6 @@ FALLBACK = {
         "olmoe",
         SIZES | {"num_hidden_layers": 1, "num_experts": 11, "num_experts_per_tok": 2},
     ),  # 10 sorts before 2
-    "gpt-oss": ("gpt_oss", EXPERTS | {"num_local_experts": 4, "sliding_window": WINDOW}),
     "gpt2": ("gpt2", GPT2 | NO_DROPOUT),
     "phi2": ("phi", SIZES | {"num_hidden_layers": 1}),  # its head has a bias
     "cohere": ("cohere", SIZES | {"num_hidden_layers": 1, "logit_scale": 0.25}),
@@ -170,7 +186,11 @@ def make(folder, model_type, settings, **changes):
             tensor.copy_(torch.linspace(-4, 0, len(tensor)))
         elif name.endswith("linear_attn.conv1d.weight"):
             tensor.normal_(std=0.5)
-        if tensor.ndim == 1:
+        if model_type.startswith("gemma4") and name.endswith("q_norm.weight"):
+            tensor.fill_(
+                0.3
+            )  # it scales no scores, so weights of 1 would make attention sharp enough to magnify rounding
+        if tensor.ndim == 1 or name.endswith("_proj_bias"):
             tensor.add_(0.1 * torch.randn_like(tensor))
     model.save_pretrained(folder)
     write_tokenizer(Path(folder))

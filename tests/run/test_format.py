@@ -40,7 +40,7 @@ def test_runs_that_began_through_transformers_export_and_resume(family, method, 
     root, export = FIXTURES / "format_1", tmp_path / "model"
     fixture, base, data = root / family / method, root / family / "base", root / "chats.jsonl"
     unbroken = json.loads((fixture / "unbroken.json").read_text())
-    frozen = ["--model", str(base)] if method == "lora" else []
+    frozen = ["--model", str(base)] if method == "lora" or family == "gemma4_text" else []  # for its layer_scalar
     assert main(["export", str(fixture / "step_2"), str(export), *frozen]) == 0
     assert transformers_loss(export, data) == pytest.approx(unbroken["losses"][2], rel=1e-5)
 

@@ -182,7 +182,8 @@ def our_training(folder, settings, steps, options=None, size=2):
             result.steps.append(Step(loss, engine.update_weights(), gradients))
             if number in (1, len(steps)):  # the first only to show that it disturbs no later step
                 result.val_loss = engine.evaluate([micro_batches(steps[0], engine.mesh)])
-        result.weights = dict(gather_tensors(engine.stages))
+        # No step changes Gemma 4's layer_scalar.
+        result.weights = {name: t for name, t in gather_tensors(engine.stages) if not name.endswith("layer_scalar")}
         _check_shards(engine.stages)
         return result
 

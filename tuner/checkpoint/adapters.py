@@ -16,7 +16,6 @@ from tuner.core.stage import Stage, Stages
 from tuner.core.state_dict_adapter import StateDictAdapter
 from tuner.data.tokenizer import FILE_PATTERNS
 from tuner.errors import RunError
-from tuner.models.hub import fetch_weights
 from tuner.transforms.lora_merge import as_held, merged
 from tuner.transforms.peft_files import peft_files
 
@@ -52,7 +51,7 @@ class Adapters:
 def source_tables(model: Stage, names: list[str]) -> Iterator[Tensor]:
     """The source's embedding and head, ahead of loading, which is what refuses a missing or misshapen one. Rank 0."""
     source = model.provenance.source
-    files = SourceFiles(fetch_weights(source))
+    files = SourceFiles.of(source)
     for group in model.stored_groups(names, files.headers).values():
         header = files.headers.get(group.stored[0])
         if header and header.shape[:1] == (source.architecture.vocab_size,) and header.dtype in FLOAT_TYPES:
@@ -93,7 +92,7 @@ def read_apart(
     adaptation = Adaptation(**lora["adaptation"]).in_whole_model(source.architecture.module_prefixes)
     trained = dict(saved)
     adapters = {name: trained.pop(name) for name in list(trained) if adaptation.owns(name)}
-    files, frozen = SourceFiles(fetch_weights(source)), lora["frozen"]
+    files, frozen = SourceFiles.of(source), lora["frozen"]
     shapes = {name: each["shape"] for name, each in frozen.items()} | {n: t.shape for n, t in trained.items()}
 
     def read(name: str) -> Tensor:

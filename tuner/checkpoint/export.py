@@ -116,7 +116,8 @@ def _write_folder(
 ) -> None:
     stored, others = form.to_stored(_checked(tensors, export, form.in_fp32)), export.files
     if source and form.kept:
-        stored, others = chain(stored, untrained_tensors(source, form.kept)), {**processor_files(source), **others}
+        stored = chain(stored, untrained_tensors(source, form.kept, DTYPES[export.dtype]))
+        others = {**processor_files(source), **others}
     others = for_other_tools(labelled(others, str(DTYPES[export.dtype]).removeprefix("torch.")))
     with atomic_files.writing(folder), atomic_files.assembling(folder) as partial:
         model = partial

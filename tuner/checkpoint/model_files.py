@@ -7,6 +7,7 @@ from typing import Any
 
 from tuner.core.atomic_files import json_bytes
 from tuner.core.model_source import TokenizerFiles
+from tuner.models.hf_config import without_quantization
 
 _TOKEN_KEYS = ("bos_token_id", "eos_token_id", "pad_token_id")
 # With one of these present, transformers and vLLM use mistral-common's own template and tokens, which no run trains.
@@ -17,8 +18,8 @@ def model_files(
     config: Mapping[str, Any], generation_config: Mapping[str, Any], tokenizer: TokenizerFiles
 ) -> dict[str, bytes]:
     """The config, generation config and tokenizer, by file name."""
-    model = {key: value for key, value in config.items() if key not in ("auto_map", "quantization_config")}
-    text = config.get("text_config") or model  # the language model's section, beside a vision tower's
+    model = {key: value for key, value in without_quantization(config).items() if key != "auto_map"}
+    text = model.get("text_config") or model  # the language model's section, beside a vision tower's
     text = text | _rope_for_both_versions(text) | {"use_cache": True}
     model = model | {"text_config": text} if config.get("text_config") else text
     generation = {key: config[key] for key in _TOKEN_KEYS if config.get(key) is not None}

@@ -22,7 +22,6 @@ from tuner.core.stage import Stage, Stages
 from tuner.core.state_dict_adapter import Group, StateDictAdapter
 from tuner.errors import UserError
 from tuner.models.hf_config import changed_config, text_part
-from tuner.models.hub import fetch_weights
 
 log = logging.getLogger("tuner")
 _NEW_ROW_SPREAD = 0.01  # of the old rows' own: enough to tell new tokens apart, too little to move any logit far
@@ -79,7 +78,7 @@ class _Checkpoint:
 
     def check(self) -> _Contents:
         stages, stage = self._stages, self._stages[0]
-        self._files = SourceFiles(fetch_weights(self._source))
+        self._files = SourceFiles.of(self._source)
         names = [name for spec in stages.specs.values() for name in (spec.name, *spec.tied_names)]
         stored, parameters = self._files.headers, dict.fromkeys([*names, *stages.exported_names])
         self._groups = stage.stored_groups(parameters, stored)

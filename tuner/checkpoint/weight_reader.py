@@ -4,14 +4,15 @@ import pickle
 import zipfile
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from tuner.checkpoint.dequantization import dequantized, integer_weights
+from tuner.checkpoint.dequantization import TensorHeader, quantized_tensors
 from tuner.config.schema.training import ModelConfig
+from tuner.core.architecture import Quantization
 from tuner.core.model_source import ModelSource
 from tuner.errors import UserError
 from tuner.models.hub import fetch_weights, find_model, weights_digest
@@ -20,27 +21,31 @@ FLOAT_TYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float1
 _TYPE_NAMES = {dtype: name for name, dtype in FLOAT_TYPES.items()}
 
 
-class TensorHeader(NamedTuple):
-    path: Path
-    shape: tuple[int, ...]
-    dtype: str
-
-
 class SourceFiles:
-    def __init__(self, paths: Sequence[Path]) -> None:
-        self.headers: dict[str, TensorHeader] = {}
+    """`headers` and `read` show a quantised tensor as floats, under its usual name."""
+
+    def __init__(self, paths: Sequence[Path], quantization: Quantization | None = None) -> None:
+        self._stored: dict[str, TensorHeader] = {}
         self._open_bin: tuple[Path, dict[str, Tensor]] | None = None
         for path in paths:
-            self.headers |= self._bin_headers(path) if path.suffix == ".bin" else _safetensors_headers(path)
-        self._integers = integer_weights(self.headers)
-        self._parts = {part: self.headers.pop(part) for parts in self._integers.values() for part in parts}
-        for name, (codes, scales, _) in self._integers.items():
-            self.headers[name] = self._parts[codes]._replace(dtype=self._parts[scales].dtype)
+            self._stored |= self._bin_headers(path) if path.suffix == ".bin" else _safetensors_headers(path)
+        self.quantized = quantized_tensors(self._stored, quantization)
+        hidden = {name for each in self.quantized.values() for name in (*each.parts, *each.obsolete)}
+        self.headers = {name: header for name, header in self._stored.items() if name not in hidden}
+        self.headers |= {name: each.header for name, each in self.quantized.items()}
+
+    @staticmethod
+    def of(source: ModelSource) -> "SourceFiles":
+        """Downloads them if they are not here yet. Rank 0 only."""
+        return SourceFiles(fetch_weights(source), source.architecture.quantization)
 
     def read(self, name: str) -> Tensor:
-        if name in self._integers:
-            return dequantized(self._integers[name], self.read)
-        path = (self._parts.get(name) or self.headers[name]).path
+        if quantized := self.quantized.get(name):
+            return quantized.decode(*map(self._read_stored, quantized.parts))
+        return self._read_stored(name)
+
+    def _read_stored(self, name: str) -> Tensor:
+        path = self._stored[name].path
         if path.suffix == ".bin":
             return self._bin(path)[name].detach()
         # Opened for each tensor: an open file's mapped pages would stay resident.
@@ -83,10 +88,10 @@ def _load_bin(path: Path) -> dict[str, Tensor]:
     return content
 
 
-def untrained_tensors(source: ModelSource, names: Sequence[str]) -> Iterator[tuple[str, Tensor]]:
-    """Tensors exactly as the model's files hold them."""
-    files = SourceFiles(fetch_weights(source))
-    return ((name, files.read(name)) for name in names)
+def untrained_tensors(source: ModelSource, names: Sequence[str], dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
+    """Tensors exactly as the model's files hold them, except that quantised ones become floats of `dtype`."""
+    files = SourceFiles.of(source)
+    return ((name, files.read(name).to(dtype) if name in files.quantized else files.read(name)) for name in names)
 
 
 def processor_files(source: ModelSource) -> dict[str, bytes]:

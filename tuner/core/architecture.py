@@ -1,8 +1,17 @@
 """A model's layers and sizes, as read from its config.json, and what follows from them."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
 
-from tuner.core.layer_spec import Feature, LayerSpec, Routing, SublayerSpec
+from tuner.core.layer_spec import Feature, LayerSpec, Routing, Shrinker, SublayerSpec
+
+
+class Quantization(NamedTuple):
+    """How a model's published files hold its matrices. They are dequantised as they are read."""
+
+    method: Literal["fp8", "mxfp4"]
+    block: tuple[int, int] | None = None  # the rows and columns that share an FP8 scale. None: the whole matrix
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -16,6 +25,7 @@ class Architecture:
     tied_embeddings: bool
     # What stands for "model." and "lm_head." in the class that config.json names, which may also have a vision tower.
     module_prefixes: tuple[str, str] = ("model.", "lm_head.")
+    quantization: Quantization | None = None
 
     @property
     def num_layers(self) -> int:
@@ -42,10 +52,26 @@ class Architecture:
         return None
 
     @property
+    def can_skip_blocks(self) -> bool:
+        """Whether a stage can run without the blocks before it, as a plan's samples do."""
+        return self.supports(Feature.PIPELINE_PARALLEL)
+
+    def shrunk_config(self, config: Mapping[str, Any], shrinker: Shrinker) -> dict[str, Any]:
+        """The language model's `config` with small layers. Its vocabulary and its depth are already small."""
+        small = dict(config)
+        for sublayer in self.sublayers:
+            small.update(sublayer.shrunk_config(small, shrinker))
+        return small
+
+    @property
     def parameter_count(self) -> int:
         """The parameters of the matrices, which is close enough to size memory and disk."""
-        tables = 1 if self.tied_embeddings else 2
-        return tables * self.vocab_size * self.hidden_size + sum(each.parameter_count for each in self.sublayers)
+        return self.table_parameter_count + sum(each.parameter_count for each in self.sublayers)
+
+    @property
+    def table_parameter_count(self) -> int:
+        """Of the embeddings and the head."""
+        return (1 if self.tied_embeddings else 2) * self.vocab_size * self.hidden_size
 
     @property
     def expert_parameter_count(self) -> int:

@@ -82,8 +82,16 @@ class Stage(nn.Module):
         return self._index == self._count - 1
 
     def forward(self, hidden: Tensor | None, inputs: ModelInputs, score: Score) -> Tensor:
-        """From and to hidden states, [tokens, hidden size]. The first stage gets None, and the last returns `score`."""
+        """From [tokens, received width] to [tokens, sent width]. The first gets None, and the last returns `score`."""
         raise NotImplementedError
+
+    def received_width(self, sequence_parallel: int) -> int:
+        """The hidden size, and any further columns that its blocks need from earlier stages, at that degree."""
+        return self.hidden_size
+
+    def sent_width(self, sequence_parallel: int) -> int:
+        """The next stage's `received_width`."""
+        return self.hidden_size
 
     def embed(self, inputs: ModelInputs) -> Tensor:
         """On the first stage of a model that supports pipelines: the first block's input, [tokens, hidden size]."""

@@ -16,11 +16,12 @@ def forward_through_stages(stages: Stages, inputs: ModelInputs, score: Score, re
     A token depends on the one before it, so the stages take turns. Stage n is on the pipeline's rank n % size.
     """
     mesh, pipeline = stages.mesh, stages.mesh.pp
-    shape = len(inputs.tokens) // inputs.sequence_parallel.size, stages[0].hidden_size
+    sequence_parallel = inputs.sequence_parallel.size
     announce_pass(mesh)
     for stage in stages:
         hidden = None
         if not stage.is_first:
+            shape = len(inputs.tokens) // sequence_parallel, stage.received_width(sequence_parallel)
             hidden = torch.empty(shape, dtype=mesh.compute_dtype, device=mesh.device)
             dist.recv(hidden, group=pipeline.group, group_src=(pipeline.rank - 1) % pipeline.size)
         output = stage(hidden, inputs, score=score)

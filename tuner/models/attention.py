@@ -1,6 +1,6 @@
 """The attention block: projections, q/k norms, RoPE, and the keys that other ranks or a shared prefix hold."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -19,7 +19,7 @@ from tuner.core.ops.kernels import Kernel
 from tuner.core.ops.linear import Projection, apply_projection, project_together
 from tuner.core.ops.row_gather import gather_rows
 from tuner.models.attention_kernels import AttentionDropout, attend, eager_attention
-from tuner.models.capped_attention import block_mask, can_flex, capped_attention
+from tuner.models.flex_kernel import block_mask, can_flex, flex
 from tuner.models.norm import AllHeadsNorm, HeadNorm, NormSpec
 from tuner.models.rope import RopeSpec, rotate, rotation
 
@@ -53,6 +53,7 @@ class AttentionSpec(MixerSpec):
     output_gate: bool = False  # in q_proj, each head's query is followed by a gate, whose sigmoid scales its output
     scale: float | None = None  # in place of head_dim ** -0.5
     softcap: float | None = None  # scores become softcap * tanh(score / softcap)
+    sinks: bool = False  # each head's softmax has one more score, a trained one, which belongs to no key
 
     def build(self) -> nn.Module:
         return Attention(self)
@@ -110,7 +111,7 @@ class AttentionSpec(MixerSpec):
         rope, pairs = self.rope.parameters, self.rope.width // 2
         if self.num_heads % self.num_kv_heads:
             raise refuse(f"has {self.num_heads} heads, which its {self.num_kv_heads} KV heads do not divide")
-        if rope.get("partial_rotary_factor", 1) != self.rope.share:
+        if self.rope.partial_factor != self.rope.share:
             raise refuse("has a partial_rotary_factor, which this family does not use. Remove it")
         if self.rope.is_longrope and not len(rope["short_factor"]) == len(rope["long_factor"]) == pairs:
             raise refuse(f"needs {pairs} numbers in each of short_factor and long_factor. Restore the model's own")
@@ -121,6 +122,8 @@ class Attention(nn.Module):
     k_proj: Projection
     v_proj: Projection
     o_proj: Projection
+    sinks: nn.Parameter | None
+    acts_on_tp_share = True  # every TP rank has all the sinks, and uses its own heads'
 
     def __init__(self, spec: AttentionSpec) -> None:
         super().__init__()
@@ -133,6 +136,7 @@ class Attention(nn.Module):
         elif spec.qk_norm:
             self.q_norm = HeadNorm(spec.head_dim, spec.qk_norm)
             self.k_norm = HeadNorm(spec.head_dim, spec.qk_norm)
+        self.register_parameter("sinks", nn.Parameter(torch.empty(spec.num_heads)) if spec.sinks else None)
         self.dropout = Dropout(spec.dropout)
         self.scale = spec.scale or spec.head_dim**-0.5
         self.window = spec.window
@@ -145,24 +149,42 @@ class Attention(nn.Module):
         if spec.output_gate:
             q, gate = q.unflatten(1, (-1, 2, spec.head_dim)).unbind(2)
         q, k = self._positioned(*self._normalized(q.flatten(1), k), inputs)  # [tokens, heads, head_dim]
-        v = v.view_as(k)
-        if inputs.context.cache is not None:
-            mixed = inputs.context.cache.attend(self, q, k, v)
-        elif inputs.spans.key_index is None:
-            mixed = self._attend(q, k, v, inputs.spans, inputs)
-        else:  # the collective stays outside the checkpoint, which only some ranks may take
-            pairs = gather_from_group(torch.stack([k, v], dim=1), inputs.cp)
-            mixed = self._attend_to_gathered(q, pairs, inputs.spans, inputs)
+        mixed = self.mix(q, k, v.view_as(k), inputs)
         if spec.output_gate:
             mixed = mixed * gate.sigmoid()
         return apply_projection(self.o_proj, mixed.flatten(1), inputs)
+
+    def mix(self, q: Tensor, k: Tensor, v: Tensor, inputs: ModelInputs) -> Tensor:
+        """Attend to these keys and to those that the cache or other ranks hold. Each is [tokens, heads, head_dim]."""
+        if inputs.context.cache is not None:
+            return inputs.context.cache.attend(self, q, k, v)
+        if inputs.spans.key_index is None:
+            return self._attend(q, k, v, inputs.spans, inputs)
+        # The collective stays outside the checkpoint, which only some ranks may take.
+        pairs = gather_from_group(torch.stack([k, v], dim=1), inputs.cp)
+        return self._attend_to_gathered(q, pairs, inputs.spans, inputs)
+
+    @property
+    def cache_key(self) -> Hashable:
+        """Names its keys and values in a cache."""
+        return self
+
+    def own_sinks(self, head_count: int) -> Tensor | None:
+        """Those of this rank's heads, in fp32. The heads that pad the last ranks get zeros."""
+        if self.sinks is None:
+            return None
+        padded = nn.functional.pad(self.sinks.float(), (0, self._tp.size * head_count - len(self.sinks)))
+        return padded.chunk(self._tp.size)[self._tp.rank]
+
+    @property
+    def _tp(self) -> Axis:
+        return getattr(self.o_proj, "tp", Axis())
 
     def _normalized(self, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
         if not self.spec.qk_norm:
             return q, k
         if self.spec.qk_norm_spans_heads:
-            tp = getattr(self.q_proj, "tp", Axis())
-            return self.q_norm(q, tp), self.k_norm(k, tp)
+            return self.q_norm(q, self._tp), self.k_norm(k, self._tp)
         return self.q_norm(q), self.k_norm(k)
 
     def _positioned(self, q: Tensor, k: Tensor, inputs: ModelInputs) -> tuple[Tensor, Tensor]:
@@ -195,18 +217,18 @@ class Attention(nn.Module):
         return self._attend(q, k, v, spans, inputs)
 
     def _attend(self, q: Tensor, k: Tensor, v: Tensor, spans: Spans, inputs: ModelInputs) -> Tensor:
-        cap = self.spec.softcap
+        cap, sinks = self.spec.softcap, self.own_sinks(q.shape[1])
         attention_dropout = self._attention_dropout(q.shape[1], inputs) if self.training and self.dropout.p else None
+        if not (cap or attention_dropout) and sinks is None:
+            return attend(q, k, v, spans, self.scale, self.window)
         may_compile = self.rotate.compiled
-        if cap and may_compile and not attention_dropout and can_flex(q, k, self.scale, self.window, cap):
+        if may_compile and not attention_dropout and can_flex(q, k, self.scale, self.window, cap, self.spec.sinks):
             mask = _once(inputs, spans, ("mask", self.window), lambda: block_mask(spans, self.window, q.device))
-            return capped_attention(q, k, v, mask, self.scale, cap)
-        if attention_dropout or cap:
-            return eager_attention(q, k, v, spans, self.scale, self.window, cap, attention_dropout)
-        return attend(q, k, v, spans, self.scale, self.window)
+            return flex(q, k, v, mask, self.scale, cap, sinks)
+        return eager_attention(q, k, v, spans, self.scale, self.window, cap, attention_dropout, sinks)
 
     def _attention_dropout(self, head_count: int, inputs: ModelInputs) -> AttentionDropout:
-        first_head = getattr(self.q_proj, "first_index", 0) // self.spec.q_proj_width
+        first_head = self._tp.rank * head_count
         heads = torch.arange(first_head, first_head + head_count, device=inputs.tokens.device)
         keys = inputs.token_keys(self.dropout._name)
         return lambda tokens, key_count: (

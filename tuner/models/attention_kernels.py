@@ -87,15 +87,17 @@ def eager_attention(
     window: int | None,
     cap: float | None,
     attention_dropout: AttentionDropout | None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
-    """For what fused kernels lack: a soft cap, and dropout whose masks do not change with the layout."""
+    """For what fused kernels lack: a soft cap, sinks, and dropout whose masks do not change with the layout."""
 
     def mix(*parts: Tensor | slice | int) -> Tensor:
         tile = _Tile(*parts)  # type: ignore[arg-type]
         scores = (tile.queries @ tile.keys.mT).float() * scale
         if cap:
             scores = (scores / cap).tanh() * cap
-        weights = scores.masked_fill(~tile.visible(window), -torch.inf).softmax(-1)
+        scores = scores.masked_fill(~tile.visible(window), -torch.inf)
+        weights = softmax_with_sinks(scores, None if sinks is None else sinks[:, None])
         if attention_dropout:
             weights = (
                 weights
@@ -109,6 +111,13 @@ def eager_attention(
     max_queries = min(max(fitting, _FEWEST_QUERIES), _QUERIES_AT_ONCE)
     tiles = _tiles(q, _ungrouped(k, q), _ungrouped(v, q), spans, window, max_queries)
     return torch.cat([checkpoint(mix, *tile, use_reentrant=False, preserve_rng_state=False) for tile in tiles])
+
+
+def softmax_with_sinks(scores: Tensor, sinks: Tensor | None) -> Tensor:
+    """Over the last dimension. A sink takes its share of the weight from the keys; `sinks` broadcasts to the others."""
+    if sinks is None:
+        return scores.softmax(-1)
+    return torch.cat([scores, sinks.expand(scores.shape[:-1])[..., None]], dim=-1).softmax(-1)[..., :-1]
 
 
 def _flash_attention(q: Tensor, k: Tensor, v: Tensor, spans: Spans, scale: float, window: int | None) -> Tensor:

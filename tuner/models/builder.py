@@ -7,6 +7,7 @@ from tuner.core.stage import Stage
 from tuner.models.decoder import Decoder, DecoderArchitecture
 from tuner.models.fallback.architecture import FallbackArchitecture
 from tuner.models.fallback.stage import FallbackStage
+from tuner.models.linked_decoder import LinkedArchitecture, LinkedDecoder
 
 
 def build_stage(architecture: Architecture) -> Stage:
@@ -15,4 +16,4 @@ def build_stage(architecture: Architecture) -> Stage:
         return FallbackStage(architecture)
     assert isinstance(architecture, DecoderArchitecture)
     with torch.device("meta"):
-        return Decoder(architecture)
+        return LinkedDecoder(architecture) if isinstance(architecture, LinkedArchitecture) else Decoder(architecture)

@@ -1,9 +1,9 @@
 """The one decoder, under Hugging Face's module names. Hidden states are [tokens, hidden size] throughout."""
 
 import copy
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Self, TypeVar
+from typing import Any, ClassVar, Self, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -115,34 +115,39 @@ class Block(nn.Module):
 class Body(nn.Module):
     """Only holds modules: the Decoder calls them, because a stage may lack any of them."""
 
-    def __init__(self, a: DecoderArchitecture) -> None:
+    def __init__(self, a: DecoderArchitecture, block_class: Callable[..., Block]) -> None:
         super().__init__()
         self.embed_tokens = Embedding(a.vocab_size, a.hidden_size)
-        self.layers = nn.ModuleList(Block(spec, a) for spec in a.layers)
+        self.layers = nn.ModuleList(block_class(spec, a) for spec in a.layers)
         self.norm = RMSNorm(a.hidden_size, a.norm)
 
 
 class Decoder(Stage):
     architecture: DecoderArchitecture
+    block_class: ClassVar[type[Block]] = Block
 
     def __init__(self, architecture: DecoderArchitecture) -> None:
         super().__init__(architecture)
         self.embedding_scale = architecture.embedding_scale
         self.logit_scale = architecture.logit_scale
-        self.model = Body(architecture)
+        self.model = Body(architecture, self.block_class)
         number_routers(self.model)
         self.lm_head = OutputLayer(architecture.hidden_size, architecture.vocab_size, cap=architecture.logit_cap)
         if architecture.tied_embeddings:
             self.lm_head.weight = self.model.embed_tokens.weight
 
     def forward(self, hidden: Tensor | None, inputs: ModelInputs, score: Score) -> Tensor:
-        x = self.embed(inputs) if hidden is None else hidden
-        for block in self.model.layers:
-            x = block(x, inputs)
+        x = self.through_blocks(hidden, inputs)
         if not self.is_last:
             return x
         x = self.model.norm(x)
         return score(Head(self.lm_head, x if self.logit_scale == 1 else x * self.logit_scale, inputs))
+
+    def through_blocks(self, hidden: Tensor | None, inputs: ModelInputs) -> Tensor:
+        x = self.embed(inputs) if hidden is None else hidden
+        for block in self.model.layers:
+            x = block(x, inputs)
+        return x
 
     def embed(self, inputs: ModelInputs) -> Tensor:
         x = self.model.embed_tokens(inputs.tokens)
@@ -180,7 +185,7 @@ class Decoder(Stage):
     def stray_tensors(self, unused: Collection[str], stored: Collection[str]) -> list[str]:
         text = TextNames.find(stored)
         kept = self.architecture.untrained_prefixes
-        return [name for name in unused if text.own(name) is not None and not name.startswith(kept)]
+        return [name for name in unused if (own := text.own(name)) is not None and not own.startswith(kept)]
 
     def hf_name(self, name: str) -> str:
         name = super().hf_name(name)

@@ -12,6 +12,7 @@ _ROPE_KEYS = {
     "dynamic": ("factor",),
     "llama3": ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"),
     "yarn": ("factor",),
+    "proportional": (),
     "longrope": ("short_factor", "long_factor"),
 }
 
@@ -108,6 +109,15 @@ def _kind(value: Any) -> str:
 def text_part(config: Any) -> Any:
     """The section that describes the language model: all of the config, unless the model also sees or hears."""
     return config.get("text_config") or config
+
+
+def without_quantization(config: Mapping[str, Any]) -> dict[str, Any]:
+    """A copy that describes the same model with floats for weights. The parts of a model may each declare their own."""
+    return {
+        key: without_quantization(value) if key.endswith("_config") and isinstance(value, Mapping) else value
+        for key, value in config.items()
+        if key != "quantization_config"
+    }
 
 
 def changed_config(config: Mapping[str, Any], changes: Mapping[str, Any], vocab_size: int = 0) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """The keys and values of the sequences that are being generated, each in a slot of its own."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from tuner.core.decode_cache import TokenRange
 from tuner.core.model_inputs import Spans
-from tuner.models.attention_kernels import attend, eager_attention
+from tuner.models.attention_kernels import attend, eager_attention, softmax_with_sinks
 
 _ROOM_STEP = 64  # tokens
 
@@ -19,7 +19,7 @@ class SlotKVCache:
 
     def __init__(self, slots: int, longest: int, device: torch.device) -> None:
         self._slots, self._longest, self._device = slots, longest, device
-        self._layers: dict[nn.Module, Tensor] = {}  # [keys or values, slot, KV head, position, head_dim]
+        self._layers: dict[Hashable, Tensor] = {}  # [keys or values, slot, KV head, position, head_dim]
         self._room = 0
 
     def begin(self, runs: Sequence[TokenRange]) -> None:
@@ -53,19 +53,20 @@ class SlotKVCache:
                 part[destination, :, :length] = part[source, :, :length]
 
     def attend(self, layer: Any, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        keys, values = self._held(layer, k)
+        keys, values = self._held(layer.cache_key, k)
         slots, positions = self._places
         keys[slots, :, positions], values[slots, :, positions] = k, v
-        singles, cap = self._singles, layer.spec.softcap
-        parts = [self._attend_singles(layer, q[:singles], keys, values)] if singles else []
+        singles, cap, sinks = self._singles, layer.spec.softcap, layer.own_sinks(q.shape[1])
+        parts = [self._attend_singles(layer, q[:singles], keys, values, sinks)] if singles else []
         if singles < len(q):
             slots, positions = self._history
             seen = q[singles:], keys[slots, :, positions], values[slots, :, positions]
             settings = self._spans, layer.scale, layer.window
-            parts.append(eager_attention(*seen, *settings, cap, None) if cap else attend(*seen, *settings))
+            is_plain = not cap and sinks is None
+            parts.append(attend(*seen, *settings) if is_plain else eager_attention(*seen, *settings, cap, None, sinks))
         return parts[0] if len(parts) == 1 else torch.cat(parts)
 
-    def _attend_singles(self, layer: Any, q: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+    def _attend_singles(self, layer: Any, q: Tensor, keys: Tensor, values: Tensor, sinks: Tensor | None) -> Tensor:
         """One query a slot, [slots, heads, head_dim], against [slots, KV heads, positions, head_dim]."""
         seen = slice(max(0, self._shortest - layer.window) if layer.window else 0, self._widest)
         if layer.window not in self._masks:
@@ -76,14 +77,16 @@ class SlotKVCache:
         mask, keys, values = self._masks[layer.window], keys[: len(q), :, seen], values[: len(q), :, seen]
         # The query heads of one KV head stand where tokens would, so that its keys are read once and never copied.
         grouped = q.unflatten(1, (keys.shape[1], -1))
-        if cap := layer.spec.softcap:
-            scores = ((grouped @ keys.mT).float() * (layer.scale / cap)).tanh() * cap
-            mixed = (scores + mask).softmax(-1).to(values.dtype) @ values
+        if (cap := layer.spec.softcap) or sinks is not None:
+            scores = (grouped @ keys.mT).float()
+            scores = (scores * (layer.scale / cap)).tanh() * cap if cap else scores * layer.scale
+            sinks = None if sinks is None else sinks.view(grouped.shape[1:3])
+            mixed = softmax_with_sinks(scores + mask, sinks).to(values.dtype) @ values
         else:
             mixed = nn.functional.scaled_dot_product_attention(grouped, keys, values, mask, scale=layer.scale)
         return mixed.flatten(1, 2)
 
-    def _held(self, layer: nn.Module, k: Tensor) -> Tensor:
+    def _held(self, layer: Hashable, k: Tensor) -> Tensor:
         held = self._layers.get(layer)
         if held is None or held.shape[3] < self._room:
             # Zeros, because what a mask hides is still multiplied.

@@ -58,6 +58,18 @@ def gated(gate: Tensor, up: Tensor, activation: str) -> Tensor:
     return nn.functional.gelu(gate, approximate="none" if activation == "gelu" else "tanh") * up
 
 
+@dataclass(frozen=True)
+class ClampedSwiGLU:
+    """gpt-oss's: both inputs are bounded, and the up projection's output is centred on 1."""
+
+    gain: float  # inside the sigmoid
+    limit: float
+
+    def __call__(self, gate: Tensor, up: Tensor) -> Tensor:
+        gate = gate.clamp(max=self.limit)
+        return gate * (self.gain * gate).sigmoid() * (up.clamp(-self.limit, self.limit) + 1)
+
+
 class MLP(nn.Module):
     gate_proj: Projection
     up_proj: Projection

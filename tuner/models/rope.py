@@ -21,7 +21,13 @@ class RopeSpec:
 
     def with_partial_factor(self) -> "RopeSpec":
         """For the families that heed `partial_rotary_factor`."""
-        return replace(self, share=self.parameters.get("partial_rotary_factor", 1.0))
+        return replace(self, share=self.partial_factor)
+
+    @property
+    def partial_factor(self) -> float:
+        """The share that config.json asks for. Proportional RoPE spans the whole head, and stops its slow pairs."""
+        is_proportional = self.parameters.get("rope_type") == "proportional"
+        return 1.0 if is_proportional else self.parameters.get("partial_rotary_factor", 1.0)
 
     @property
     def width(self) -> int:
@@ -49,14 +55,16 @@ def rotation(spec: RopeSpec, inputs: ModelInputs) -> tuple[Tensor, Tensor]:
 
 def rotate(queries: Tensor, keys: Tensor, cos: Tensor, sin: Tensor, head_dim: int) -> tuple[Tensor, Tensor]:
     """From [tokens, heads x head_dim] to rotated [tokens, heads, head_dim]."""
-    half = cos.shape[-1]
+    heads = -1, head_dim
+    return rotated(queries.unflatten(1, heads), cos, sin), rotated(keys.unflatten(1, heads), cos, sin)
+
+
+def rotated(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """From and to [tokens, heads, head_dim]. Features past the rotary width stay as they are."""
+    half, head_dim = cos.shape[-1], x.shape[2]
     widths = [half, half] if 2 * half == head_dim else [half, half, head_dim - 2 * half]
-
-    def turned(x: Tensor) -> Tensor:
-        first, second, *unturned = x.unflatten(1, (-1, head_dim)).split(widths, dim=2)
-        return torch.cat([first * cos - second * sin, second * cos + first * sin, *unturned], dim=-1).to(x.dtype)
-
-    return turned(queries), turned(keys)
+    first, second, *unturned = x.split(widths, dim=2)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin, *unturned], dim=-1).to(x.dtype)
 
 
 def _check_length(spec: RopeSpec, inputs: ModelInputs) -> None:
@@ -100,6 +108,9 @@ def _frequencies(spec: RopeSpec) -> tuple[Tensor, float]:
     match rope["rope_type"]:
         case "linear":
             return plain / rope["factor"], 1.0
+        case "proportional":
+            turning = int(rope.get("partial_rotary_factor", 1.0) * width // 2)
+            return plain.where(torch.arange(len(plain)) < turning, 0) / rope.get("factor", 1.0), 1.0
         case "llama3":
             turns = rope["original_max_position_embeddings"] * plain / (2 * math.pi)
             kept = (turns - rope["low_freq_factor"]) / (rope["high_freq_factor"] - rope["low_freq_factor"])
@@ -121,12 +132,14 @@ def _yarn_ramp(rope: Mapping[str, Any], width: int, trained_length: int) -> Tens
     return ((torch.arange(width // 2) - low) / (high - low or 0.001)).clamp(0, 1)
 
 
-def _yarn_scale(rope: Mapping[str, Any]) -> float:
-    def growth(rate: float) -> float:
-        return 1 + 0.1 * rate * math.log(max(rope["factor"], 1))
+def yarn_growth(rope: Mapping[str, Any], rate: float) -> float:
+    """How much longer queries and keys are made, to keep attention as sharp over a stretched context."""
+    return 1 + 0.1 * rate * math.log(max(rope.get("factor", 1), 1))
 
+
+def _yarn_scale(rope: Mapping[str, Any]) -> float:
     if "attention_factor" in rope:
         return rope["attention_factor"]
     if rope.get("mscale") and rope.get("mscale_all_dim"):
-        return growth(rope["mscale"]) / growth(rope["mscale_all_dim"])
-    return growth(1)
+        return yarn_growth(rope, rope["mscale"]) / yarn_growth(rope, rope["mscale_all_dim"])
+    return yarn_growth(rope, 1)

@@ -94,9 +94,11 @@ class PipelineExecutor(PlainExecutor):
         micro_batch_inputs = [make_inputs(batch, mesh, context) for batch in batches]
         passes = list(zip(micro_batch_inputs, scores_for(batches), strict=True))
         rows = max(map(_rows, micro_batch_inputs))
-        sent = torch.empty(
-            rows, self._stages[0].hidden_size, dtype=mesh.compute_dtype, device=mesh.device, requires_grad=training
-        )
+        sequence_parallel = micro_batch_inputs[0].sequence_parallel.size
+
+        def message(width: int) -> Tensor:
+            return torch.empty(rows, width, dtype=mesh.compute_dtype, device=mesh.device, requires_grad=training)
+
         loss = torch.empty(1, device=mesh.device, requires_grad=training)
         unused = torch.zeros(len(batches), device=mesh.device)  # the schedule wants an input and a target to split
         stages = [
@@ -105,8 +107,8 @@ class PipelineExecutor(PlainExecutor):
                 stage.index,
                 mesh.layout.stage_count,
                 mesh.device,
-                input_args=(unused[:1] if stage.is_first else sent,),
-                output_args=(loss if stage.is_last else sent,),
+                input_args=(unused[:1] if stage.is_first else message(stage.received_width(sequence_parallel)),),
+                output_args=(loss if stage.is_last else message(stage.sent_width(sequence_parallel)),),
                 group=mesh.pp.group,
             )
             for stage in self._stages

@@ -133,6 +133,8 @@ def _check_whole_blocks(sharded: set[str], modules: dict[str, Splittable], where
         if module.style == "experts":  # they are a block of their own
             continue
         together.setdefault(("Tied weights are sharded alike", id(module.weight)), []).append(name)
+        if module.sharded_with:
+            together.setdefault(module.sharded_with, []).append(name)
         if module.style != "vocab":
             together.setdefault(("A block is sharded whole or not at all", name.rpartition(".")[0]), []).append(name)
     for (rule, _), names in together.items():

@@ -46,7 +46,7 @@ class Checkpointer:
                 self._stages.config, self._stages.source.generation_config, step_source.data.tokenizer_files
             ),
             names=self._stages.exported_names,
-            dtype=disk_space.export_dtype(self._cfg),
+            dtype=disk_space.export_dtype(self._cfg, self._stages.architecture),
             shard_gib=self._cfg.export_shard_gib,
         )
         self._saved_at = time.monotonic()

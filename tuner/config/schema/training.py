@@ -71,7 +71,9 @@ class TrainingKeys:
         "stochastically. `auto` is `mixed` on CUDA, else `fp32`.",
     )
     export_dtype: Literal["fp32", "bf16", "fp16"] | None = setting(
-        None, doc="Type of the exported weights. Unset: that of the forward pass.", trains=False
+        None,
+        doc="Type of the exported weights. Unset: that of the forward pass, or bf16 for an FP8 or MXFP4 model.",
+        trains=False,
     )
     enable_fp8_training: bool = setting(
         False, doc="Multiply in float8 in the blocks' linear layers; emulated where the device can't."

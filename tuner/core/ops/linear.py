@@ -59,6 +59,7 @@ class Splittable(nn.Module):
 
     weight: nn.Parameter
     adapter: Adapter | None
+    sharded_with: tuple[str, int] | None = None  # a rule and a group: a plan shards all of the group's modules or none
 
     def __init__(self, style: str, units: int, split_dims: dict[str, int]) -> None:
         super().__init__()

@@ -6,7 +6,6 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from tuner.core.layer_spec import Feature
 from tuner.rehearsal.job import Job
 from tuner.rehearsal.plan.trace import trace
 from tuner.rehearsal.plan.trace_result import Trace
@@ -45,7 +44,7 @@ def _of_rank(job: Job, rank: int, every_layer: bool) -> Estimate:
     def kept(periods: int, blocks: int) -> int:
         fewest = _FEWEST_BLOCKS + (blocks - _FEWEST_BLOCKS) % period
         # Where the two samples are no less work than the whole, or no blocks can be left out, trace the whole.
-        whole = not architecture.supports(Feature.PIPELINE_PARALLEL) or blocks <= 2 * fewest + period
+        whole = not architecture.can_skip_blocks or blocks <= 2 * fewest + period
         return blocks if whole else fewest + periods * period
 
     few = more = trace(job, rank, None if every_layer else partial(kept, 0))

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 
 from tuner.assembly.build import WeightLoader
-from tuner.core.layer_spec import Feature
 from tuner.core.mesh import Mesh
 from tuner.core.model_source import ModelSource
 from tuner.core.params import local
@@ -49,7 +48,7 @@ class TracedWeights(WeightLoader):
             kept = by_stage
         elif model.provenance.source is self._job.source:
             kept = [blocks[len(blocks) - self._blocks_kept(len(blocks)) :] for blocks in by_stage]
-        elif model.architecture.supports(Feature.PIPELINE_PARALLEL) and self._job.cfg.fsdp_reshard_after_forward:
+        elif model.architecture.can_skip_blocks and self._job.cfg.fsdp_reshard_after_forward:
             # A teacher keeps no activations, so its other blocks would add only their weights.
             kept = [blocks[-_TEACHER_BLOCKS:] for blocks in by_stage]
             self._teacher_blocks_left_out = count(by_stage) - count(kept)

@@ -19,7 +19,7 @@ from tuner.config.layout import Layout
 from tuner.core.layer_spec import default_units
 from tuner.core.model_source import ModelSource
 from tuner.data.chat.bundled_templates import bundled_source
-from tuner.models.hf_config import text_part
+from tuner.models.hf_config import text_part, without_quantization
 from tuner.rehearsal.job import source_of
 
 ROW_TOKENS = 128
@@ -63,10 +63,9 @@ def shrunk(source: ModelSource, layout: Layout, fewest_layers: int, vocab_size: 
     vocab_size = vocab_size or shrinker.width(max(real.vocab_size, _FEWEST_TOKENS), _FEWEST_TOKENS)
     text = _text_part(source) | {key: each[:layers] for key, each in _per_layer(source).items()}
     text = {key: value for key, value in text.items() if not key.endswith("_token_id")}
-    for sublayer in real.sublayers:
-        text.update(sublayer.shrunk_config(text, shrinker))
     text |= {"num_hidden_layers": layers, "vocab_size": vocab_size, "eos_token_id": vocab_size - 1}
-    return {**source.config, "text_config": text} if source.config.get("text_config") else text
+    text = real.shrunk_config(text, shrinker)
+    return without_quantization({**source.config, "text_config": text} if source.config.get("text_config") else text)
 
 
 def smallest_like(size: int, at_least: int, modulus: int) -> int:

@@ -59,7 +59,7 @@ def summarise(
         "scores": {"loss": next(reversed(history.series("loss").values()), None), **scores},
         "export": conceal(str(folder.final)) if finished else None,
         "best_export": conceal(str(folder.best)) if finished and "best_step" in scores else None,
-        "export_dtype": export_dtype(cfg),
+        "export_dtype": export_dtype(cfg, output.source.architecture),
         "hardware": {
             "device": torch.cuda.get_device_name(mesh.device) if mesh.device.type == "cuda" else "cpu",
             "processes": mesh.layout.world_size,

@@ -36,8 +36,8 @@ class Sizes:
     export: int
 
 
-def export_dtype(cfg: Config) -> str:
-    return cfg.export_dtype or ("fp32" if resolve_dtype(cfg) == "fp32" else "bf16")
+def export_dtype(cfg: Config, architecture: Architecture) -> str:
+    return cfg.export_dtype or ("fp32" if resolve_dtype(cfg) == "fp32" and not architecture.quantization else "bf16")
 
 
 def saves_periodically(cfg: Config) -> bool:
@@ -61,7 +61,7 @@ def estimate_sizes(cfg: Config, architecture: Architecture) -> Sizes:
 
 def export_bytes(cfg: Config, architecture: Architecture, saved_weights: int) -> int:
     """With LoRA, `saved_weights` are the adapters, which an export holds beside any merged weights."""
-    merged = architecture.parameter_count * (4 if export_dtype(cfg) == "fp32" else 2)
+    merged = architecture.parameter_count * (4 if export_dtype(cfg, architecture) == "fp32" else 2)
     if not cfg.lora:
         return merged
     return saved_weights if cfg.save_adapter_weights_only else merged + saved_weights

@@ -17,7 +17,6 @@ from tuner.core.model_source import ModelSource
 from tuner.data.system_prompt import SERVING
 from tuner.data.tokenizer import FILE_PATTERNS
 from tuner.errors import UserError
-from tuner.models.hub import fetch_weights
 from tuner.models.model_folder import weight_names
 from tuner.transforms import check_groups, linears_of
 
@@ -47,14 +46,15 @@ def _export(source: ModelSource, cfg: Config) -> None:
             f"{source.name} holds an adapter, and its run has exported no weights.\n"
             "Set model.path to what `tune export` makes of one of the run's checkpoints."
         )
-    stored = SourceFiles(fetch_weights(source))
+    stored = SourceFiles.of(source)
     linears = _linear_weights(source, stored, cfg)
+    dtype = cfg.export_dtype or ("bf16" if source.architecture.quantization else None)  # None: as they are stored
 
     def tensors() -> Iterator[tuple[str, Tensor]]:
         for name in stored.headers:
             tensor = stored.read(name).clone()  # tied tensors of a .bin file share their memory
-            if cfg.export_dtype and tensor.is_floating_point():
-                tensor = tensor.to(DTYPES[cfg.export_dtype])
+            if dtype and tensor.is_floating_point():
+                tensor = tensor.to(DTYPES[dtype])
             if name in linears and not tensor.isfinite().all():
                 raise UserError(f"{source.name} has values in {name} that are not finite, so it can't be quantised.")
             yield name, quantized(tensor, qat) if name in linears else tensor
@@ -63,8 +63,8 @@ def _export(source: ModelSource, cfg: Config) -> None:
     paths = [path for pattern in patterns for path in source.folder.glob(pattern) if path.is_file()]
     others = {str(path.relative_to(source.folder)): path.read_bytes() for path in paths}
     others["config.json"] = atomic_files.json_bytes({**source.config, "quantization_config": quantization_config(qat)})
-    if cfg.export_dtype:
-        others = labelled(others, str(DTYPES[cfg.export_dtype]).removeprefix("torch."))
+    if dtype:
+        others = labelled(others, str(DTYPES[dtype]).removeprefix("torch."))
     with atomic_files.writing(folder), atomic_files.assembling(folder) as partial:
         write_quantized_files(partial, tensors(), stored.headers, cfg.export_shard_gib * 2**30)
         atomic_files.write_files(partial, for_other_tools(others))

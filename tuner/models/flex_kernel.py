@@ -1,4 +1,4 @@
-"""Attention with a soft cap on its scores, as one compiled kernel: torch's flex attention."""
+"""Attention with a soft cap on its scores or with sinks, as one compiled kernel: torch's flex attention."""
 
 import logging
 from collections.abc import Callable
@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.attention.flex_attention import BlockMask, flex_attention
+from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
 
 from tuner.core.hardware import hardware
 from tuner.core.model_inputs import Spans
@@ -19,17 +19,24 @@ log = logging.getLogger("tuner")
 _BLOCK = 128  # queries and keys
 
 
-def can_flex(q: Tensor, k: Tensor, scale: float, window: int | None, cap: float) -> bool:
+def can_flex(q: Tensor, k: Tensor, scale: float, window: int | None, cap: float | None, has_sinks: bool) -> bool:
     """It has no backward pass on CPU. For a single block of queries torch would compile another kernel."""
     is_on_gpu = hardware().is_real and hardware().is_cuda(q)
-    return is_on_gpu and len(q) > _BLOCK and _passes_check(Heads.of(q, k), scale, window, cap)
+    return is_on_gpu and len(q) > _BLOCK and _passes_check(Heads.of(q, k), scale, window, cap, has_sinks)
 
 
-def capped_attention(q: Tensor, k: Tensor, v: Tensor, mask: BlockMask, scale: float, cap: float) -> Tensor:
+def flex(
+    q: Tensor, k: Tensor, v: Tensor, mask: BlockMask, scale: float, cap: float | None, sinks: Tensor | None
+) -> Tensor:
     """`q` and the result are [queries, heads, head_dim]; `k` and `v` are [keys, KV heads, head_dim]."""
     q, k, v = (x.transpose(0, 1).contiguous()[None] for x in (q, k, v))
-    mixed = _compiled()(q, k, v, score_mod=_soft_cap(cap), block_mask=mask, scale=scale, enable_gqa=True)
-    return mixed[0].transpose(0, 1)
+    settings = {"score_mod": _soft_cap(cap) if cap else None, "block_mask": mask, "scale": scale, "enable_gqa": True}
+    if sinks is None:
+        return _compiled()(q, k, v, **settings)[0].transpose(0, 1)
+    # Flex attention differentiates its log-sum-exp. Flash attention doesn't, so its q and k would get wrong gradients.
+    mixed, extras = _compiled()(q, k, v, **settings, return_aux=AuxRequest(lse=True))
+    left_to_keys = (extras.lse[0] - sinks[:, None]).sigmoid()
+    return (mixed[0] * left_to_keys[..., None].to(mixed.dtype)).transpose(0, 1)
 
 
 def block_mask(spans: Spans, window: int | None, device: torch.device) -> BlockMask:
@@ -60,13 +67,15 @@ def block_mask(spans: Spans, window: int | None, device: torch.device) -> BlockM
 
 
 @cache
-def _passes_check(heads: Heads, scale: float, window: int | None, cap: float) -> bool:
-    def kernel(q: Tensor, k: Tensor, v: Tensor, spans: Spans) -> Tensor:
-        return capped_attention(q, k, v, block_mask(spans, window, q.device), scale, cap)
+def _passes_check(heads: Heads, scale: float, window: int | None, cap: float | None, has_sinks: bool) -> bool:
+    sinks = torch.linspace(0, 5, heads.count, device=heads.device) if has_sinks else None
 
-    reference = partial(eager_attention, scale=scale, window=window, cap=cap, attention_dropout=None)
+    def kernel(q: Tensor, k: Tensor, v: Tensor, spans: Spans) -> Tensor:
+        return flex(q, k, v, block_mask(spans, window, q.device), scale, cap, sinks)
+
+    reference = partial(eager_attention, scale=scale, window=window, cap=cap, attention_dropout=None, sinks=sinks)
     if fault := find_fault(kernel, reference, heads):
-        log.warning(f"Computing soft-capped attention without flex attention, which is slower. {fault}")
+        log.warning(f"Computing attention without flex attention, which is slower. {fault}")
     return fault is None
 
 
