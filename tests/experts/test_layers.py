@@ -53,10 +53,12 @@ class Inputs:
 
 
 @pytest.mark.parametrize("grouped", [False, True], ids=["in turn", "in one kernel"])
-@pytest.mark.parametrize("tokens", [2, 37])  # two leave most experts without a token
+@pytest.mark.parametrize("tokens", [2, 77])  # two leave most experts without a token, and 77 make some padded
 @pytest.mark.parametrize("layer", LAYERS)
 def test_outputs_and_gradients(layer, tokens, grouped, monkeypatch):
-    monkeypatch.setattr("tuner.core.ops.grouped_products.has_grouped_kernel", lambda *_: grouped)
+    monkeypatch.setattr("tuner.core.ops.grouped_products.has_grouped_kernel", lambda _: grouped)
+    monkeypatch.setattr("tuner.core.ops.grouped_products.prefers_onednn", lambda _: True)
+    monkeypatch.setattr("tuner.core.ops.grouped_products._THIN", 20)
     kind, (model_type, settings), router, options = LAYERS[layer]
     torch.manual_seed(0)
     theirs = kind(AutoConfig.for_model(model_type, **SIZES | settings))

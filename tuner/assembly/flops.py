@@ -1,5 +1,6 @@
 """The arithmetic that a step needs, and the share of the devices' peak that this comes to."""
 
+import math
 import re
 from collections import Counter
 from itertools import cycle
@@ -12,6 +13,7 @@ from tuner.core.layer_spec import LayerSpec
 from tuner.core.mesh import Mesh
 from tuner.core.ops.linear import Projection
 from tuner.core.ops.output_layer import OutputLayer
+from tuner.core.ops.stacked_experts import StackedExperts
 from tuner.core.stage import FlopCount, Stage
 
 # Dense bf16 TFLOP/s with fp32 sums, from the makers' data sheets. The first match counts.
@@ -48,6 +50,11 @@ def _weight_flops(block: nn.Module, spec: LayerSpec) -> float:
     for module in block.modules():
         if isinstance(module, Projection):  # whose weight may be packed
             flops += module.in_features * module.out_features * _per_weight(module.weight)
+            continue
+        if isinstance(module, StackedExperts):  # likewise
+            for stack, features in module.features.items():
+                shape = module.num_experts, *features
+                flops += math.prod(shape) * _per_weight(getattr(module, stack)) * spec.feed_forward.active_share(shape)
             continue
         for weight in (each for each in module.parameters(recurse=False) if each.ndim > 1):
             flops += weight.numel() * _per_weight(weight) * spec.feed_forward.active_share(weight.shape)

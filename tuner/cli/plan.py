@@ -89,6 +89,7 @@ def _as_json(plan: "Plan") -> dict[str, Any]:
     return {
         "peak_gib": gib(estimate.peak),
         "fits": plan.fits,
+        "worst_routing_peak_gib": plan.worst_routing_peak and gib(plan.worst_routing_peak),
         "parts": {part: gib(size) for part, size in estimate.parts.items()},
         "memory_gib": gib(plan.memory),
         "usable_gib": gib(plan.limit),
@@ -130,6 +131,13 @@ def _print(plan: "Plan", searched: bool) -> None:
     print()
     verdict = "It fits" if plan.fits else "It does NOT fit"
     print(f"{verdict}: {_amount(estimate.peak)} GiB, of {_amount(plan.limit)} usable in {_amount(plan.memory)} GiB.")
+    if (worst := plan.worst_routing_peak) == estimate.peak:
+        print("How the tokens are routed to the experts does not change that.")
+    elif worst:
+        print(
+            f"That is with balanced routing. If all tokens chose one rank's experts in every layer, it would need "
+            f"{_amount(worst)} GiB, which {'fits too' if worst <= plan.limit else 'does not fit'}."
+        )
     if searched and plan.longest_row:
         print(f"Rows of up to {plan.longest_row:,} tokens fit, one to a micro-batch.")
     elif searched:

@@ -41,7 +41,7 @@ def recorded_defaults(cfg: Config) -> dict[str, Any]:
 
 
 def recorded_lora_layers(cfg: Config) -> set[str]:
-    """The modules that the resumed run adapts, unless `lora.targets` has changed. `all-linear` may mean more today."""
+    """What the resumed run adapts, unless `lora.targets` has changed. A target may mean more today."""
     manifest = _resumed_checkpoint(cfg)
     lora = manifest.get("export", {}).get("lora")
     if (
@@ -49,7 +49,17 @@ def recorded_lora_layers(cfg: Config) -> set[str]:
         or manifest.get("identity", {}).get("settings", {}).get("lora.targets") != cfg.lora.targets
     ):
         return set()
-    return {name for parts in lora["adaptation"]["layers"].values() for name in parts}
+    adaptation = lora["adaptation"]
+    return {
+        *(name for parts in adaptation["layers"].values() for name in parts),
+        *adaptation.get("stacks", {}).values(),
+    }
+
+
+def recorded_quantized_layers(cfg: Config) -> set[str]:
+    """What the resumed run holds in NF4. The first release left stacked experts out."""
+    lora = _resumed_checkpoint(cfg).get("export", {}).get("lora")
+    return set(lora["adaptation"]["nf4_blocks"]) if lora else set()
 
 
 def resumed_identity(cfg: Config) -> dict[str, Any]:

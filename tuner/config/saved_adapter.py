@@ -17,6 +17,7 @@ WEIGHTS_FILE = "adapter_model.safetensors"
 KEY_PREFIX = "base_model.model."
 
 _READ = {"r", "lora_alpha", "lora_dropout", "use_dora", "use_rslora", "target_modules", "trainable_token_indices"}
+_READ |= {"target_parameters"}
 _NARROW_TARGETS = ("layers_to_transform", "exclude_modules")
 # These say where an adapter came from, or repeat what its tensors show.
 _WITHOUT_EFFECT = {
@@ -103,7 +104,9 @@ class SavedAdapter:
         if not (isinstance(rank, int) and isinstance(alpha, int | float) and rank > 0 and alpha > 0):
             raise self.refuse(f"has an r or a lora_alpha in {SETTINGS_FILE} that is no positive number. Restore it")
         adapted = [key.removeprefix(KEY_PREFIX).partition(".lora_A.")[0] for key in self.shapes if ".lora_A." in key]
-        listed = self.settings.get("target_modules")
+        adapted = [name.removesuffix(".base_layer") for name in adapted]  # peft wraps experts once for each stack
+        listed, parameters = self.settings.get("target_modules"), self._parameter_targets(adapted)
+        listed = [] if listed is None and parameters else listed
         if isinstance(listed, list) and all(self.settings.get(key) in (None, []) for key in _NARROW_TARGETS):
             # peft lets a target match nothing, as long as another matches.
             adapted = [target for target in listed if any(f".{name}".endswith(f".{target}") for name in adapted)]
@@ -112,7 +115,7 @@ class SavedAdapter:
             "alpha": float(alpha * math.sqrt(rank) if self.settings.get("use_rslora") else alpha),
             "use_dora": bool(self.settings.get("use_dora")),
             "dropout": float(self.settings.get("lora_dropout") or 0),
-            "targets": sorted(adapted),
+            "targets": sorted({*adapted, *parameters}),
             **({"quantize_base": True} if self._was_trained_on_rounded_weights() else {}),
         }
 
@@ -138,7 +141,29 @@ class SavedAdapter:
             return False
 
     def _plain_keys(self) -> list[str]:
-        return [key for key, values in _PLAIN_VALUES.items() if self.settings.get(key) in values]
+        plain = [key for key, values in _PLAIN_VALUES.items() if self.settings.get(key) in values]
+        return [*plain, "rank_pattern", "alpha_pattern"] if self._patterns_keep_the_scale() else plain
+
+    def _patterns_keep_the_scale(self) -> bool:
+        """peft may double the rank and alpha of the experts' joined projections. Their tensors show the rank."""
+        settings = self.settings
+        ranks, alphas = settings.get("rank_pattern"), settings.get("alpha_pattern")
+        if not settings.get("target_parameters") or settings.get("use_rslora"):
+            return False
+        try:
+            scale = settings["lora_alpha"] / settings["r"]
+            return all(math.isclose(alphas[key] / ranks[key], scale) for key in {*ranks, *alphas})  # type: ignore[index,misc]
+        except (TypeError, LookupError, ZeroDivisionError):
+            return False
+
+    def _parameter_targets(self, modules: list[str]) -> list[str]:
+        """`target_parameters` as `lora.targets` names them: a stack of experts as it is, and a router by its module."""
+        listed, targets = self.settings.get("target_parameters"), []
+        for target in map(str, listed if isinstance(listed, list) else ()):
+            module = target.rpartition(".")[0]
+            if not module or any(f".{name}".endswith(f".{module}") for name in modules):
+                targets.append(target.removesuffix(".weight"))
+        return targets
 
 
 def with_adapter_settings(lora: LoraConfig) -> LoraConfig:

@@ -1,6 +1,6 @@
 """What LoRA did to a model, in plain values, so that a checkpoint's manifest can hold it."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -21,10 +21,12 @@ class Adaptation:
     layers: dict[str, list[str]]  # peft's name of each adapted layer, and the projections that hold its rows
     token_layers: dict[str, str]  # peft's name of each table with trained rows, and ours; of tied tables, the first
     tokens: list[int]  # the ids of those rows, ascending
-    nf4_blocks: dict[str, int]  # by projection
+    nf4_blocks: dict[str, int]  # by projection, or by stack of experts
     peft_settings: dict[str, Any]  # adapter_config.json
     merges: bool  # the export holds merged weights
     stands_alone: bool = True  # the recipe changes nothing else, so the source and the adapters make the model
+    stacks: dict[str, str] = field(default_factory=dict)  # peft's name of each adapted stack of experts, and ours
+    stacks_transposed: bool = False  # the model has them as [experts, in, out]
 
     def owns(self, parameter: str) -> bool:
         """Whether a parameter is an adapter's."""
@@ -47,4 +49,5 @@ class Adaptation:
 
     @cached_property
     def _modules(self) -> set[str]:
-        return {*self.token_layers.values(), *(part for parts in self.layers.values() for part in parts)}
+        experts = {stack.rpartition(".")[0] for stack in self.stacks.values()}
+        return {*self.token_layers.values(), *experts, *(part for parts in self.layers.values() for part in parts)}

@@ -12,7 +12,7 @@ from tuner.generation.generator import Generator
 from tuner.generation.sampling import Sampling
 from tuner.inference.generator_source import GeneratorSource
 from tuner.parallel.process_groups import open_mesh
-from tuner.transforms import adapt, linears_of
+from tuner.transforms import adapt
 
 log = logging.getLogger("tuner")
 
@@ -26,7 +26,7 @@ def open_generator(source: GeneratorSource) -> Iterator[Generator]:
             model = build_meta_model(source.source, vocab_size=source.encoder.vocab_size)
             if source.lora:
                 with _without_notices():  # they speak of training
-                    adapt(model, source.lora, linears_of(model), cfg.dtype)
+                    adapt(model, source.lora, cfg.dtype)
             stages = parallelize(model, mesh, cfg, source.tp_plan, "generating")
             load_weights(stages, source.source, mesh, seed=cfg.seed)
             yield Generator(stages, source, Sampling(cfg.temperature, cfg.top_k, cfg.top_p, cfg.seed))

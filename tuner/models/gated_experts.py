@@ -2,13 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from types import MappingProxyType
 
 import torch
 from torch import Tensor, nn
 
-from tuner.core.ops.grouped_products import Groups
 from tuner.core.ops.kernels import Kernel
-from tuner.core.ops.row_gather import gather_rows
+from tuner.core.ops.routed_mlp import routed_mlp
 from tuner.core.ops.stacked_experts import StackedExperts
 from tuner.core.ops.token_dispatch import Dispatch
 from tuner.models.mlp import gated
@@ -35,6 +35,7 @@ def _weighted_activation(gate_up: Tensor, weights: Tensor, activation: Activatio
 class GatedExperts(StackedExperts):
     """The gate has the first half of `gate_up_proj`'s outputs, or with `interleaved` every second one."""
 
+    stack_aliases = MappingProxyType({"gate_up_proj": ("gate_proj", "up_proj")})
     gate_up_proj_bias: nn.Parameter | None
     down_proj_bias: nn.Parameter | None
 
@@ -58,12 +59,8 @@ class GatedExperts(StackedExperts):
         self.activate = Kernel(_weighted_activation, varying=2)
 
     def compute(self, x: Tensor, weights: Tensor, dispatch: Dispatch) -> Tensor:
-        """A row is weighted before the down projection, so that the backward pass needs none of that one's outputs."""
-        groups, row_weights = Groups(dispatch.ends, dispatch.rows), weights.flatten()[dispatch.choices]
-        gate_up = self.linear("gate_up_proj", dispatch.to_rows, [x], groups)
-        if self.gate_up_proj_bias is not None:
-            gate_up = gate_up + gather_rows(self.gate_up_proj_bias, dispatch.experts)
-        y = dispatch.to_tokens(self.linear("down_proj", self._activated, [gate_up, row_weights], groups))
+        row_weights, up, down = weights.flatten()[dispatch.choices], self.stack("gate_up_proj"), self.stack("down_proj")
+        y = routed_mlp(x, row_weights, dispatch, up, self.gate_up_proj_bias, self._activated, down)
         if self.down_proj_bias is None:
             return y
         by_expert = x.new_zeros(len(x), len(dispatch.ends)).index_put((dispatch.tokens, dispatch.experts), row_weights)

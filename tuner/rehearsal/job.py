@@ -23,6 +23,7 @@ class Job:
     teacher: ModelSource | None
     layout: Layout
     row_tokens: int
+    worst_routing: bool = False  # in every layer, all tokens choose one rank's experts. Otherwise all experts alike
 
 
 def job_of(run_recipe: RunRecipe, cfg: Config, layout: Layout) -> Job:

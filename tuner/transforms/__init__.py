@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Collection, Mapping
 
-from tuner.config.resumed_run import recorded_lora_layers
+from tuner.config.resumed_run import recorded_lora_layers, recorded_quantized_layers
 from tuner.config.schema import Config
 from tuner.config.schema.transforms import QatConfig
 from tuner.core.devices import resolve_dtype
@@ -12,7 +12,7 @@ from tuner.core.stage import Stage
 from tuner.errors import UserError
 from tuner.transforms.float8 import Float8
 from tuner.transforms.lora import Lora
-from tuner.transforms.lora_setup import adapt
+from tuner.transforms.lora_setup import Resumed, adapt
 
 log = logging.getLogger("tuner")
 
@@ -56,12 +56,12 @@ def apply_transforms(model: Stage, cfg: Config, new_tokens: Collection[int] = ()
         adapt(
             model,
             cfg.lora,
-            linears,
             resolve_dtype(cfg),
             new_tokens=new_tokens,
             kind=kind,
             merges=not cfg.save_adapter_weights_only,
-            resumed_layers=recorded_lora_layers(cfg),
+            freeze_router=cfg.moe.freeze_router,
+            resumed=Resumed(recorded_lora_layers(cfg), recorded_quantized_layers(cfg)),
         )
 
 

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from tuner.core.adaptation import Adaptation
+from tuner.transforms.expert_lora import merged_stack, pack_stack, unpack_stack
 from tuner.transforms.lora import SHORTEST_ROW
 from tuner.transforms.nf4 import NF4, pack
 
@@ -13,6 +14,8 @@ from tuner.transforms.nf4 import NF4, pack
 def as_held(name: str, weight: Tensor, adaptation: Adaptation, dtype: torch.dtype) -> Tensor:
     """One of the base model's tensors, as a run holds it."""
     block = adaptation.nf4_blocks.get(name.removesuffix(".weight"))
+    if block and weight.ndim == 3:
+        return pack_stack(weight, block, dtype, adaptation.stacks_transposed)
     return pack(weight, block, dtype) if block else weight.to(dtype)
 
 
@@ -21,11 +24,14 @@ def merged(
 ) -> Iterator[tuple[str, Tensor]]:
     """The model's tensors one at a time, each with its adapter merged in fp32."""
     leaders = {part: parts[0] for parts in adaptation.layers.values() for part in parts}
+    stacks, transposed = set(adaptation.stacks.values()), adaptation.stacks_transposed
     for name, tensor in held:
         module = name.removesuffix(".weight")
         if block := adaptation.nf4_blocks.get(module):
-            tensor = NF4(block).matrix(tensor)
-        if module in leaders:
+            tensor = unpack_stack(tensor, block, transposed) if tensor.ndim == 3 else NF4(block).matrix(tensor)
+        if name in stacks:
+            tensor = merged_stack(name, tensor, adapters, adaptation.scale, transposed)
+        elif module in leaders:
             a, b = adapters[f"{leaders[module]}.adapter.a"], adapters[f"{module}.adapter.b"]
             tensor = torch.addmm(tensor.float(), b.float(), a.float(), alpha=adaptation.scale)
             if (magnitude := adapters.get(f"{module}.adapter.magnitude")) is not None:

@@ -2,9 +2,10 @@
 
 import logging
 import math
+import re
 from collections.abc import Collection, Mapping
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -19,26 +20,37 @@ from tuner.core.params import Derived
 from tuner.core.stage import Stage
 from tuner.errors import UserError
 from tuner.transforms import nf4
+from tuner.transforms.expert_lora import adapt_stack, quantize_stack, stacks_of
 from tuner.transforms.lora import Lora
-from tuner.transforms.lora_targets import peft_targets, targeted
-from tuner.transforms.peft_files import saved_rows, saved_tokens, start_from
+from tuner.transforms.lora_targets import Candidate, candidates_of, peft_targets, targeted
+from tuner.transforms.peft_files import saved_rows, saved_stack, saved_tokens, saves_layer, start_from
 from tuner.transforms.token_rows import TokenRows
 
 log = logging.getLogger("tuner")
 
 
+class Resumed(NamedTuple):
+    """What the checkpoint of a resumed run records, by our names."""
+
+    layers: Collection[str]  # that it adapts
+    quantized: Collection[str]
+
+
+_NEW_RUN = Resumed((), ())
+
+
 def adapt(
     model: Stage,
     lora: LoraConfig,
-    linears: Mapping[str, Projection],
     precision: str,
     *,
     new_tokens: Collection[int] = (),
     kind: type[Lora] = Lora,
     merges: bool = True,
-    resumed_layers: Collection[str] = (),
+    freeze_router: bool = False,
+    resumed: Resumed = _NEW_RUN,
 ) -> None:
-    """`merges` says whether exports merge the adapter. `resumed_layers` are those that a resumed run adapts."""
+    """`merges` says whether exports merge the adapter."""
     provenance, dtype = model.provenance, torch.float32 if precision == "fp32" else torch.bfloat16
     saved = SavedAdapter(lora) if lora.adapter is not None else None
     prefixes = provenance.source.architecture.module_prefixes
@@ -47,15 +59,25 @@ def adapt(
     for name, parameter in model.named_parameters():
         if name not in provenance.initializers:  # what the recipe starts afresh, it means to train
             parameter.requires_grad_(False)
-    frozen = {name: linear for name, linear in linears.items() if not linear.weight.requires_grad}
-    layers = targeted(lora, model, frozen, resumed_layers)
-    blocks = {name: _quantize(model, name, linear, dtype) for name, linear in frozen.items() if lora.quantize_base}
+    candidates, stacks = candidates_of(model), stacks_of(model)
+    chosen = _chosen(model, lora, candidates, saved, resumed.layers)
+    if freeze_router and (router := next((layer for layer, each in chosen.items() if each.is_router), None)):
+        raise UserError(f"{lora.describe('targets')}, which adapts {router}, but moe.freeze_router is on. Keep one.")
+    blocks = _quantize_base(model, candidates, resumed.quantized, dtype) if lora.quantize_base else {}
+    layers = {layer: each.parts for layer, each in chosen.items() if each.parts[0] not in stacks}
+    adapted_stacks = {layer: each.parts[0] for layer, each in chosen.items() if layer not in layers}
     for parts in layers.values():
         leader = None
         for name in parts:
-            linears[name].adapter = adapter = kind(linears[name], lora, leader)
+            linear: Any = model.get_submodule(name)
+            linear.adapter = adapter = (Lora if linear.is_bare_weight else kind)(linear, lora, leader)
             _declare_start(model, name, adapter, partial(_row_lengths, block=blocks.get(name), dtype=dtype))
             leader = leader or adapter
+    stack_ranks = {}
+    for layer, name in adapted_stacks.items():
+        found = saved_stack(saved, layer, stacks[name]) if saved else None
+        stack_ranks[layer] = found[1] if found else lora.rank
+        adapt_stack(model, name, stacks[name], stack_ranks[layer], lora.scale)
 
     tables = {model.hf_name(name): name for name in (*token_tables(model), *_further_embeddings(model))}
     held = {layer: saved_tokens(saved, layer, not index) if saved else [] for index, layer in enumerate(tables)}
@@ -68,14 +90,52 @@ def adapt(
         token_layers=token_layers,
         tokens=tokens,
         nf4_blocks=blocks,
-        peft_settings=_peft_settings(model, lora, layers, dict.fromkeys(token_layers, tokens)),
+        peft_settings=_peft_settings(model, lora, chosen, stack_ranks, dict.fromkeys(token_layers, tokens)),
         merges=merges,
+        stacks=adapted_stacks,
+        stacks_transposed=any(experts.transposed for experts in stacks.values()),
     )
     if saved:
         start_from(saved, model, provenance.adaptation, {layer: len(ids) for layer, ids in held.items()})
     trained = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
     rows = f", and the rows of {len(tokens)} token{'s' * (len(tokens) > 1)}" if tokens else ""
-    log.info(f"LoRA trains {trained:,} parameters: rank {lora.rank} on {len(layers)} layers{rows}.")
+    experts = f" and {len(adapted_stacks)} stacks of experts" if adapted_stacks else ""
+    log.info(f"LoRA trains {trained:,} parameters: rank {lora.rank} on {len(layers)} layers{experts}{rows}.")
+
+
+def _chosen(
+    model: Stage,
+    lora: LoraConfig,
+    candidates: Mapping[str, Candidate],
+    saved: SavedAdapter | None,
+    resumed_layers: Collection[str],
+) -> dict[str, Candidate]:
+    """A target may match more than it did for the run that is resumed, or for peft when it made the saved adapter."""
+    if recorded := {layer: each for layer, each in candidates.items() if each.parts[0] in resumed_layers}:
+        return recorded
+    if not (saved and model.architecture.routings and lora.targets == saved.as_keys()["targets"]):
+        return targeted(lora, candidates)
+    stacks = stacks_of(model)
+
+    def is_saved(layer: str, name: str) -> bool:
+        return bool(saved_stack(saved, layer, stacks[name])) if name in stacks else saves_layer(saved, layer)
+
+    held = {layer: each for layer, each in candidates.items() if is_saved(layer, each.parts[0])}
+    return targeted(lora, held or candidates)
+
+
+def _quantize_base(
+    model: Stage, candidates: Mapping[str, Candidate], resumed: Collection[str], dtype: torch.dtype
+) -> dict[str, int]:
+    """Returns the size of each matrix's blocks. A router is small, and its rounding would change the routes."""
+    stacks, blocks = stacks_of(model), {}
+    for each in candidates.values():
+        for name in (name for name in each.parts if (name in resumed if resumed else not each.is_router)):
+            if name in stacks:
+                blocks[name] = quantize_stack(model, name, stacks[name], dtype)
+            else:
+                blocks[name] = _quantize(model, name, dtype)
+    return blocks
 
 
 def token_tables(model: Stage) -> list[str]:
@@ -92,8 +152,9 @@ def _further_embeddings(model: Stage) -> list[str]:
     return [n for n, m in model.named_modules() if isinstance(m, nn.Embedding) and len(m.weight) == size and n != first]
 
 
-def _quantize(model: Stage, name: str, linear: Projection, dtype: torch.dtype) -> int:
-    block = nf4.block_of(linear)
+def _quantize(model: Stage, name: str, dtype: torch.dtype) -> int:
+    linear: Any = model.get_submodule(name)
+    block = nf4.block_for(linear.column_block)
     model.provenance.derived[f"{name}.weight"] = _from_weight(model, name, partial(nf4.pack, block=block, dtype=dtype))
     shape = linear.out_features, nf4.packed_width(linear.in_features, block, dtype)
     linear.weight = nn.Parameter(torch.empty(shape, device="meta"), requires_grad=False)
@@ -160,10 +221,23 @@ def _add_token_rows(
 
 
 def _peft_settings(
-    model: Stage, lora: LoraConfig, layers: dict[str, list[str]], tokens: dict[str, list[int]]
+    model: Stage,
+    lora: LoraConfig,
+    chosen: Mapping[str, Candidate],
+    stack_ranks: Mapping[str, int],
+    tokens: dict[str, list[int]],
 ) -> dict[str, Any]:
     source, alpha = model.provenance.source, lora.alpha or 2 * lora.rank
-    first = model.get_submodule(next(iter(layers.values()))[0])
+    layers = {layer: each.parts for layer, each in chosen.items() if not each.is_parameter}
+    first = next((model.get_submodule(parts[0]) for parts in layers.values()), None)
+    parameters = [layer if layer in stack_ranks else f"{layer}.weight" for layer in chosen if layer not in layers]
+    ranks = {re.escape(layer): rank for layer, rank in stack_ranks.items() if rank != lora.rank}
+    optional = {
+        "target_parameters": parameters,
+        "rank_pattern": ranks,
+        "alpha_pattern": {pattern: rank * lora.scale for pattern, rank in ranks.items()},
+        "trainable_token_indices": tokens,
+    }
     return {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
@@ -177,5 +251,5 @@ def _peft_settings(
         "fan_in_fan_out": getattr(first, "transposed", False),
         "bias": "none",
         "inference_mode": True,
-        **({"trainable_token_indices": tokens} if tokens else {}),
+        **{key: value for key, value in optional.items() if value},
     }

@@ -1,45 +1,86 @@
 """The layers that `lora.targets` names, as peft knows them."""
 
 import logging
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
+from typing import NamedTuple
 
 from tuner.config.schema.transforms import ALL_LINEARS, LoraConfig
 from tuner.core.architecture import Architecture
+from tuner.core.ops.linear import Projection
+from tuner.core.ops.stacked_experts import StackedExperts
 from tuner.core.stage import Stage
 from tuner.errors import UserError, did_you_mean
 
 log = logging.getLogger("tuner")
 
 
-def targeted(
-    lora: LoraConfig, model: Stage, linears: Collection[str], resumed_layers: Collection[str]
-) -> dict[str, list[str]]:
-    """Each targeted layer, with its projections. Every target must match, whether or not another does."""
-    if ALL_LINEARS in lora.targets and (recorded := set(resumed_layers) & set(linears)):
-        linears = [name for name in linears if name in recorded]
-    layers: dict[str, list[str]] = {}
-    for name in linears:
-        layers.setdefault(model.hf_name(name), []).append(name)
-    found: set[str] = set()
+class Candidate(NamedTuple):
+    """What peft adapts as one: a linear layer, a router, or a stack of experts."""
+
+    parts: list[str]  # our names of the projections that hold its rows, or of the stack's parameter
+    aliases: Sequence[str] = ()  # other names by which a target may choose it
+    is_parameter: bool = False  # in transformers it is no linear layer, so peft has no dropout or DoRA for it
+    is_router: bool = False
+
+
+def candidates_of(model: Stage) -> dict[str, Candidate]:
+    """By peft's names, all that is frozen in the model's blocks."""
+    routers, found = tuple(f"{name}." for name in model.router_modules()), dict[str, Candidate]()
+    for name, module in model.named_modules():
+        if isinstance(module, Projection) and module.style != "vocab" and not module.weight.requires_grad:
+            new = Candidate([], is_parameter=module.is_bare_weight, is_router=f"{name}.".startswith(routers))
+            found.setdefault(model.hf_name(name), new).parts.append(name)
+        elif isinstance(module, StackedExperts):
+            for stack in (stack for stack in module.features if not getattr(module, stack).requires_grad):
+                aliases = [name, *(f"{name}.{alias}" for alias in module.stack_aliases.get(stack, ()))]
+                aliases += [model.hf_name(alias) for alias in aliases]
+                found[f"{model.hf_name(name)}.{stack}"] = Candidate([f"{name}.{stack}"], aliases, is_parameter=True)
+    return found
+
+
+def targeted(lora: LoraConfig, candidates: Mapping[str, Candidate]) -> dict[str, Candidate]:
+    """Every target must match, whether or not another does."""
+    found: set[str] = set()  # layers, and parts of layers
+    left_out = False
+    lacking = next((key for key in ("dropout", "use_dora") if getattr(lora, key)), None)
     for target in lora.targets:
-        names = {name for name in (*layers, *linears) if target == ALL_LINEARS or _ends_with(name, target)}
-        if not names:
-            endings = list(dict.fromkeys(name.rpartition(".")[2] for name in layers))
+        matches = {layer: names for layer, each in candidates.items() if (names := _names_matched(target, layer, each))}
+        if not matches:
+            endings = list(dict.fromkeys(name.rpartition(".")[2] for name in candidates))
             raise UserError(
                 f"{lora.describe('targets')}, but {target} matches no linear layer in the model's blocks."
-                f"{did_you_mean(target, [*endings, ALL_LINEARS, *layers])}\nChoose among {', '.join(endings)}."
+                f"{did_you_mean(target, [*endings, ALL_LINEARS, *candidates])}\nChoose among {', '.join(endings)}."
             )
-        found |= names
-    chosen = {layer: parts for layer, parts in layers.items() if found & {layer, *parts}}
-    if widened := [layer for layer, parts in chosen.items() if layer not in found and not found >= set(parts)]:
+        possible = [layer for layer in matches if not (lacking and candidates[layer].is_parameter)]
+        if lacking and not possible:
+            raise UserError(
+                f"{lora.describe('targets')}, but {lora.describe(lacking)}, which peft does not have for experts or "
+                f"their router.\nRemove {target} from lora.targets, or remove lora.{lacking}."
+            )
+        left_out |= len(possible) < len(matches)
+        found.update(*(matches[layer] for layer in possible))
+    if lacking and left_out:
+        log.warning(f"{lora.describe(lacking)}, which peft does not have for routed experts, so they stay frozen.")
+    chosen = {layer: each for layer, each in candidates.items() if found & {layer, *each.parts}}
+    if widened := [layer for layer, each in chosen.items() if layer not in found and not found >= set(each.parts)]:
         log.warning(f"{lora.describe('targets')}, but {widened[0]} is one matrix, so all of it is adapted.")
     return chosen
+
+
+def _names_matched(target: str, layer: str, candidate: Candidate) -> set[str]:
+    if target == ALL_LINEARS:
+        return set() if candidate.is_router else {layer}
+    if any(_ends_with(alias, target) for alias in candidate.aliases):
+        return {layer}
+    return {name for name in (layer, *candidate.parts) if _ends_with(name, target)}
 
 
 def peft_targets(model: Stage, layers: Mapping[str, list[str]]) -> list[str]:
     """Last names alone where they match nothing else, and whole names otherwise."""
     endings = {layer.rpartition(".")[2] for layer in layers}
+    if model.architecture.routings:  # peft would take a last name such as an MLP's for the experts' too
+        return list(layers)
     names = {model.hf_name(name) for name, _ in model.named_modules()}
     exact = {name for name in names if name.rpartition(".")[2] in endings} == layers.keys()
     return sorted(endings) if exact and not model.provenance.config.get("text_config") else list(layers)

@@ -24,8 +24,9 @@ _EXPONENT_SHIFT = 7  # of bf16, which is also the upper half of fp32
 _WEIGHTS_AT_A_TIME = 2**24
 
 
-def block_of(projection: Projection) -> int:
-    return math.gcd(_LARGEST_BLOCK, projection.column_block)
+def block_for(column_block: int) -> int:
+    """For a matrix with that `column_block`."""
+    return math.gcd(_LARGEST_BLOCK, column_block)
 
 
 def packed_width(features: int, block: int, dtype: torch.dtype) -> int:

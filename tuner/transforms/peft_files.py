@@ -12,7 +12,9 @@ from torch import Tensor
 
 from tuner.config.saved_adapter import KEY_PREFIX, SETTINGS_FILE, WEIGHTS_FILE, SavedAdapter
 from tuner.core.adaptation import Adaptation
+from tuner.core.ops.stacked_experts import StackedExperts
 from tuner.core.stage import Stage
+from tuner.transforms.expert_lora import factor_names, from_peft, to_peft
 
 _ENDINGS = {"a": "lora_A.weight", "b": "lora_B.weight", "magnitude": "lora_magnitude_vector"}
 _ROWS = "token_adapter.trainable_tokens_delta"
@@ -20,6 +22,12 @@ _ROWS = "token_adapter.trainable_tokens_delta"
 
 def peft_files(adaptation: Adaptation, tensors: Mapping[str, Tensor]) -> dict[str, bytes]:
     renamed = {key: torch.cat([tensors[name] for name in names]) for key, names in _keys(adaptation)}
+    modules = [layer.rpartition(".")[0] for layer in adaptation.stacks]
+    for index, stack in enumerate(adaptation.stacks.values()):
+        # peft wraps the module once for each adapted stack, the first innermost.
+        wrapper = KEY_PREFIX + modules[index] + ".base_layer" * modules[index + 1 :].count(modules[index])
+        a, b = to_peft(*(tensors[name] for name in factor_names(stack)))
+        renamed |= {f"{wrapper}.{_ENDINGS['a']}": a, f"{wrapper}.{_ENDINGS['b']}": b}
     for layer, name in adaptation.token_layers.items():
         renamed[f"{KEY_PREFIX}{layer}.{_ROWS}"] = tensors[f"{name}.adapter.rows"]
     settings = json.dumps(adaptation.peft_settings, indent=2) + "\n"
@@ -36,6 +44,22 @@ def saved_tokens(saved: SavedAdapter, layer: str, is_embedding: bool) -> list[in
 
 def saved_rows(saved: SavedAdapter, layer: str) -> Tensor:
     return _read(saved, f"{KEY_PREFIX}{layer}.{_ROWS}")
+
+
+def saves_layer(saved: SavedAdapter, layer: str) -> bool:
+    return f"{KEY_PREFIX}{layer}.{_ENDINGS['a']}" in saved.shapes
+
+
+def saved_stack(saved: SavedAdapter, layer: str, experts: StackedExperts) -> tuple[str, int] | None:
+    """The start of the keys of a stack's factors, and their rank. Only their shapes tell a module's stacks apart."""
+    module, _, stack = layer.rpartition(".")
+    inputs, outputs = experts.features[stack]
+    for depth in range(len(experts.features)):
+        wrapper = KEY_PREFIX + module + ".base_layer" * depth
+        a, b = (saved.shapes.get(f"{wrapper}.{_ENDINGS[factor]}", ()) for factor in "ab")
+        if a[1:] == (inputs,) and b == (outputs, a[0]) and a[0] and a[0] % experts.num_experts == 0:
+            return wrapper, a[0] // experts.num_experts
+    return None
 
 
 def start_from(saved: SavedAdapter, model: Stage, adaptation: Adaptation, tables: Mapping[str, int]) -> None:
@@ -57,6 +81,12 @@ def start_from(saved: SavedAdapter, model: Stage, adaptation: Adaptation, tables
             model.provenance.derived.pop(name, None)
             model.provenance.initializers[name] = partial(_fill, saved, key, first)
             first += shape[0]
+    for layer, stack in adaptation.stacks.items():
+        experts: Any = model.get_submodule(stack.rpartition(".")[0])
+        if found := saved_stack(saved, layer, experts):
+            for factor, name in zip("ab", factor_names(stack), strict=True):
+                del left[key := f"{found[0]}.{_ENDINGS[factor]}"]
+                model.provenance.initializers[name] = partial(_fill_stack, saved, key, factor)
     for layer, count in tables.items():
         key = f"{KEY_PREFIX}{layer}.{_ROWS}"
         if layer not in adaptation.token_layers:  # a tied head, whose rows are the embedding's
@@ -81,6 +111,10 @@ def _keys(adaptation: Adaptation) -> Iterator[tuple[str, list[str]]]:
 
 def _fill(saved: SavedAdapter, key: str, first: int, tensor: Tensor) -> None:
     tensor.copy_(_read(saved, key)[first : first + len(tensor)])
+
+
+def _fill_stack(saved: SavedAdapter, key: str, factor: str, tensor: Tensor) -> None:
+    tensor.copy_(from_peft(factor, _read(saved, key), len(tensor)))
 
 
 def _read(saved: SavedAdapter, key: str) -> Tensor:

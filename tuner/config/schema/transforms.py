@@ -17,10 +17,10 @@ class LoraConfig(Settings):
     targets: list[str] = setting(
         factory=lambda: [ALL_LINEARS],
         doc="Linear layers to adapt, by the end of their names (`q_proj`, `layers.3.mlp.*`). `all-linear` is all but "
-        "the head.",
+        "the head and the routers. `experts` names the routed experts.",
     )
     use_dora: bool = setting(False, doc="Also train the length of each row of an adapted weight (DoRA).")
-    quantize_base: bool = setting(False, doc="Hold the frozen linear layers in 4-bit NF4 (QLoRA).")
+    quantize_base: bool = setting(False, doc="Hold the frozen linear layers and experts in 4-bit NF4 (QLoRA).")
     tokens: Literal["auto"] | list[int] = setting(
         "auto",
         doc="Ids of tokens whose embedding and head rows train too. `auto`: added tokens, and special tokens of the "

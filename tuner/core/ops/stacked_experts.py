@@ -5,7 +5,8 @@ the terms. Expert-parallel ranks have other tokens, so they send each token to t
 """
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping, Sequence
+from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -13,8 +14,8 @@ from torch import Tensor, nn
 from tuner.core.layer_spec import LARGEST_BLOCK
 from tuner.core.mesh import Axis
 from tuner.core.ops.collectives import all_gather
-from tuner.core.ops.grouped_products import Groups, LowRank, Stack, grouped_linear
 from tuner.core.ops.linear import Adapter, Splittable, WeightFormat
+from tuner.core.ops.routed_mlp import LowRank, Stack
 from tuner.core.ops.token_dispatch import Dispatch, Exchange
 
 
@@ -29,6 +30,7 @@ class StackedExperts(Splittable):
     """Each stack is a parameter, [experts, out, in], or [experts, in, out] if `transposed`. Subclasses compute."""
 
     adapter: ExpertAdapter | None
+    stack_aliases: ClassVar[Mapping[str, Sequence[str]]] = {}  # by stack, the names of the projections that it joins
 
     def __init__(self, num_experts: int, features: Mapping[str, tuple[int, int]], transposed: bool) -> None:
         """`features` has each stack's inputs and outputs, by the name of its parameter."""
@@ -86,8 +88,8 @@ class StackedExperts(Splittable):
         """This rank's experts' term of each token's weighted sum, like `x`. `weights` is [tokens, top_k]."""
         raise NotImplementedError
 
-    def linear(self, name: str, make_input: Callable[..., Tensor], sources: list[Tensor], groups: Groups) -> Tensor:
-        """`grouped_linear` with one of the stacks, in its format and with its adapter."""
+    def stack(self, name: str) -> Stack:
+        """This rank's part of one, in its format and with its adapter."""
         held, weight_format = getattr(self, name), self._formats.get(name)
 
         def read(experts: int | slice) -> Tensor:
@@ -96,9 +98,8 @@ class StackedExperts(Splittable):
                 return part.mT if self.transposed else part
             return weight_format.matrix(part.flatten(0, -2)).unflatten(0, part.shape[:-1])
 
-        stack = Stack(held, read, *self.features[name], self.transposed)
         low_rank = None if self.adapter is None else self.adapter.low_rank(name)
-        return grouped_linear(make_input, sources, stack, low_rank, groups)
+        return Stack(held, read, self.features[name], self.transposed, low_rank)
 
     def extra_repr(self) -> str:
         return f"{self.num_experts} experts, {dict(self.features)}"

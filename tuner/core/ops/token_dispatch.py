@@ -33,6 +33,11 @@ class Dispatch:
         tokens, self._rows_by_token = self.tokens.sort(stable=True)
         self._token_starts = torch.searchsorted(tokens, torch.arange(token_count, device=chosen.device))
 
+    @property
+    def counts(self) -> Tensor:
+        """[experts], how many rows each has."""
+        return self.ends.diff(prepend=self.ends.new_zeros(1))
+
     def to_rows(self, x: Tensor) -> Tensor:
         """From [tokens, features] to [rows, features]."""
         return _Adjoint.apply(x, self._gather, self._sum)
@@ -56,8 +61,7 @@ class Exchange:
 
     def __init__(self, dispatch: Dispatch, axis: Axis, held: int, most_from_a_rank: int) -> None:
         self._axis = axis
-        counts = dispatch.ends.diff(prepend=dispatch.ends.new_zeros(1))
-        sent = nn.functional.pad(counts, (0, axis.size * held - len(counts))).view(axis.size, held)
+        sent = nn.functional.pad(dispatch.counts, (0, axis.size * held - len(dispatch.ends))).view(axis.size, held)
         received = torch.empty_like(sent)
         dist.all_to_all_single(received, sent, group=axis.group)
         share = dispatch.rows // axis.size

@@ -30,6 +30,9 @@ def guess_peak(cfg: Config, a: Architecture, layout: Layout, row: int) -> float:
     values, sharers = block * -(-a.num_layers // layout.pp) + own_tables, layout.dp_shard * layout.cp
     state = 0 if cfg.fsdp_cpu_offload and device == "cuda" else values * per_value / sharers
 
+    # What other expert-parallel ranks hold is never gathered.
+    on_other_ranks = a.expert_parameter_count / layout.tp * (1 - 1 / layout.ep_across_tokens) / a.num_layers
+    block, values = block - on_other_ranks, values - on_other_ranks * -(-a.num_layers // layout.pp)
     gathered = 0.0
     if sharers > 1 or cfg.fsdp_cpu_offload:
         reduced = 0 if cfg.lora else size + 4

@@ -111,6 +111,10 @@ def _layouts(job: Job, per_node: int) -> Iterator[Layout]:
             layout = Layout(pp=pp, dp_shard=world // (tp * cp * pp), cp=cp, tp=tp, sequence_parallel=tp > 1)
             if not unsupported_axes(a, layout):
                 yield layout
+                # Within a machine, whose links are fast enough for the tokens.
+                ep = math.gcd(world // pp, per_node)
+                if a.routings and tp < ep <= a.routings[0].num_experts:
+                    yield replace(layout, ep=ep)
     yield Layout(dp_replicate=world)
 
 
@@ -126,6 +130,7 @@ def _ladder(job: Job, layout: Layout, limit: float) -> list[_Candidate]:
             "sequence_parallel": layout.sequence_parallel,
             "context_parallel_dim": layout.cp,
             "pipeline_parallel_dim": layout.pp,
+            "expert_parallel_dim": layout.ep,
             "pipeline_schedule": layout.pipeline_schedule,
             "data_parallel_replicate_dim": layout.dp_replicate,
             "data_parallel_shard_dim": -1,
@@ -136,6 +141,8 @@ def _ladder(job: Job, layout: Layout, limit: float) -> list[_Candidate]:
             base |= {"global_batch_size": rows, "gradient_accumulation_steps": None}
     micro_batches = -(-rows // layout.dp_size)
     cost = 0.02 * (layout.dp_shard > 1) + 0.04 * math.log2(layout.tp) + 0.06 * math.log2(layout.cp)
+    if job.source.architecture.routings:  # FSDP gathers every expert that a rank computes, for each micro-batch
+        cost += 0.1 * (1 / layout.ep_across_tokens - 1 / (layout.dp_shard * layout.cp))
     cost += (layout.pp - 1) / micro_batches + (micro_batches * layout.dp_size / rows - 1)  # idle ranks
     ladder = []
     for choices in product(*_choices(job)):

@@ -53,7 +53,8 @@ class TracedHardware(Hardware):
 
     is_real = False
 
-    def __init__(self, kind: str, tracker: MemoryTracker) -> None:
+    def __init__(self, kind: str, tracker: MemoryTracker, worst_routing: bool = False) -> None:
+        self._worst_routing = worst_routing
         self._kind, self._on_cuda, self._tracker = kind, kind == "cuda", tracker
         self._has_bf16 = self._on_cuda and hardware().gpu_has_bf16()
         self._temporaries: dict[object, int] = {}  # bytes, of the kernels that work in place
@@ -114,7 +115,7 @@ class TracedHardware(Hardware):
         return offloaded.clone() if self._on_cuda else offloaded
 
     def read_counts(self, counts: Tensor, *, balanced: int, most: int) -> list[int]:
-        return [balanced] * len(counts)
+        return [most if self._worst_routing else balanced] * len(counts)
 
     def communicating(self) -> AbstractContextManager[None]:
         return self._tracker.booking_to("communication")

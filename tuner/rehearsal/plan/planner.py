@@ -2,7 +2,7 @@
 
 import gc
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tuner.core.devices import resolve_dtype
 from tuner.core.hardware import HARDWARE, hardware
@@ -20,7 +20,8 @@ class Plan:
     device: str
     dtype: str
     memory: int  # a rank's, in bytes
-    estimate: Estimate
+    estimate: Estimate  # with tokens spread evenly over the experts
+    worst_routing_peak: int | None  # None for a model without experts
     footprint: Footprint
     longest_row: int | None
     alternatives: list[layout_search.Alternative]
@@ -49,7 +50,16 @@ def make_plan(
             dtype=resolve_dtype(job.cfg),
             memory=memory,
             estimate=own,
+            worst_routing_peak=_worst_routing_peak(job, own, every_layer),
             footprint=footprint(job, own, per_node),
             longest_row=layout_search.longest_row(job, own, USABLE * memory) if search else None,
             alternatives=layout_search.alternatives(job, load, USABLE * memory, per_node) if search else [],
         )
+
+
+def _worst_routing_peak(job: Job, balanced: Estimate, every_layer: bool) -> int | None:
+    if not any(source and source.architecture.routings for source in (job.source, job.teacher)):
+        return None
+    if job.layout.tp * job.layout.ep == 1:  # a rank computes all choices of its own tokens, whichever they are
+        return balanced.peak
+    return estimate(replace(job, worst_routing=True), every_layer=every_layer).peak

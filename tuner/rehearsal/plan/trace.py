@@ -53,7 +53,7 @@ def trace(job: Job, pipeline_rank: int, blocks_kept: Callable[[int], int] | None
         _no_collection(),
         fake_process_group(pipeline_rank * job.layout.world_size // job.layout.pp, job.layout.world_size),
         ExitStack() as recording,
-        HARDWARE.supplied(TracedHardware(device, tracker)),
+        HARDWARE.supplied(TracedHardware(device, tracker, job.worst_routing)),
         MODEL_FINDER.supplied(find_model),
         WEIGHT_LOADER.supplied(TracedWeights(job, blocks_kept, tracker, result, recording)),
         ROW_READER.supplied(read_rows),

@@ -8,7 +8,9 @@ from torch.optim import Optimizer
 
 from tuner.checkpoint.gather import gather_tensors
 from tuner.config import Config
+from tuner.core.routing import ROUTE_OBSERVER
 from tuner.core.stage import Stages
+from tuner.rehearsal.verify.routes import RouteRecorder, RouteReplayer, Routes
 from tuner.training.step_observer import STEP_OBSERVER, StepObserver
 
 # With Adam's usual 1e-8, a gradient that is only rounding noise moves its weight by the whole learning rate.
@@ -28,6 +30,7 @@ class Training:
     steps: list[Step] = field(default_factory=list)
     held_out_losses: list[float] = field(default_factory=list)
     replaced_eps: float | None = None
+    routes: Routes = field(default_factory=dict)
 
 
 class _Recorder(StepObserver):
@@ -48,9 +51,10 @@ class _Recorder(StepObserver):
         self.training.held_out_losses.append(loss)
 
 
-def observe(run_recipe: Callable[[Config], None], cfg: Config) -> Training:
-    """Call it on every rank. Only rank 0's result has gradients."""
-    recorder = _Recorder()
-    with STEP_OBSERVER.supplied(recorder):
+def observe(run_recipe: Callable[[Config], None], cfg: Config, routes: Routes | None = None) -> Training:
+    """Call it on every rank. Only rank 0's result has gradients. Near-ties between experts follow `routes`."""
+    recorder, own_routes = _Recorder(), RouteRecorder()
+    with STEP_OBSERVER.supplied(recorder), ROUTE_OBSERVER.supplied(RouteReplayer(routes) if routes else own_routes):
         run_recipe(cfg)
+    recorder.training.routes = own_routes.routes
     return recorder.training

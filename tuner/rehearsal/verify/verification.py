@@ -26,6 +26,7 @@ from tuner.rehearsal.job import models_of
 from tuner.rehearsal.settings import ONE_PROCESS, value_of
 from tuner.rehearsal.verify import tiny_model
 from tuner.rehearsal.verify.observer import LEAST_EPS, observe
+from tuner.rehearsal.verify.routes import Routes
 from tuner.rehearsal.verify.spawn import GroupJob, run_jobs
 from tuner.rehearsal.verify.step_comparison import Check, compare
 
@@ -122,22 +123,21 @@ def _verify(
             tiny_model.write_model(tiny_model.shrunk(teacher, layout, needed, small.vocab_size), scratch / "teacher", 1)
             stand_ins |= {"teacher.path": str(scratch / "teacher"), "teacher.revision": None}
 
-        def job(title: str, processes: int, folder: Path, more: dict[str, Any]) -> GroupJob:
+        def job(
+            title: str, processes: int, folder: Path, more: dict[str, Any], routes: Routes | None = None
+        ) -> GroupJob:
             own = replaced(cfg, changes | stand_ins | more | {"output_dir": str(folder / "run")}, _ORIGIN)
-            return GroupJob(title, processes, partial(observe, run_recipe, own), folder, own.device)
+            return GroupJob(title, processes, partial(observe, run_recipe, own, routes), folder, own.device)
 
-        expected, found = run_jobs(
-            [
-                # With its rows apart, so that code which a shared prefix misleads shows on any layout.
-                job(
-                    "the run on one process",
-                    1,
-                    scratch / "one",
-                    ONE_PROCESS | {"share_prefixes": False, "device": "cpu"},
-                ),
-                job(f"the run as {layout}", layout.world_size, scratch / "layout", {}),
-            ]
-        )
+        # With its rows apart, so that code which a shared prefix misleads shows on any layout.
+        apart = ONE_PROCESS | {"share_prefixes": False, "device": "cpu"}
+        alone = job("the run on one process", 1, scratch / "one", apart)
+        on_layout = partial(job, f"the run as {layout}", layout.world_size, scratch / "layout", {})
+        if small.routings or (teacher and teacher.architecture.routings):  # the second run needs the first's routes
+            (expected,) = run_jobs([alone])
+            (found,) = run_jobs([on_layout(expected.routes)])
+        else:
+            expected, found = run_jobs([alone, on_layout()])
     if not (expected.steps and all(step.gradients for step in expected.steps)):
         raise UserError(
             "The recipe never calls engine.update_weights() after engine.forward_backward(), which is where "
