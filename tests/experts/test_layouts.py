@@ -3,8 +3,10 @@
 from functools import cache
 
 import pytest
+import torch
 
-from tests.evaluation.answering import their_tokens
+import tuner
+from tests.evaluation.answering import their_answers, their_tokens
 from tests.models import zoo
 from tests.run.harness import Job, weights
 from tests.support.layouts import settings_of
@@ -23,6 +25,7 @@ from tests.support.parity import (
 )
 from tests.support.prefixes import branching_steps
 from tests.support.tiers import slow
+from tests.transforms.oracles import make_adapter, with_adapter
 from tuner.assembly.build import check_tp_plan
 from tuner.checkpoint.gather import gather_tensors
 from tuner.config.layout import check_layout
@@ -96,6 +99,41 @@ def test_lower_precision(dtype, folder, oracle):
         assert step.grad_norm == pytest.approx(wanted.grad_norm, rel=0.1)
 
 
+def updated_with_given_gradients(folder, settings):
+    """Every layout gets the same gradients to the bit, so any difference is the optimizer's."""
+
+    def steps(engine):
+        for step in range(2):
+            for shard in engine.stages.shards:
+                whole = torch.randn(shard.spec.shape, generator=torch.Generator().manual_seed(step))
+                shard.parameter.grad = torch.zeros_like(shard.parameter)
+                shard.view(shard.parameter.grad).copy_(whole[shard.chunk])
+            engine.optimizer.step()
+        state = {shard.spec.name: engine.optimizer.state[shard.parameter] for shard in engine.stages.shards}
+        assert "exp_avg_codes" in state["model.layers.0.mlp.experts.gate_up_proj"]
+        return dict(gather_tensors(engine.stages))
+
+    return with_engine(folder, settings, steps)
+
+
+@pytest.mark.parametrize("layout", ["fsdp4", "tp2 fsdp2 ep4"])  # within each expert, and only between experts
+def test_low_bit_adamw_rounds_alike_on_every_layout(layout, folder):
+    settings, model = "dtype=bf16 optimizer._component_=torchao.optim.AdamW8bit", folder("qwen3-moe")
+    ours = on_layout(layout, updated_with_given_gradients, model, f"{settings_of(layout)} {settings}")
+    torch.testing.assert_close(ours, updated_with_given_gradients(model, settings), rtol=0, atol=0)
+
+
+@pytest.mark.slow
+def test_low_bit_state_resumes_on_another_layout(folder, chats, tmp_path):
+    job = Job(folder("granitemoe"), chats, tmp_path / "one")
+    job = job.plus("max_steps=3", "optimizer._component_=torchao.optim.AdamW8bit")
+    job.train()
+    moved = job.at(tmp_path / "moved")
+    moved.stop_after(1, *settings_of("fsdp4 ep2").split(), ranks=4)
+    moved.train()
+    assert moved.column("loss") == pytest.approx(job.column("loss"), rel=1e-4)
+
+
 @pytest.mark.slow
 def test_compiled(folder, oracle):
     assert_same_training(our_training(folder("mixtral"), "compile=true", STEPS), oracle("mixtral"))
@@ -125,6 +163,19 @@ def test_greedy_answers_are_transformers(family, folder):
 def test_ranks_that_have_finished_generating_serve_the_others(layout, folder):
     completions, _ = on_layout(layout, train, folder("granitemoe"), settings_of(layout))
     assert_same_completions(completions, train(folder("granitemoe"), "")[0], layout)
+
+
+def answers_of(model, adapter, conversations):
+    settings = f"model.path={model} lora.adapter={adapter} expert_parallel_dim=4 max_new_tokens=5 prompt=unused"
+    with tuner.open_generator(tuner.find_generator(tuner.load_config(None, *settings.split()))) as generator:
+        return [answer.text for answer in generator.answer([tuner.Prompt(each) for each in conversations])]
+
+
+def test_a_model_that_is_loaded_to_answer_shares_out_its_experts_and_their_adapters(folder, tmp_path):
+    model, conversations = folder("mixtral"), [[{"role": "user", "content": text}] for text in ("Why?", "How many?")]
+    adapter = make_adapter(model, tmp_path)
+    expected = their_answers(model, conversations, 5, with_adapter(zoo.load(model), adapter))
+    assert on_layout("fsdp4", answers_of, model, adapter, conversations) == expected
 
 
 @pytest.mark.parametrize(

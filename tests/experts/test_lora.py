@@ -126,3 +126,9 @@ def test_what_peft_lacks_for_experts_leaves_them_out_or_is_refused(setting, fold
 def test_a_frozen_router_takes_no_adapter(folder):
     with pytest.raises(UserError, match=r"moe\.freeze_router is on"):
         our_training(folder("mixtral"), "lora.targets=[gate] moe.freeze_router=true", STEPS)
+
+
+def test_an_optimizer_of_matrices_is_refused_before_the_weights_are_read(folder, monkeypatch):
+    monkeypatch.delattr("tuner.assembly.build.read_weights")
+    with pytest.raises(UserError, match="takes only matrices"):
+        our_training(folder("mixtral"), "lora.rank=2 optimizer._component_=torch.optim.Muon", STEPS)

@@ -9,6 +9,7 @@ from functools import partial
 import numpy as np
 
 from tuner import transforms
+from tuner.assembly.expert_checks import check_optimizer_takes_stacks
 from tuner.checkpoint.adapters import source_tables
 from tuner.config.no_decay import undecayed
 from tuner.config.schema import Config
@@ -36,6 +37,7 @@ def apply_transforms(model: Stage, cfg: Config, data: Data | None = None) -> Non
         new_tokens = ranks.on_rank_zero(lambda: _new_tokens(model, data))
     transforms.apply_transforms(model, cfg, new_tokens)
     model.provenance.table_checks.append(partial(check_no_decay, cfg))
+    model.provenance.table_checks.append(partial(check_optimizer_takes_stacks, cfg))
 
 
 def check_no_decay(cfg: Config, specs: Mapping[str, ParamSpec]) -> None:

@@ -120,8 +120,8 @@ def _part(name: str, shard: Shard, tensor: Tensor) -> Chunk:
 
 
 def _coarse_part(name: str, shard: Shard, state: BlockState) -> Chunk:
-    (rows, columns), (first_row, first_column) = shard.spec.shape, shard.offsets
-    return Chunk(name, (rows, columns // state.per), (first_row, first_column // state.per), state.values)
+    (*rows, columns), (*first_row, first_column) = shard.spec.shape, shard.offsets
+    return Chunk(name, (*rows, columns // state.per), (*first_row, first_column // state.per), state.values)
 
 
 def _state_name(shard: Shard, key: str) -> str:

@@ -73,15 +73,15 @@ class Shard:
 
 @dataclass(frozen=True)
 class BlockState:
-    """Optimizer state of a matrix with one value for each `per` columns: block scales, or packed codes."""
+    """Optimizer state of a matrix or a stack, with one value for each `per` columns: scales, or packed codes."""
 
     values: Tensor  # for a shard's chunk, without padding
     per: int
 
     @staticmethod
     def zeros(shard: Shard, per: int, dtype: torch.dtype) -> "BlockState":
-        rows, columns = shard.sizes
-        return BlockState(torch.zeros(rows, columns // per, dtype=dtype, device=local(shard.parameter).device), per)
+        *rows, columns = shard.sizes
+        return BlockState(torch.zeros(*rows, columns // per, dtype=dtype, device=local(shard.parameter).device), per)
 
 
 def local(tensor: Tensor) -> Tensor:

@@ -13,8 +13,10 @@ from torch import Tensor
 
 from tuner.config.schema.training import OptimizerConfig
 from tuner.core.hardware import hardware
+from tuner.core.layer_spec import LARGEST_BLOCK
 from tuner.core.ops.kernels import Kernel
 from tuner.core.ops.linear import Projection
+from tuner.core.ops.stacked_experts import StackedExperts
 from tuner.core.params import BlockState, Shard
 from tuner.core.randomness import key_of, mix
 from tuner.core.stage import Stages
@@ -62,6 +64,11 @@ class LowBitAdamW(torch.optim.Optimizer):
             for name, module in stages.named_modules()
             if bits and isinstance(module, Projection) and module.style != "vocab"
         }
+        for name, module in stages.named_modules() if bits else ():
+            if isinstance(module, StackedExperts):  # no layout cuts their last dimension
+                for stack in module.features:
+                    columns = stages.specs[f"{name}.{stack}"].shape[-1]
+                    self._blocks[f"{name}.{stack}"] = math.gcd(LARGEST_BLOCK, columns, arguments.get("block_size", 0))
         self._plain, self._quantised = Kernel(_plain_update, varying=4), Kernel(_quantised_update, varying=6)
         if stages.compiled and not stages.offloaded:  # the host needs another compiler, which is looked for later
             self.compile_update(stages.compiling_may_fail)
@@ -121,13 +128,24 @@ def _chunks(shard: Shard, tensors: list[Tensor]) -> Iterator[tuple[list[Tensor],
     """Runs of rows, each with the index of its first value in the whole tensor, and the whole's row length."""
     if not tensors[0].numel():
         return
-    shape, row_length = shard.spec.shape, math.prod(shard.spec.shape[1:])
+    for matrices, first, row_length in _as_matrices(shard, tensors):
+        rows = max(1, _CHUNK[hardware().kind(tensors[0].device)] // matrices[0].shape[1])
+        for start in range(0, len(matrices[0]), rows):
+            # `.data` is no view, so a compiled kernel is not tied to where in its base a chunk lies.
+            yield [matrix[start : start + rows].data for matrix in matrices], first + start * row_length, row_length
+
+
+def _as_matrices(shard: Shard, tensors: list[Tensor]) -> Iterator[tuple[list[Tensor], int, int]]:
+    """As `_chunks`, of any length: views whose rows are evenly spaced in the whole tensor."""
+    shape, sizes = shard.spec.shape, shard.sizes
     first = sum(offset * math.prod(shape[dim + 1 :]) for dim, offset in enumerate(shard.offsets))
-    matrices = [tensor.view(len(tensor), -1) for tensor in tensors]
-    rows = max(1, _CHUNK[hardware().kind(tensors[0].device)] // matrices[0].shape[1])
-    for start in range(0, len(matrices[0]), rows):
-        # `.data` is no view, so a compiled kernel is not tied to where in its base a chunk lies.
-        yield [matrix[start : start + rows].data for matrix in matrices], first + start * row_length, row_length
+    if len(shape) != 3:
+        yield [tensor.view(len(tensor), -1) for tensor in tensors], first, math.prod(shape[1:])
+    elif sizes[1:] == shape[1:]:
+        yield [tensor.view(-1, tensor.shape[2]) for tensor in tensors], first, shape[2]
+    else:  # a part of each matrix of a stack
+        for index in range(sizes[0]):
+            yield [tensor[index] for tensor in tensors], first + index * shape[1] * shape[2], shape[2]
 
 
 def _adamw(weight: Tensor, grad: Tensor, mean: Tensor, square: Tensor, numbers: Tensor, place: Tensor) -> list[Tensor]:

@@ -75,7 +75,7 @@ def _compile(stages: Stages) -> None:
     log.info("Compiling: the next step takes longer.")
     stages.compiled = True
     for _, module in stages.named_modules():
-        for owner in (module, getattr(module, "_format", None)):
+        for owner in (module, getattr(module, "_format", None), *getattr(module, "_formats", {}).values()):
             for kernel in getattr(owner, "__dict__", {}).values():
                 if isinstance(kernel, Kernel):
                     kernel.compiled, kernel.may_fail = True, stages.compiling_may_fail
