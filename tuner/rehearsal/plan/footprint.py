@@ -61,7 +61,8 @@ def _saves(cfg: Config) -> int:
 
 
 def _stored_bytes(source: ModelSource) -> int:
-    stored = source.config.get("dtype") or source.config.get("torch_dtype")
+    settings = {**text_part(source.config), **source.config}  # Qwen3.5 states the type only in its text part
+    stored = settings.get("dtype") or settings.get("torch_dtype")
     return source.architecture.parameter_count * (2 if stored in ("bfloat16", "float16") else 4)
 
 
