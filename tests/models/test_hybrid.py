@@ -1,5 +1,6 @@
 """What is particular to Qwen3.5's recurrent layers. test_families.py has what every family is held to."""
 
+import json
 from functools import cache
 
 import pytest
@@ -20,7 +21,9 @@ from tests.support.parity import (
     with_engine,
 )
 from tests.support.prefixes import branching_steps
+from tests.support.ranks import start_fork_server
 from tests.support.tiers import slow
+from tuner.cli.main import main
 from tuner.errors import UserError
 from tuner.models.families import architecture_of
 
@@ -126,3 +129,18 @@ def test_layer_types_default_to_every_fourth_and_heads_must_divide():
     assert kinds == ["linear_attn", "linear_attn", "linear_attn", "self_attn", "linear_attn"]
     with pytest.raises(UserError, match="7 linear_num_value_heads, which its 3 linear_num_key_heads do not divide"):
         architecture_of(config | {"linear_num_value_heads": 7}, "m")
+
+
+@pytest.mark.parametrize("method", ["lora.rank=2", *slow("epochs=1")])
+def test_a_plan_traces_the_compiled_kernels(method, folder, capsys):
+    model = [f"model.path={folder('qwen3.5')}", "dataset.path=unread.jsonl", "tokenizer.max_seq_len=256"]
+    flags = ["--no-search", "--json", "--gpu-memory", "8GiB"]
+    assert main(["plan", *flags, *model, "global_batch_size=1", "compile=true", method]) == 0
+    assert json.loads(capsys.readouterr().out)["fits"]
+
+
+@pytest.mark.parametrize("config", slow("qwen3_5_9b", "qwen3_5_35b_a3b_lora"))
+def test_a_rehearsal_of_a_published_shape_passes(config, tmp_path, monkeypatch):
+    start_fork_server()
+    monkeypatch.chdir(tmp_path)
+    assert main(["verify", "--nproc_per_node=4", "--config", config, "tensor_parallel_dim=2"]) == 0

@@ -18,7 +18,8 @@ class CausalConv(nn.Module):
         super().__init__()
         self.weight = nn.Parameter(torch.empty(channels, 1, width))
         self.convolve = Kernel(_convolve, varying=1)
-        self.gradients = Kernel(_gradients, varying=2)
+        self.input_gradient = Kernel(_input_gradient, varying=1)
+        self.taps_gradient = Kernel(_taps_gradient, varying=2)
 
     def forward(self, x: Tensor, weight: Tensor, tree: SegmentTree) -> Tensor:
         """From and to [tokens, channels]. `weight` is those channels' rows, [channels, width]."""
@@ -40,14 +41,16 @@ def _convolve(x: Tensor, taps: Tensor) -> Tensor:
     return y
 
 
-def _gradients(d_y: Tensor, x: Tensor, taps: Tensor, trains_taps: bool) -> tuple[Tensor, Tensor | None]:
+def _input_gradient(d_y: Tensor, taps: Tensor) -> Tensor:
     d_x = d_y * taps[-1]
     for lag in range(1, len(taps)):
         d_x[:-lag].addcmul_(d_y[lag:], taps[-1 - lag])
-    if not trains_taps:
-        return d_x, None
-    earlier = [(d_y[lag:] * x[:-lag]).sum(0) for lag in reversed(range(1, len(taps)))]
-    return d_x, torch.stack([*earlier, (d_y * x).sum(0)])
+    return d_x
+
+
+def _taps_gradient(d_y: Tensor, x: Tensor, width: int) -> Tensor:
+    earlier = [(d_y[lag:] * x[:-lag]).sum(0) for lag in reversed(range(1, width))]
+    return torch.stack([*earlier, (d_y * x).sum(0)])
 
 
 class _CausalConv(torch.autograd.Function):
@@ -65,10 +68,11 @@ class _CausalConv(torch.autograd.Function):
         taps = taps.float()
         d_y = torch.ops.aten.silu_backward(grad.float(), _before_activation(x, taps, windows, ctx.conv))
         d_crossing = d_y[windows.last, None] * windows.present  # [windows, width, channels]
-        d_x, d_taps = ctx.conv.gradients(d_y.index_fill_(0, windows.last, 0), x, taps, ctx.needs_input_grad[1])
+        d_y.index_fill_(0, windows.last, 0)
+        d_x, d_taps = ctx.conv.input_gradient(d_y, taps), None
         d_x.index_add_(0, windows.tokens.flatten(), (d_crossing * taps).flatten(0, 1))
-        if d_taps is not None:
-            d_taps += (d_crossing * x[windows.tokens]).sum(0)
+        if ctx.needs_input_grad[1]:
+            d_taps = ctx.conv.taps_gradient(d_y, x, len(taps)) + (d_crossing * x[windows.tokens]).sum(0)
         return d_x.to(x.dtype), d_taps, None, None
 
 

@@ -91,6 +91,8 @@ class GatedDeltaNetSpec(MixerSpec):
         return {
             "linear_key_head_dim": shrinker.size(self.key_head_dim, at_least=8),
             "linear_value_head_dim": shrinker.size(self.value_head_dim, at_least=8),
+            # A small random head's output is often near zero, and its norm would then magnify rounding past any limit.
+            "rms_norm_eps": max(self.norm_eps, 0.05),
         }
 
     def check(self, refuse: Callable[[str], Exception]) -> None:

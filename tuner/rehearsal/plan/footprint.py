@@ -10,6 +10,7 @@ from tuner.config.schema.training import ModelConfig
 from tuner.core.devices import resolve_device
 from tuner.core.model_source import ModelSource
 from tuner.models import model_folder
+from tuner.models.hf_config import text_part
 from tuner.rehearsal.job import Job
 from tuner.rehearsal.plan.memory_estimate import Estimate
 from tuner.run.output import disk_space
