@@ -69,8 +69,8 @@ def test_peft_loads_the_adapter_onto_the_source_and_gives_the_merged_logits(name
     torch.testing.assert_close(adapted(input_ids=tokens[None]).logits[0, :-1], merged, atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("name", ["qwen3.5-vision", "olmoe"])
-def test_peft_finds_the_base_of_a_fallback_models_adapter(name, chats, tmp_path):
+@pytest.mark.parametrize("name", ["qwen3.5", "olmoe"])
+def test_peft_finds_the_base_of_a_text_models_adapter(name, chats, tmp_path):
     import peft
 
     source, tokens = zoo.make(tmp_path / "model", *(zoo.NATIVE | zoo.FALLBACK)[name]), torch.arange(20)

@@ -45,6 +45,7 @@ QWEN35 = SIZES | {
     "linear_value_head_dim": 10,
     "linear_num_key_heads": 3,  # which neither TP 2 nor CP 2 divides
     "linear_num_value_heads": 6,
+    "rms_norm_eps": 3e-3,  # at 1e-6, the norm of a small head whose output is near zero magnifies both sides' rounding
 }
 QWEN35_MOE = {key: value for key, value in QWEN35.items() if key != "intermediate_size"} | {
     "num_hidden_layers": 2,
