@@ -6,20 +6,44 @@ keeps them. It also multiplies with MKL. So where oneDNN is faster, longer spans
 
 from collections.abc import Iterator
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from tuner.core.hardware import hardware
 from tuner.core.model_inputs import Spans
 from tuner.core.ops.matmul import multiply_batches, prefers_onednn
 
 _QUERIES_AT_ONCE = 96
+_KEY_MULTIPLE = 16  # it divides _QUERIES_AT_ONCE
 _MAX_KEYS_KEPT = 256  # for the mean query. The kept weights are then a fifth of a block's activations at most
 _MAX_KEYS_WITH_ONEDNN = 2048  # in a span. Past this, a tile's scores are too large for the processor's cache
 
-_Tile = tuple[slice, slice]  # a run of queries, and the keys that its last query sees
+
+class _Tile(NamedTuple):
+    """A run of queries, and the keys that its last query sees. Both are followed by the same amount of padding.
+
+    The padding's keys are whichever come next, which the causal mask hides. Its queries and their gradients are zero.
+    """
+
+    queries: slice  # without the padding
+    keys: slice  # with it
+    padding: int
+
+    @property
+    def padded_count(self) -> int:
+        return self.queries.stop - self.queries.start + self.padding
+
+    def take(self, grouped: Tensor) -> Tensor:
+        """Its part of a `_grouped` tensor, as [KV heads, queries x heads of the group, head_dim]."""
+        own = grouped[:, self.queries]
+        return (nn.functional.pad(own, (0, 0, 0, 0, 0, self.padding)) if self.padding else own).flatten(1, 2)
+
+    def put(self, grouped: Tensor, part: Tensor) -> None:
+        """The reverse of `take`."""
+        count = self.padded_count
+        grouped[:, self.queries] = part.unflatten(1, (count, -1))[:, : count - self.padding]
 
 
 def is_short(q: Tensor, spans: Spans) -> bool:
@@ -41,11 +65,14 @@ def _keeps_weights(spans: Spans) -> bool:
 
 
 def _tiles(spans: Spans) -> Iterator[_Tile]:
+    """Cut at fixed positions and padded, so that few shapes occur: oneDNN compiles and keeps code for each shape."""
     query = key = 0
     for queries, keys in zip(spans.query_lengths, spans.key_lengths, strict=True):
-        count = -(-queries // _QUERIES_AT_ONCE)
-        for start, stop in pairwise(queries * i // count for i in range(count + 1)):
-            yield slice(query + start, query + stop), slice(key, key + keys - queries + stop)
+        first = keys - queries  # the first query's position among the keys
+        cuts = [cut for cut in range(0, keys, _QUERIES_AT_ONCE) if cut > first]
+        for start, stop in pairwise([first, *cuts, keys]):
+            padding = -stop % _KEY_MULTIPLE
+            yield _Tile(slice(query + start - first, query + stop - first), slice(key, key + stop + padding), padding)
         query, key = query + queries, key + keys
 
 
@@ -54,16 +81,21 @@ def _grouped(x: Tensor, num_kv_heads: int) -> Tensor:
     return x.unflatten(1, (num_kv_heads, -1)).transpose(0, 1)
 
 
-def _weights(queries: Tensor, keys: Tensor, mask: Tensor, count: int) -> Tensor:
-    """A tile's softmax, [KV heads, `count` queries x heads of the group, keys]. `keys` is transposed and scaled."""
-    scores = multiply_batches(queries, keys)
-    scores.unflatten(1, (count, -1))[..., -count:].add_(mask[:count, :, :count])
-    return torch.softmax(scores, -1, out=scores)
+def _transposed(x: Tensor) -> Tensor:
+    """From [keys, KV heads, head_dim] to [KV heads, head_dim, keys], with room for the last tile's padding."""
+    return nn.functional.pad(x.permute(1, 2, 0), (0, _KEY_MULTIPLE)).contiguous()
 
 
 def _causal_mask(like: Tensor) -> Tensor:
     """What to add to the scores of a tile's queries for their own keys, [queries, 1, keys]."""
     return like.new_full((_QUERIES_AT_ONCE, _QUERIES_AT_ONCE), -torch.inf).triu_(1)[:, None]
+
+
+def _weights(tile: _Tile, queries: Tensor, k_transposed: Tensor, mask: Tensor) -> Tensor:
+    """A tile's softmax, [KV heads, queries x heads of the group, keys]."""
+    scores, count = multiply_batches(queries, k_transposed[..., tile.keys]), tile.padded_count
+    scores.unflatten(1, (count, -1))[..., -count:].add_(mask[:count, :, :count])
+    return torch.softmax(scores, -1, out=scores)
 
 
 class _Attention(torch.autograd.Function):
@@ -73,30 +105,34 @@ class _Attention(torch.autograd.Function):
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, tiles: list[_Tile], scale: float, keep: bool) -> Tensor:
         output, num_kv_heads, mask = q.new_empty(q.shape), k.shape[1], _causal_mask(q)
         mixed, by_group = _grouped(output, num_kv_heads), _grouped(q, num_kv_heads)
-        k_transposed, values = (k * scale).permute(1, 2, 0).contiguous(), v.transpose(0, 1)
+        k_transposed, values = (
+            _transposed(k).mul_(scale),
+            nn.functional.pad(v.transpose(0, 1), (0, 0, 0, _KEY_MULTIPLE)),
+        )
         kept = []
-        for queries, keys in tiles:
-            count, part = queries.stop - queries.start, by_group[:, queries].flatten(1, 2)
-            weights = _weights(part, k_transposed[..., keys], mask, count)
-            mixed[:, queries] = multiply_batches(weights, values[:, keys]).unflatten(1, (count, -1))
-            kept += [part, weights if keep else None]
-        ctx.save_for_backward(k_transposed, v.permute(1, 2, 0).contiguous(), *kept)
+        for tile in tiles:
+            queries = tile.take(by_group)
+            weights = _weights(tile, queries, k_transposed, mask)
+            tile.put(mixed, multiply_batches(weights, values[:, tile.keys]))
+            kept += [queries, weights if keep else None]
+        ctx.save_for_backward(k_transposed, values, *kept)
         ctx.tiles, ctx.scale = tiles, scale
         return output
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
-        k_transposed, v_transposed, *kept = ctx.saved_tensors  # [KV heads, head_dim, keys], as their gradients are
+        k_transposed, values, *kept = ctx.saved_tensors
+        k, v_transposed, mask = k_transposed.mT.contiguous(), values.mT.contiguous(), _causal_mask(grad)
         grad_q, grad_k, grad_v = grad.new_empty(grad.shape), *map(torch.zeros_like, (k_transposed, v_transposed))
-        k, mask = k_transposed.mT.contiguous(), _causal_mask(grad)
         grad, grad_by_group = _grouped(grad, len(k)), _grouped(grad_q, len(k))
-        for (queries, keys), part, weights in zip(ctx.tiles, kept[::2], kept[1::2], strict=True):
-            count, grad_part = queries.stop - queries.start, grad[:, queries].flatten(1, 2)
+        for tile, queries, weights in zip(ctx.tiles, kept[::2], kept[1::2], strict=True):
             if weights is None:
-                weights = _weights(part, k_transposed[..., keys], mask, count)
-            grad_v[..., keys].add_(multiply_batches(grad_part.mT, weights))
-            grad_weights = multiply_batches(grad_part, v_transposed[..., keys])
+                weights = _weights(tile, queries, k_transposed, mask)
+            grad_mixed = tile.take(grad)
+            grad_v[..., tile.keys].add_(multiply_batches(grad_mixed.mT, weights))
+            grad_weights = multiply_batches(grad_mixed, v_transposed[..., tile.keys])
             grad_scores = torch._softmax_backward_data(grad_weights, weights, -1, weights.dtype)
-            grad_k[..., keys].add_(multiply_batches(part.mT, grad_scores), alpha=ctx.scale)
-            grad_by_group[:, queries] = multiply_batches(grad_scores, k[:, keys]).unflatten(1, (count, -1))
-        return grad_q, grad_k.permute(2, 0, 1), grad_v.permute(2, 0, 1), None, None, None
+            grad_k[..., tile.keys].add_(multiply_batches(queries.mT, grad_scores), alpha=ctx.scale)
+            tile.put(grad_by_group, multiply_batches(grad_scores, k[:, tile.keys]))
+        grad_k, grad_v = (each[..., :-_KEY_MULTIPLE].permute(2, 0, 1) for each in (grad_k, grad_v))
+        return grad_q, grad_k, grad_v, None, None, None
