@@ -187,6 +187,22 @@ def test_published_shapes_have_the_published_sizes():
     assert {model.path for cfg in configs for model in (cfg.model, cfg.teacher) if model} == set(shapes)
     sizes = [architecture_of(shape, name).parameter_count for name, shape in shapes.items()]
     assert sizes == pytest.approx(
-        [70.55e9, 8.03e9, 1.236e9, 134.5e6, 361.8e6, 7.248e9, 8.19e9, 1.0e9, 14.66e9, 405.85e9, 8.954e9, 34.66e9],
+        [
+            70.55e9,
+            8.03e9,
+            1.236e9,
+            134.5e6,
+            361.8e6,
+            7.248e9,
+            8.19e9,
+            1.0e9,
+            14.66e9,
+            405.85e9,
+            8.954e9,
+            34.66e9,
+            7.463e9,
+            25.23e9,
+            20.91e9,
+        ],
         rel=1e-3,
     )

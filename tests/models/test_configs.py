@@ -86,6 +86,17 @@ def test_configs_as_they_were_published(family, without, changes, tmp_path):
     assert_same_logits(zoo.edit_config(zoo.make(tmp_path, *zoo.NATIVE[family]), without=without, **changes))
 
 
+@pytest.mark.parametrize("model_type", ["gemma4_text", "gpt_oss", "glm4_moe", "glm4_moe_lite", "deepseek_v3"])
+def test_absent_keys_besides_the_sizes_mean_what_they_do_in_transformers(model_type):
+    from transformers import AutoConfig
+
+    full = AutoConfig.for_model(model_type).to_dict()
+    sizes = ["vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads"]
+    sizes += ["moe_intermediate_size", "n_routed_experts", "num_local_experts"]
+    bare = {key: full[key] for key in ["model_type", *sizes] if key in full}
+    assert architecture_of(bare, "m") == architecture_of(full, "m")
+
+
 @pytest.mark.parametrize("model_type", ["mistral", "qwen2", "qwen3", "gemma", "gemma2", "gemma3_text", "phi3"])
 def test_absent_keys_mean_what_they_do_in_transformers(model_type):
     from transformers import AutoConfig
@@ -99,16 +110,24 @@ def test_absent_keys_mean_what_they_do_in_transformers(model_type):
     assert ours == theirs
 
 
-@pytest.mark.parametrize("model_type", sorted(FAMILIES.keys() - {"gemma3"}))
+WITH_TOWERS = {"gemma3", "gemma4", "mistral3", "qwen3_5", "qwen3_5_moe"}  # their text parts are families too
+SWITCHES = {name: ["use_sliding_window"] for name in ("qwen2", "qwen3", "qwen3_moe", "smollm3")}
+SWITCHES["gemma4_text"] = ["enable_moe_block"]
+
+
+@pytest.mark.parametrize("model_type", sorted(FAMILIES.keys() - WITH_TOWERS))
 def test_every_setting_of_transformers_is_read_or_changes_no_training(model_type):
     """A release of transformers that gives a family a new one fails here."""
     from transformers import AutoConfig, PretrainedConfig
 
-    switched_on = {"use_sliding_window": True} if "qwen" in model_type else {}
+    switched_on = dict.fromkeys(SWITCHES.get(model_type, ()), True)
+    if model_type == "gemma4_text":
+        switched_on |= {"num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 8}
     config = AutoConfig.for_model(model_type, **switched_on).to_dict()
     checked_for_all = {"use_bidirectional_attention"}
     no_effect = {"bos_token_id", "eos_token_id", "pad_token_id", "initializer_range", "use_cache"}
     unused_by_transformers = {"pretraining_tp", "embd_pdrop", "_sliding_window_pattern"}
+    no_effect |= {"qk_head_dim"}  # the sum of two other keys
     known = keys_read(config, "m") | PretrainedConfig().to_dict().keys()
     assert config.keys() - known <= checked_for_all | no_effect | unused_by_transformers
 
@@ -117,7 +136,7 @@ def test_every_setting_of_transformers_is_read_or_changes_no_training(model_type
     "changes",
     [
         {"model_type": "phi3", "resid_pdrop": 0.1},
-        {"rope_parameters": {"rope_type": "proportional", "rope_theta": 100.0}},
+        {"hidden_act": "mish"},
         {"model_type": "qwen3", "layer_types": ["chunked_attention"] * 3},
     ],
     ids=str,

@@ -2,11 +2,14 @@
 
 import json
 import re
+from itertools import product
 
 import pytest
 
+from tests.models import zoo
 from tests.support.command import ROOT, tune
 from tests.support.ranks import start_fork_server
+from tests.support.tiers import slow
 from tuner.cli.main import main
 from tuner.config.layout import Layout
 from tuner.models.families import architecture_of
@@ -58,6 +61,22 @@ def test_a_pipeline_passes_with_uneven_tied_shapes_packs_and_validation(verify):
     assert len(re.findall(r"gradient norm .* same", out)) == 3
     assert len(re.findall(r"held-out loss .* same", out)) == 2
     assert re.search(r"gradient_accumulation_steps +2 +null", out)
+
+
+@pytest.mark.parametrize(
+    ("family", "layout"),
+    [
+        ("gemma4-vision", "pipeline_parallel_dim=2"),
+        *slow(
+            *product(["gemma4-moe", "gpt-oss", "glm4-moe", "glm4-moe-lite", "deepseek-v3"], ["tensor_parallel_dim=2"])
+        ),
+    ],
+)
+def test_a_family_with_sizes_of_its_own_passes(family, layout, verify, tmp_path):
+    model = zoo.make(tmp_path / "model", *zoo.NATIVE[family])
+    zoo.edit_config(model, quantization_config={"quant_method": "fp8"})  # which the small model is not
+    status, out, err = verify(2, f"model.path={model}", "tokenizer.max_seq_len=512", layout)
+    assert status == 0 and "Passed" in out, err
 
 
 @pytest.mark.parametrize(
@@ -129,7 +148,8 @@ def test_the_small_model_divides_as_the_real_one_does(name, layout):
         for degree in (layout.tp, layout.dp_shard * layout.cp):
             assert small.sizes[size] % degree == real.sizes[size] % degree
     assert small.tied_embeddings == real.tied_embeddings
-    assert all(each.rope.parameters == real.attentions[n].rope.parameters for n, each in small.attentions.items())
+    ours, theirs = ({str(each.rope.parameters) for each in a.attentions.values()} for a in (small, real))
+    assert ours == theirs
     assert small.num_layers >= layout.stage_count and (real.num_layers - small.num_layers) % layout.stage_count == 0
     assert small.parameter_count < real.parameter_count / 20
 

@@ -81,7 +81,8 @@ class LinkedArchitecture(DecoderArchitecture):
         mixers, small = self.mixers[: config["num_hidden_layers"]], super().shrunk_config(config, shrinker)
         small.pop("per_layer_config", None)
         return small | {
-            "global_head_dim": 2 * small["head_dim"],
+            "head_dim": shrinker.size(mixers[0].head_dim, at_least=8, step=2),
+            "global_head_dim": shrinker.size(self.mixers[-1].head_dim, at_least=16, step=2),
             "num_global_key_value_heads": self.mixers[-1].num_kv_heads,
             "num_kv_shared_layers": sum(mixer.reuses_kv for mixer in mixers),
             "hidden_size_per_layer_input": self.per_layer_size and shrinker.size(self.per_layer_size, at_least=8),
@@ -91,6 +92,8 @@ class LinkedArchitecture(DecoderArchitecture):
 
 class ScaledRouter(nn.Module):
     """A router that normalises and scales its own input, and has a trained factor for each expert's weight."""
+
+    usual_values: Mapping[str, float] = {"scale": 1.0, "per_expert_scale": 1.0}
 
     def __init__(self, spec: MoESpec, eps: float) -> None:
         super().__init__()
@@ -109,6 +112,7 @@ class LinkedBlock(Block):
     self_attn: Callable[..., tuple[Tensor, Tensor]]
     mlp: nn.Module
     layer_scalar: Tensor
+    usual_values: Mapping[str, float] = {"layer_scalar": 1.0}
 
     def __init__(self, spec: LayerSpec, a: LinkedArchitecture) -> None:
         super().__init__(spec, a)
@@ -126,6 +130,10 @@ class LinkedBlock(Block):
             self.post_feedforward_layernorm_1 = RMSNorm(a.hidden_size, a.norm)
             self.post_feedforward_layernorm_2 = RMSNorm(a.hidden_size, a.norm)
             self.pre_feedforward_layernorm_2 = RMSNorm(a.hidden_size, a.norm)
+        # A rehearsal needs most of the blocks, to reach those that reuse keys and values, so each must add little.
+        for name in ("post_attention_layernorm", "post_feedforward_layernorm", "post_per_layer_input_norm"):
+            if norm := getattr(self, name, None):
+                norm.usual_values["weight"] = 1 / a.num_layers
 
     def forward(  # type: ignore[override]
         self, x: Tensor, inputs: ModelInputs, per_layer_input: Tensor | None, kv: Tensor | None

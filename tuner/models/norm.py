@@ -29,6 +29,7 @@ class RMSNorm(nn.Module):
         self.weight = nn.Parameter(torch.empty(features))
         self.eps = spec.eps
         self.offset = spec.offset
+        self.usual_values: dict[str, float] = {}  # by tensor, what a rehearsal's random model keeps close to
         self.normalize = Kernel(_rms_norm, varying=1)
 
     def forward(self, x: Tensor) -> Tensor:

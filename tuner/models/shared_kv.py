@@ -12,6 +12,7 @@ from tuner.core.model_inputs import ModelInputs
 from tuner.core.ops.kernels import Kernel
 from tuner.core.ops.linear import apply_projection, project_together
 from tuner.models.attention import Attention, AttentionSpec
+from tuner.models.norm import RMSNorm
 from tuner.models.rope import rotated, rotation
 
 
@@ -49,6 +50,8 @@ class SharedKVAttention(Attention):
 
     def __init__(self, spec: SharedKVAttentionSpec) -> None:
         super().__init__(spec)
+        assert isinstance(self.q_norm, RMSNorm)
+        self.q_norm.usual_values["weight"] = spec.head_dim**-0.5  # nothing else scales the scores
         if spec.reuses_kv:
             del self.k_norm
         if spec.kv_source is not None:

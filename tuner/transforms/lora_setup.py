@@ -149,7 +149,8 @@ def _further_embeddings(model: Stage) -> list[str]:
     """Other tables with a row for each token, as Gemma 4 has. They grow with the vocabulary too."""
     first = token_tables(model)[0]
     size = len(model.get_parameter(f"{first}.weight"))
-    return [n for n, m in model.named_modules() if isinstance(m, nn.Embedding) and len(m.weight) == size and n != first]
+    tables = [(name, module) for name, module in model.named_modules() if isinstance(module, Embedding | nn.Embedding)]
+    return [name for name, table in tables if len(table.weight) == size and name != first]
 
 
 def _quantize(model: Stage, name: str, dtype: torch.dtype) -> int:

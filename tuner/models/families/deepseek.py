@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from tuner.models.decoder import DecoderArchitecture
 from tuner.models.families.llama import llama
-from tuner.models.hf_config import HFConfig
+from tuner.models.hf_config import HFConfig, NotNative
 from tuner.models.latent_attention import LatentAttentionSpec
 from tuner.models.mlp import MLPSpec
 from tuner.models.moe import SharedExpertSpec, moe_from_config
@@ -95,6 +95,8 @@ def _with_experts(hf: HFConfig, a: DecoderArchitecture, sparse_layers: Collectio
     for key, value in _FIXED.items():
         if hf.get(key, value) != value:
             raise hf.refuse(f"has {hf.get(key)!r} for {key}, and this family has only {value!r}. Choose another model")
+    if hf.get("n_shared_experts") == 0:
+        raise NotNative("a shared expert of no width")
     moe = moe_from_config(
         hf,
         scoring="sigmoid",

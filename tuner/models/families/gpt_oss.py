@@ -19,7 +19,14 @@ _GPT_OSS = {
     "rope_theta": 150000.0,
     "num_experts_per_tok": 4,
 }
-_YARN = {"rope_type": "yarn", "factor": 32.0, "truncate": False, "original_max_position_embeddings": 4096}
+_YARN = {
+    "rope_type": "yarn",
+    "factor": 32.0,
+    "beta_fast": 32.0,
+    "beta_slow": 1.0,
+    "truncate": False,
+    "original_max_position_embeddings": 4096,
+}
 
 
 def gpt_oss(hf: HFConfig) -> DecoderArchitecture:

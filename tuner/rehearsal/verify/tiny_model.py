@@ -81,13 +81,12 @@ def write_model(config: Mapping[str, Any], folder: Path, seed: int = 0) -> None:
     model = build_meta_model(source)
     for name, parameter in [*model.named_parameters(), *model.stored_buffers().items()]:
         noise = torch.randn(parameter.shape, generator=generator)
-        is_matrix = parameter.ndim > 1
+        is_matrix, (owner, _, key) = parameter.ndim > 1, name.rpartition(".")
+        module = model.get_submodule(owner)
         weights[name] = noise * parameter.shape[-1] ** -0.5 if is_matrix else 0.1 * noise + name.endswith("weight")
-        if (
-            parameter.ndim == 2
-            and name.endswith(".weight")
-            and getattr(model.get_submodule(name.rpartition(".")[0]), "transposed", False)
-        ):  # as GPT-2's are
+        if usual := getattr(module, "usual_values", {}).get(key):  # a factor far from its own would magnify rounding
+            weights[name] = usual * (1 + 0.1 * noise)
+        if parameter.ndim == 2 and key == "weight" and getattr(module, "transposed", False):  # as GPT-2's are
             weights[name] = weights[name].T.contiguous()
     save_file(weights, folder / "model.safetensors")
     _write_tokenizer(source.architecture.vocab_size, folder)
