@@ -83,7 +83,9 @@ def write_model(config: Mapping[str, Any], folder: Path, seed: int = 0) -> None:
         noise = torch.randn(parameter.shape, generator=generator)
         is_matrix, (owner, _, key) = parameter.ndim > 1, name.rpartition(".")
         module = model.get_submodule(owner)
-        weights[name] = noise * parameter.shape[-1] ** -0.5 if is_matrix else 0.1 * noise + name.endswith("weight")
+        # Every norm scales by about 1, also one that adds 1 itself. Larger scales magnify rounding past the limits.
+        centre = 1 - getattr(module, "offset", 0) if name.endswith("weight") else 0
+        weights[name] = noise * parameter.shape[-1] ** -0.5 if is_matrix else 0.1 * noise + centre
         if usual := getattr(module, "usual_values", {}).get(key):  # a factor far from its own would magnify rounding
             weights[name] = usual * (1 + 0.1 * noise)
         if parameter.ndim == 2 and key == "weight" and getattr(module, "transposed", False):  # as GPT-2's are
