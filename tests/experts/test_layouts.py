@@ -36,12 +36,11 @@ STEPS = make_steps(sizes=(5, 1))
 CASES = [
     ("cp2 fsdp2 ep2", "qwen3-moe"),  # 11 experts, each of them sharded over two ranks
     ("fsdp4 ep4 ac", "three-experts"),
-    ("tp2 sp fsdp2 ep4 ac", "granitemoe"),
     ("pp2 fsdp2 ep2", "mixtral"),
     ("ddp2 fsdp2 ep2 zero2", "granitemoe"),
     *slow(("tp2 cp2 ep4", "qwen3-moe"), ("tp2 fsdp2 ep2", "three-experts"), ("fsdp3 ep3 offload", "qwen3-moe")),
     *slow(("pp2 cp2 ep2 interleaved ac", "qwen3-moe"), ("cp2 fsdp2 ep4", "mixtral"), ("cp2 fsdp2 ep2", "granitemoe")),
-    *slow(("fsdp4", "three-experts"), ("tp4", "three-experts")),
+    *slow(("fsdp4", "three-experts"), ("tp4", "three-experts"), ("tp2 sp fsdp2 ep4 ac", "granitemoe")),
 ]
 
 
@@ -159,7 +158,7 @@ def test_greedy_answers_are_transformers(family, folder):
     ]
 
 
-@pytest.mark.parametrize("layout", ["tp2 sp fsdp2 ep4", *slow("pp2 fsdp2 ep2", "cp2 fsdp2 ep2")])
+@pytest.mark.parametrize("layout", slow("tp2 sp fsdp2 ep4", "pp2 fsdp2 ep2", "cp2 fsdp2 ep2"))
 def test_ranks_that_have_finished_generating_serve_the_others(layout, folder):
     completions, _ = on_layout(layout, train, folder("granitemoe"), settings_of(layout))
     assert_same_completions(completions, train(folder("granitemoe"), "")[0], layout)
@@ -168,7 +167,7 @@ def test_ranks_that_have_finished_generating_serve_the_others(layout, folder):
 def answers_of(model, adapter, conversations):
     settings = f"model.path={model} lora.adapter={adapter} expert_parallel_dim=4 max_new_tokens=5 prompt=unused"
     with tuner.open_generator(tuner.find_generator(tuner.load_config(None, *settings.split()))) as generator:
-        return [answer.text for answer in generator.answer([tuner.Prompt(each) for each in conversations])]
+        return [answer.text.strip() for answer in generator.answer([tuner.Prompt(each) for each in conversations])]
 
 
 def test_a_model_that_is_loaded_to_answer_shares_out_its_experts_and_their_adapters(folder, tmp_path):

@@ -5,6 +5,7 @@ import re
 
 import pytest
 import torch
+from safetensors.torch import save_file
 
 from tests.models import zoo
 from tests.run.harness import Job, assert_same_weights, transformers_loss, tune_export, weights
@@ -108,6 +109,7 @@ def test_qlora_rounds_the_experts_and_not_the_router(folder, one_step, tmp_path)
     assert torch.equal(after.gate.weight, before.gate.weight)
 
 
+@pytest.mark.slow
 def test_qlora_under_expert_parallelism(folder):
     settings = "lora.rank=2 lora.quantize_base=true"
     ours, alone = (our_training_on(each, folder("granitemoe"), STEPS, settings) for each in ("fsdp4 ep2", "one"))
@@ -132,3 +134,13 @@ def test_an_optimizer_of_matrices_is_refused_before_the_weights_are_read(folder,
     monkeypatch.delattr("tuner.assembly.build.read_weights")
     with pytest.raises(UserError, match="takes only matrices"):
         our_training(folder("mixtral"), "lora.rank=2 optimizer._component_=torch.optim.Muon", STEPS)
+
+
+def test_an_adapter_with_tensors_for_each_expert_is_refused(folder, tmp_path):
+    settings = {"peft_type": "LORA", "r": 2, "lora_alpha": 2, "target_modules": ["down_proj"]}
+    (tmp_path / "adapter_config.json").write_text(json.dumps(settings))
+    layer = "base_model.model.model.layers.0.mlp.experts.0.down_proj"
+    factors = {f"{layer}.lora_A.weight": torch.ones(2, 16), f"{layer}.lora_B.weight": torch.ones(48, 2)}
+    save_file(factors, tmp_path / "adapter_model.safetensors")
+    with pytest.raises(UserError, match="merge it with peft"):
+        our_training(folder("qwen3-moe"), f"lora.adapter={tmp_path}", STEPS)

@@ -48,6 +48,7 @@ def test_the_plan_is_near_the_measured_peak(tmp_path):
     assert plan_accuracy.planned(1, overrides) == pytest.approx(measured, rel=0.05)
 
 
+@pytest.mark.slow
 def test_verify_passes_under_expert_parallelism(wide, capsys):
     start_fork_server()
     assert main(["verify", "--nproc_per_node=2", *wide, "expert_parallel_dim=2", "moe.aux_loss_coef=0.1"]) == 0

@@ -113,15 +113,15 @@ def _chosen(
     """A target may match more than it did for the run that is resumed, or for peft when it made the saved adapter."""
     if recorded := {layer: each for layer, each in candidates.items() if each.parts[0] in resumed_layers}:
         return recorded
+    chosen = targeted(lora, candidates)
     if not (saved and model.architecture.routings and lora.targets == saved.as_keys()["targets"]):
-        return targeted(lora, candidates)
+        return chosen
     stacks = stacks_of(model)
 
     def is_saved(layer: str, name: str) -> bool:
         return bool(saved_stack(saved, layer, stacks[name])) if name in stacks else saves_layer(saved, layer)
 
-    held = {layer: each for layer, each in candidates.items() if is_saved(layer, each.parts[0])}
-    return targeted(lora, held or candidates)
+    return {layer: each for layer, each in chosen.items() if is_saved(layer, each.parts[0])} or chosen
 
 
 def _quantize_base(

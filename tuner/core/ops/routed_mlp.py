@@ -113,8 +113,8 @@ class _RoutedMLP(torch.autograd.Function):
                 grad_x = group.add_to_tokens(grad_x, grad_rows, len(x))
         if needs_x and grad_x is None:  # a rank without rows still takes part in the backward exchange
             grad_x = torch.zeros_like(x)
-        grad_weights = grad_weights if needs_weights else None
-        return None, grad_x, grad_weights, grad_bias, *up_gradients.new, *down_gradients.new
+        grad_parameters = grad_bias, *up_gradients.new, *down_gradients.new
+        return None, grad_x, grad_weights if needs_weights else None, *grad_parameters
 
 
 def _product(group: Group, stack: Stack, x: Tensor, out: Tensor | None = None) -> Tensor:
