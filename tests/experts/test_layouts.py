@@ -158,10 +158,11 @@ def test_greedy_answers_are_transformers(family, folder):
     ]
 
 
+@pytest.mark.parametrize("family", ["granitemoe", "gemma4-moe", "deepseek-v3"])
 @pytest.mark.parametrize("layout", slow("tp2 sp fsdp2 ep4", "pp2 fsdp2 ep2", "cp2 fsdp2 ep2"))
-def test_ranks_that_have_finished_generating_serve_the_others(layout, folder):
-    completions, _ = on_layout(layout, train, folder("granitemoe"), settings_of(layout))
-    assert_same_completions(completions, train(folder("granitemoe"), "")[0], layout)
+def test_ranks_that_have_finished_generating_serve_the_others(layout, family, folder):
+    completions, _ = on_layout(layout, train, folder(family), settings_of(layout))
+    assert_same_completions(completions, train(folder(family), "")[0], layout)
 
 
 def answers_of(model, adapter, conversations):

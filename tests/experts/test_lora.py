@@ -2,6 +2,7 @@
 
 import json
 import re
+from itertools import product
 
 import pytest
 import torch
@@ -76,7 +77,13 @@ def one_step(chats, tmp_path):
 
 @pytest.mark.parametrize(
     ("family", "targets"),
-    [("qwen3-moe", "all-linear"), ("granitemoe", "experts,router"), *slow(("mixtral", "down_proj,gate"))],
+    [
+        ("qwen3-moe", "all-linear"),
+        ("granitemoe", "experts,router"),
+        *product(["gpt-oss", "deepseek-v3"], ["all-linear"]),
+        *slow(("mixtral", "down_proj,gate"), ("gemma4-moe", "experts,proj"), ("gpt-oss", "experts,router")),
+        *slow(*product(["gemma4-moe", "glm4-moe", "glm4-moe-lite"], ["all-linear"])),
+    ],
 )
 def test_peft_loads_our_adapter(family, targets, folder, one_step, tmp_path):
     job = one_step(folder(family))

@@ -94,6 +94,14 @@ def test_rows_that_share_prefixes(layout, family, folder):
     assert_same_training(ours, plain_training(folder(family), steps))
 
 
+@pytest.mark.parametrize("family", slow("gemma4-vision", "gemma4-moe", "gpt-oss", "deepseek-v3"))
+@pytest.mark.parametrize("settings", ["dtype=mixed", "dtype=bf16 enable_activation_checkpointing=true", "compile=true"])
+def test_losses_at_lower_precision_and_compiled(family, settings, folder, oracle):
+    """Rounding sends some tokens to other experts, so only the losses are close."""
+    losses = [step.loss for step in our_training(folder(family), settings, STEPS).steps]
+    assert losses == pytest.approx([step.loss for step in oracle(family).steps], rel=0.01)
+
+
 @pytest.mark.parametrize("family", EXPORTED)
 def test_export_from_ranks(family, folder, oracle, tmp_path):
     on_layout("tp2 pp2", zoo.train_and_export, folder(family), settings_of("tp2 pp2"), STEPS, tmp_path / "export")

@@ -123,6 +123,7 @@ def test_logits_are_those_of_transformers_on_the_same_files(form, models):
         ("mxfp4", "lora.rank=2 lora.quantize_base=true"),
         ("fp8 tensors", "epochs=1"),
         *slow(("fp8 blocks", "epochs=1"), ("mxfp4", "epochs=1"), ("mxfp4", "lora.rank=2 dtype=bf16")),
+        *slow(("fp8 blocks", "lora.rank=2 dtype=bf16")),
     ],
 )
 def test_a_run_trains_as_on_the_floats_and_exports_bf16(form, method, models, chats, tmp_path):
@@ -141,6 +142,12 @@ def test_a_run_trains_as_on_the_floats_and_exports_bf16(form, method, models, ch
     assert_same_weights(tune_export(job.checkpoint(2), tmp_path / "again"), job.out / "final")
     before, after = (zoo.their_logits(without_mtp(each, tmp_path), TOKENS) for each in (floats, job.out / "final"))
     assert (before - after).abs().max() > 0.1
+
+
+def test_qlora_in_bf16_merges_into_the_same_base_from_a_checkpoint(models, chats, tmp_path):
+    job = Job(models("fp8 stacks")[0], chats, tmp_path / "out")
+    job.train("max_steps=1", "global_batch_size=1", "save_at_end=true", "dtype=bf16", "lora.quantize_base=true")
+    assert_same_weights(tune_export(job.checkpoint(1), tmp_path / "again"), job.out / "final")
 
 
 def test_a_section_inside_text_config_counts_and_is_not_exported(models, tmp_path):

@@ -66,7 +66,7 @@ def test_a_pipeline_passes_with_uneven_tied_shapes_packs_and_validation(verify):
 @pytest.mark.parametrize(
     ("family", "layout"),
     [
-        ("gemma4-vision", "pipeline_parallel_dim=2"),
+        *slow(("gemma4-vision", "pipeline_parallel_dim=2")),
         *slow(
             *product(["gemma4-moe", "gpt-oss", "glm4-moe", "glm4-moe-lite", "deepseek-v3"], ["tensor_parallel_dim=2"])
         ),

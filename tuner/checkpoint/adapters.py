@@ -92,7 +92,8 @@ def read_apart(
     adaptation = Adaptation(**lora["adaptation"]).in_whole_model(source.architecture.module_prefixes)
     trained = dict(saved)
     adapters = {name: trained.pop(name) for name in list(trained) if adaptation.owns(name)}
-    files, frozen = SourceFiles.of(source), lora["frozen"]
+    frozen, frozen_dtype = lora["frozen"], getattr(torch, lora["frozen_dtype"])
+    files = SourceFiles.of(source, frozen_dtype)
     shapes = {name: each["shape"] for name, each in frozen.items()} | {n: t.shape for n, t in trained.items()}
 
     def read(name: str) -> Tensor:
@@ -104,7 +105,7 @@ def read_apart(
         grown = tensor.new_zeros(shapes[name][0] - len(tensor), *tensor.shape[1:])  # the adapter has these rows
         if tensor.ndim == 1:  # but not a head's bias, which grew by its mean
             grown.copy_(tensor.mean(0, dtype=torch.float32))
-        dtype = torch.float32 if name in form.in_fp32 else getattr(torch, lora["frozen_dtype"])
+        dtype = torch.float32 if name in form.in_fp32 else frozen_dtype
         return as_held(name, torch.cat([tensor, grown]), adaptation, dtype)
 
     def others() -> _Tensors:

@@ -33,12 +33,17 @@ _Found = Iterator[tuple[str, QuantizedTensor]]
 
 
 def quantized_tensors(
-    stored: Mapping[str, TensorHeader], quantization: Quantization | None
+    stored: Mapping[str, TensorHeader], quantization: Quantization | None, dtype: torch.dtype = torch.float32
 ) -> dict[str, QuantizedTensor]:
-    """By the name that each has in the unquantised model. `quantization` is what config.json declares."""
+    """By the name that each has in the unquantised model. `quantization` is what config.json declares.
+
+    FP8 times its scale needs fp32 to be exact. Where `dtype` is bf16 it is rounded at once, which halves what is held.
+    """
     if quantization is None:
         return dict(_integer_tensors(stored))
-    return dict(_mxfp4_tensors(stored) if quantization.method == "mxfp4" else _fp8_tensors(stored, quantization.block))
+    if quantization.method == "mxfp4":
+        return dict(_mxfp4_tensors(stored))
+    return dict(_fp8_tensors(stored, quantization.block, dtype))
 
 
 def _integer_tensors(stored: Mapping[str, TensorHeader]) -> _Found:
@@ -54,7 +59,7 @@ def _from_integers(codes: Tensor, scales: Tensor, zeros: Tensor) -> Tensor:
     return ((groups - zeros[..., None]) * scales[..., None]).flatten(1)
 
 
-def _fp8_tensors(stored: Mapping[str, TensorHeader], block: tuple[int, int] | None) -> _Found:
+def _fp8_tensors(stored: Mapping[str, TensorHeader], block: tuple[int, int] | None, dtype: torch.dtype) -> _Found:
     """Matrices, and stacks of them. Each has a scale for every block, or one for all of its values."""
     for name, codes in stored.items():
         if not codes.dtype.startswith(("F8_E4M3", "F8_E5M2")) or len(codes.shape) < 2:
@@ -72,18 +77,21 @@ def _fp8_tensors(stored: Mapping[str, TensorHeader], block: tuple[int, int] | No
                     stored[scales], f"has {scales} of shape {shape}, but weight_block_size makes it {list(grid)}"
                 )
         input_scales = [f"{name.removesuffix('.weight')}.activation_scale", f"{name}_activation_scale"]
-        decode = partial(_from_fp8, block=own_block)
-        yield name, QuantizedTensor(codes._replace(dtype="F32"), [name, scales], decode, input_scales)
+        header = codes._replace(dtype="BF16" if dtype == torch.bfloat16 else "F32")
+        yield (
+            name,
+            QuantizedTensor(header, [name, scales], partial(_from_fp8, block=own_block, dtype=dtype), input_scales),
+        )
 
 
-def _from_fp8(codes: Tensor, scales: Tensor, block: tuple[int, int]) -> Tensor:
+def _from_fp8(codes: Tensor, scales: Tensor, block: tuple[int, int], dtype: torch.dtype) -> Tensor:
     """The last block of a row or a column may be short."""
     values, (height, width) = codes.float(), block
     scales = _powers_of_two(scales) if scales.dtype == torch.uint8 else scales.float()
     scales = scales.reshape(*scales.shape, *[1] * (values.ndim - scales.ndim))
     for rows, row_scales in zip(values.split(height, dim=-2), scales.split(1, dim=-2), strict=True):
         rows.mul_(row_scales.repeat_interleave(width, dim=-1)[..., : values.shape[-1]])
-    return values
+    return values.to(dtype)
 
 
 def _mxfp4_tensors(stored: Mapping[str, TensorHeader]) -> _Found:

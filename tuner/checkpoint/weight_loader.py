@@ -78,7 +78,7 @@ class _Checkpoint:
 
     def check(self) -> _Contents:
         stages, stage = self._stages, self._stages[0]
-        self._files = SourceFiles.of(self._source)
+        self._files = SourceFiles.of(self._source, stages.compute_dtype)
         names = [name for spec in stages.specs.values() for name in (spec.name, *spec.tied_names)]
         stored, parameters = self._files.headers, dict.fromkeys([*names, *stages.exported_names])
         self._groups = stage.stored_groups(parameters, stored)
@@ -98,7 +98,7 @@ class _Checkpoint:
         if spec.initializer is not None:
             return []
         name = self._stored_names(self._as_stored(spec.derived.source) if spec.derived else spec)[0]
-        return [(self._files.headers[source].path, source) for source in self._groups[name].stored]
+        return [place for source in self._groups[name].stored for place in self._files.places(source)]
 
     def start_of(self, spec: ParamSpec, device: torch.device) -> Tensor:
         if spec.derived is None or spec.initializer is not None:

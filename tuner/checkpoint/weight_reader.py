@@ -24,20 +24,27 @@ _TYPE_NAMES = {dtype: name for name, dtype in FLOAT_TYPES.items()}
 class SourceFiles:
     """`headers` and `read` show a quantised tensor as floats, under its usual name."""
 
-    def __init__(self, paths: Sequence[Path], quantization: Quantization | None = None) -> None:
+    def __init__(
+        self, paths: Sequence[Path], quantization: Quantization | None = None, dtype: torch.dtype = torch.float32
+    ) -> None:
         self._stored: dict[str, TensorHeader] = {}
         self._open_bin: tuple[Path, dict[str, Tensor]] | None = None
         for path in paths:
             self._stored |= self._bin_headers(path) if path.suffix == ".bin" else _safetensors_headers(path)
-        self.quantized = quantized_tensors(self._stored, quantization)
+        self.quantized = quantized_tensors(self._stored, quantization, dtype)
         hidden = {name for each in self.quantized.values() for name in (*each.parts, *each.obsolete)}
         self.headers = {name: header for name, header in self._stored.items() if name not in hidden}
         self.headers |= {name: each.header for name, each in self.quantized.items()}
 
     @staticmethod
-    def of(source: ModelSource) -> "SourceFiles":
-        """Downloads them if they are not here yet. Rank 0 only."""
-        return SourceFiles(fetch_weights(source), source.architecture.quantization)
+    def of(source: ModelSource, dtype: torch.dtype = torch.float32) -> "SourceFiles":
+        """Downloads them if they are not here yet. `dtype` is the type that the model computes in. Rank 0 only."""
+        return SourceFiles(fetch_weights(source), source.architecture.quantization, dtype)
+
+    def places(self, name: str) -> list[tuple[Path, str]]:
+        """The file and the name of each stored tensor that `read` needs."""
+        parts = self.quantized[name].parts if name in self.quantized else [name]
+        return [(self._stored[part].path, part) for part in parts]
 
     def read(self, name: str) -> Tensor:
         if quantized := self.quantized.get(name):

@@ -62,6 +62,9 @@ def _saves(cfg: Config) -> int:
 
 
 def _stored_bytes(source: ModelSource) -> int:
+    if quantization := source.architecture.quantization:  # the tables stay in bf16
+        a, size = source.architecture, 1 if quantization.method == "fp8" else 17 / 32  # bytes a value
+        return round(a.parameter_count * size + a.table_parameter_count * (2 - size))
     settings = {**text_part(source.config), **source.config}  # Qwen3.5 states the type only in its text part
     stored = settings.get("dtype") or settings.get("torch_dtype")
     return source.architecture.parameter_count * (2 if stored in ("bfloat16", "float16") else 4)
