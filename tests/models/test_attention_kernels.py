@@ -111,6 +111,18 @@ def test_a_sink_is_a_key_without_a_value_in_results_and_gradients(kernel, monkey
     torch.testing.assert_close(found, wanted, atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+@pytest.mark.parametrize("has_gradient", [True, False])
+def test_the_check_finds_a_log_sum_exp_without_a_gradient(has_gradient, monkeypatch):
+    def kernel(*args, **kwargs):
+        mixed, extras = flex_attention(*args, **kwargs)
+        return mixed, extras if has_gradient else extras._replace(lse=extras.lse.detach())
+
+    monkeypatch.setattr(flex_kernel, "_compiled", lambda: kernel)
+    monkeypatch.setattr("torch.nn.attention.flex_attention._validate_device", lambda *_: None)
+    assert flex_kernel._passes_check.__wrapped__(HEADS, 0.3, 100, None, True) == has_gradient
+
+
 @pytest.mark.parametrize("window", [None, 50])
 def test_eager_attention_holds_a_bounded_number_of_scores(window, monkeypatch):
     monkeypatch.setitem(attention_kernels._SCORES_AT_ONCE, "cpu", 4 * 40 * 300)

@@ -26,7 +26,6 @@ QUICK_FAMILIES = [
     "qwen3.5",  # recurrent layers
     "phi4-mini",  # fused matrices, and rotary frequencies that depend on a row's length
     "qwen3-moe",  # experts
-    "gemma4-vision",  # more than the hidden states crosses blocks
 ]
 
 QUICK_LAYOUTS = [

@@ -68,7 +68,7 @@ def block_mask(spans: Spans, window: int | None, device: torch.device) -> BlockM
 
 @cache
 def _passes_check(heads: Heads, scale: float, window: int | None, cap: float | None, has_sinks: bool) -> bool:
-    sinks = torch.linspace(0, 5, heads.count, device=heads.device) if has_sinks else None
+    sinks = torch.linspace(0, 5, heads.num_heads, device=heads.device) if has_sinks else None
 
     def kernel(q: Tensor, k: Tensor, v: Tensor, spans: Spans) -> Tensor:
         return flex(q, k, v, block_mask(spans, window, q.device), scale, cap, sinks)

@@ -170,9 +170,10 @@ class LinkedDecoder(Decoder):
             self.model.per_layer_projection_norm = RMSNorm(a.per_layer_size, a.norm)
 
     def through_blocks(self, hidden: Tensor | None, inputs: ModelInputs) -> Tensor:
+        shared: dict[int, Tensor] = {}  # keys and values, by the block that made them
         if hidden is None:
             x = self.embed(inputs)
-            per_layer, shared = self._per_layer_inputs(x, inputs), {}
+            per_layer = self._per_layer_inputs(x, inputs)
         else:
             x, per_layer, shared = self._unpacked(hidden, inputs)
         mixers = self.architecture.mixers
