@@ -50,7 +50,7 @@ def test_any_model_can_be_quantised_and_read_by_tune_again(models, chats, tmp_pa
 
 def test_what_would_give_another_model_is_refused(job, chats, tmp_path):
     job.stop_after(1)
-    job.attempt(recipe="quantize").ended(UserError, "has not exported")
+    job.attempt(recipe="quantize").ended(UserError, "final yet", "Finish the run")
     other = job.at(tmp_path / "other")
     other.train("qat.int8_activations=true", recipe="quantize")
     Job(other.out / "quantized", chats, tmp_path / "third").attempt().ended(UserError, "quantised weights")
