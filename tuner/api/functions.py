@@ -19,10 +19,18 @@ from tuner.launch.job_folder import JobRequest
 
 
 def load_config(config: ConfigSource = None, *overrides: str, **settings: Any) -> Config:
-    """Load and check a config, as `tune cat` does.
+    """Load and check a config, as `tune cat` does. It imports no torch.
 
-    `config` is a bundled name, a YAML file, a run's folder or a `Config`, and may be left out. `overrides` are strings
-    such as `"optimizer.lr=1e-4"`. `settings` are keys with plain values, such as `lora={"rank": 8}`, and come last.
+    Args:
+        config: A bundled name, a YAML file, a run's folder, a `Result` or a `Config`. It may be left out.
+        *overrides: Strings as on the command line, such as `"optimizer.lr=1e-4"`.
+        **settings: Keys with plain values, such as `lora={"rank": 8}`. They are applied last.
+
+    Returns:
+        The frozen config.
+
+    Raises:
+        UserError: A key is unknown, or a value or a combination is refused.
     """
     with read_settings(config, overrides, settings, needs_model=False) as given:
         cfg = config_of(given.tree)
@@ -36,10 +44,25 @@ def train(
     nproc_per_node: int | str = 1,
     **settings: Any,
 ) -> Result:
-    """Finetune a model, as `tune run` does. The settings are those of `load_config`.
+    """Finetune a model in a child process, as `tune run` does.
 
-    `dataset`, `dataset_val` and `dataset_test` may be rows in memory. A stopped run continues, and a finished one
-    returns its result at once. An interrupt saves the run, and then raises `KeyboardInterrupt`.
+    The same call again continues a stopped run, and returns the result of a finished one without training.
+
+    Args:
+        config: As for `load_config`.
+        *overrides: As for `load_config`.
+        recipe: A bundled recipe's name, or your own file. Without it, the config implies one.
+        nproc_per_node: The number of processes, or `"gpu"` for one on every GPU.
+        **settings: As for `load_config`. `dataset`, `dataset_val` and `dataset_test` may also be a list of rows, a
+            `datasets.Dataset` or a pandas DataFrame.
+
+    Returns:
+        The run's folder, exported model and metrics.
+
+    Raises:
+        UserError: The input was refused.
+        RunError: The run failed, crashed or hung.
+        KeyboardInterrupt: You interrupted the call. The run saves first, unless you interrupt three times.
     """
     started = time.time()
     with read_settings(config, overrides, settings, None if recipe is None else os.fspath(recipe)) as given:
@@ -55,9 +78,21 @@ def evaluate(
     nproc_per_node: int | str = 1,
     **settings: Any,
 ) -> list[dict[str, Any]]:
-    """Score generated answers on the held-out rows, and return what `tune eval --json` prints: a dict for each model.
+    """Score generated answers on the held-out rows, as `tune eval` does.
 
-    `config` is usually a `Result`, or a run's folder. `models` are those of `--model`: by default `base` and `final`.
+    Args:
+        config: Usually the `Result` of `train`, or a run's folder.
+        *overrides: As for `load_config`.
+        models: The models to score, as `--model` names them. The default is `base` and `final`.
+        nproc_per_node: The number of processes, or `"gpu"` for one on every GPU.
+        **settings: As for `load_config`.
+
+    Returns:
+        What `tune eval --json` prints: a dict of scores for each model.
+
+    Raises:
+        UserError: The input was refused.
+        RunError: The job failed.
     """
     names = [os.fspath(name) for name in ([models] if isinstance(models, str | os.PathLike) else models)]
     with read_settings(config, overrides, settings) as given:
@@ -72,10 +107,22 @@ def generate(
     nproc_per_node: int | str = 1,
     **settings: Any,
 ) -> list[Answer]:
-    """Answer prompts, as `tune run generate` does, and return an `Answer` for each.
+    """Answer prompts, as `tune run generate` does. Each call loads the model, so pass all the prompts to one.
 
-    Give `prompt="..."`, `prompt={"path": ...}`, or `prompts`: a list of texts, lists of messages or `Prompt`s. Each
-    call loads the model, so pass all the prompts to one.
+    Args:
+        config: As for `load_config`. A finished run stands for its exported model.
+        *overrides: As for `load_config`.
+        prompts: A list of texts, lists of messages or `Prompt`s.
+        nproc_per_node: The number of processes, or `"gpu"` for one on every GPU.
+        **settings: As for `load_config`. In place of `prompts`, `prompt="..."` gives one prompt, and
+            `prompt={"path": ...}` a file of them.
+
+    Returns:
+        An answer to each prompt, in order.
+
+    Raises:
+        UserError: The input was refused.
+        RunError: The job failed.
     """
     if isinstance(prompts, str):
         raise UserError('prompts is one text, but must be a list. Write prompts=["..."], or prompt="...".')

@@ -11,7 +11,13 @@ from tuner.run.output.run_folder import RunFolder
 
 @dataclass(frozen=True)
 class Result:
-    """A run, as its folder holds it. It stands for that folder wherever a path or a config is wanted."""
+    """What `train` returns: a run, as its folder holds it.
+
+    It stands for that folder wherever a path or a config is wanted.
+
+    Attributes:
+        output_dir: The run's folder.
+    """
 
     output_dir: Path
     final: Path | None

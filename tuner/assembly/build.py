@@ -60,7 +60,19 @@ WEIGHT_LOADER = Seam(WeightLoader())
 
 
 def check_tp_plan(cfg: Config, architecture: Architecture, layout: Layout) -> Mapping[str, str]:
-    """The TP plan as module patterns and styles, once it and the layout suit the model. Empty without TP."""
+    """Check that the layout, the tensor-parallel plan and the `moe` keys suit the model.
+
+    Args:
+        cfg: The config, for `tensor_parallel_plan` and the keys of experts.
+        architecture: `source.architecture`, from `find_model`.
+        layout: From `check_layout`.
+
+    Returns:
+        The plan for `apply_tensor_parallel`, from module patterns to styles. It is empty without TP.
+
+    Raises:
+        UserError: The model can't use this layout, or the plan does not fit its modules.
+    """
     check_expert_settings(cfg, architecture)
     return tp_plan_of(cfg.model.path, architecture, cfg, layout)
 
@@ -99,9 +111,20 @@ def check_layout_support(cfg: Config, name: str, architecture: Architecture, lay
 
 
 def build_meta_model(source: ModelSource, *, vocab_size: int = 0, **config_changes: Any) -> Stage:
-    """The whole model, with shapes and no memory.
+    """Build the whole model on the meta device, where it has shapes and takes no memory.
 
-    The embedding grows to `vocab_size` if it is smaller. Other arguments replace config.json's keys, in the export too.
+    A recipe changes the model after this call and before `split_pipeline`. Modules have Hugging Face's names.
+
+    Args:
+        source: The model, from `find_model`.
+        vocab_size: The embedding and the head grow to this size if they are smaller. Pass `data.vocab_size`.
+        **config_changes: Keys of config.json to replace, in the export too, such as `rope_theta=1e6`.
+
+    Returns:
+        The model. `model.blocks()` gives its transformer blocks.
+
+    Raises:
+        UserError: A key of `config_changes` is not one that this model's config.json can have.
     """
     known = keys_read(source.config, source.name) | text_part(source.config).keys()
     if unknown := [key for key in config_changes if key not in known]:
@@ -115,7 +138,22 @@ def build_meta_model(source: ModelSource, *, vocab_size: int = 0, **config_chang
 
 
 def split_pipeline(model: Stage, mesh: Mesh, trained_share: float = 1.0) -> Stages:
-    """This rank's stages: the whole model, without a pipeline. `trained_share` of the tokens reach the head."""
+    """Check the recipe's changes to the model, and keep this rank's pipeline stages.
+
+    Every recipe calls it. Without pipeline parallelism, the whole model is the one stage.
+
+    Args:
+        model: From `build_meta_model`.
+        mesh: From `open_mesh`.
+        trained_share: The fraction of tokens that are trained, `data.trained_share`. Only those reach the head, so it
+            decides how many layers the last stage gets.
+
+    Returns:
+        This rank's stages, which the `apply_` functions take.
+
+    Raises:
+        UserError: A new parameter has no initializer, a changed module has no fold, or every parameter is frozen.
+    """
     unchanged = reference_model(model.architecture)
     specs = parameter_table(model, unchanged)
     check_adapter_stands_alone(model, specs)
@@ -141,7 +179,19 @@ def split_pipeline(model: Stage, mesh: Mesh, trained_share: float = 1.0) -> Stag
 
 
 def load_weights(stages: Stages, source: ModelSource, mesh: Mesh, *, seed: int = 0) -> None:
-    """Rank 0 reads the checkpoint a tensor at a time, and each rank keeps its share. `seed` is for new weights."""
+    """Give the sharded stages their values. Call it on every rank, after `apply_fsdp`.
+
+    Rank 0 reads the model's files one tensor at a time, and each rank keeps its share.
+
+    Args:
+        stages: From `split_pipeline`.
+        source: The model, from `find_model`.
+        mesh: From `open_mesh`.
+        seed: The seed of new weights, such as LoRA's factors and those given to `initialize`.
+
+    Raises:
+        UserError: A tensor is missing from the files or has the wrong shape.
+    """
     stages.record("load_weights")
     ranks.on_every_rank(lambda: _check_stages(stages))
     WEIGHT_LOADER.current.load(stages, source, seed)

@@ -20,18 +20,32 @@ from tuner.parallel.tp_plan import matches, pattern_of
 
 
 def initialize(model: Stage, pattern: str, initializer: Initializer) -> None:
-    """Give the matching parameters their first values, in place of any in the checkpoint.
+    """Give the matching parameters their first values, in place of any in the model's files.
 
-    `initializer` fills a whole fp32 tensor in place, as those of `torch.nn.init` do. It is seeded by name.
+    Args:
+        model: From `build_meta_model`.
+        pattern: Parameter names, in which `*` stands for one part, as in `model.layers.*.mlp.gain`.
+        initializer: Fills a whole fp32 tensor in place, as the functions of `torch.nn.init` do. Its random numbers
+            follow from the seed and the parameter's name, so every layout gets the same values.
+
+    Raises:
+        UserError: The pattern matches no parameter.
     """
     for name in _matching(pattern, dict(model.named_parameters()), "initialize", "parameter"):
         model.provenance.initializers[name] = initializer
 
 
 def export_with(model: Stage, pattern: str, fold: Fold) -> None:
-    """Say how the matching modules, which the recipe has changed, go into an ordinary Hugging Face model.
+    """Say how modules that the recipe has changed are exported as those of an ordinary Hugging Face model.
 
-    `fold` gets a module's whole tensors, under names relative to it, and returns those of the unchanged module.
+    Args:
+        model: From `build_meta_model`.
+        pattern: Module names, in which `*` stands for one part, as in `model.layers.*.mlp`.
+        fold: Gets a dict of one module's whole tensors, under names relative to the module. It returns the tensors of
+            the unchanged module. Define it at the top level of the recipe, so that `tune export` can find it.
+
+    Raises:
+        UserError: The pattern matches no module.
     """
     for name in _matching(pattern, dict(model.named_modules()), "export_with", "module"):
         model.provenance.folds[name] = fold

@@ -27,9 +27,15 @@ _TOKENS_AT_A_TIME = 2**24
 
 
 def apply_transforms(model: Stage, cfg: Config, data: Data | None = None) -> None:
-    """Apply LoRA, quantisation or float8, as the config says, to the whole model on the meta device.
+    """Apply LoRA, quantisation or float8 as the config says. Call it on every rank, before `split_pipeline`.
 
-    With `data`, LoRA also trains those of its special tokens that the model has never learnt.
+    Args:
+        model: The whole model, from `build_meta_model`. It is changed in place.
+        cfg: The config, for `lora`, `qat` and `enable_fp8_training`.
+        data: With it, LoRA also trains the data's special tokens that the model has never learnt.
+
+    Raises:
+        UserError: A setting does not suit the model, as when an entry of `lora.targets` matches no layer.
     """
     new_tokens: set[int] = set()
     # A plan does without these few rows, which the real data and weights decide.

@@ -9,7 +9,20 @@ from tuner.errors import UserError
 
 @dataclass(frozen=True)
 class Layout:
-    """The degree of each axis, outermost first: the quietest traffic crosses nodes and the chattiest stays inside."""
+    """The degree of each kind of parallelism, as `check_layout` returns it. torchtitan calls this `ParallelDims`.
+
+    The axes are listed outermost first: the least traffic crosses nodes, and the most stays inside one.
+
+    Attributes:
+        pp: The pipeline-parallel degree.
+        dp_replicate: The number of replicas (DDP, or HSDP with `dp_shard`).
+        dp_shard: The FSDP degree.
+        cp: The context-parallel degree.
+        tp: The tensor-parallel degree.
+        sequence_parallel: Whether TP ranks also split the tokens, outside attention and the MLP.
+        pipeline_schedule: The name of the pipeline's schedule.
+        ep: The expert-parallel degree, which adds no ranks.
+    """
 
     pp: int = 1
     dp_replicate: int = 1
@@ -59,7 +72,18 @@ _DEGREES = (
 
 
 def check_layout(cfg: Config, world_size: int) -> Layout:
-    """The layout of `world_size` processes, or a refusal that names degrees that would fit."""
+    """Work out the parallel layout of a job from the config's degrees.
+
+    Args:
+        cfg: The config. With `data_parallel_shard_dim: -1`, FSDP takes the ranks that the other degrees leave.
+        world_size: The number of processes, usually `tuner.world_size()`.
+
+    Returns:
+        The layout, for `check_tp_plan` and `open_mesh`.
+
+    Raises:
+        UserError: The degrees do not fit `world_size`. The message names degrees that would.
+    """
     if cfg.sequence_parallel and cfg.tensor_parallel_dim == 1:
         raise UserError(
             f"{cfg.describe('sequence_parallel')}, which splits tokens among tensor-parallel ranks, but "

@@ -45,7 +45,19 @@ class Segment(NamedTuple):
 
 @dataclass(frozen=True)
 class Batch:
-    """Tokens on the host, with the targets that an objective scores."""
+    """A micro-batch on the host: one flat run of tokens without padding, and the targets that an objective scores.
+
+    A target is a token that the model learns to produce, that is, one for which the loss mask is true.
+
+    Attributes:
+        tokens: The input ids, `[tokens]`. A prefix that several rows share is held once, so don't index this by row.
+        position_ids: Each token's position in its sequence, `[tokens]`.
+        target_tokens: The ids to predict, `[targets]`.
+        target_count: The number of targets.
+        row_ids: The index in the data set of each row.
+        sequence_count: The number of sequences. A preference pair has two, and a pack has one for each document.
+        columns: Extra tensors by name, each with a value for every target or for every sequence.
+    """
 
     tokens: Tensor  # [tokens]
     position_ids: Tensor  # [tokens], from 0 in each sequence

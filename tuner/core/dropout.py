@@ -15,7 +15,15 @@ def _dropped(x: Tensor, keys: Tensor, first_feature: int, p: float) -> Tensor:
 
 
 class Dropout(nn.Module):
-    """Keyed by the seed, the step, this module's name, and each value's sequence, position and feature."""
+    """Dropout whose masks are the same on every layout and after a resume. Use it in place of `torch.nn.Dropout`.
+
+    A mask follows from the seed, the step, this module's name, and each value's sequence, position and feature.
+    Call the module as `dropout(x, inputs)`. `x` is `[tokens, features]`, and `inputs` is the second argument of the
+    block, attention or MLP that holds it.
+
+    Args:
+        p: The probability that a value is dropped.
+    """
 
     def __init__(self, p: float) -> None:
         super().__init__()

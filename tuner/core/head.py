@@ -16,10 +16,10 @@ from tuner.core.ops.row_gather import gather_rows
 
 
 class Head:
-    """The model's predictions for all the targets of a micro-batch, in the batch's order.
+    """The model's predictions for all the targets of a micro-batch, in the batch's order. An `Objective` is given one.
 
-    Results are fp32, differentiable, and the same on any layout: chunking, the split vocabulary and the split
-    context stay in here.
+    Results are fp32, differentiable, and the same on any layout. The head makes logits a chunk at a time, and hides
+    how TP splits the vocabulary and CP splits the tokens.
     """
 
     def __init__(self, layer: OutputLayer, hidden: Tensor, inputs: ModelInputs) -> None:
@@ -32,30 +32,39 @@ class Head:
 
     @cached_property
     def tokens(self) -> Tensor:
-        """The token to predict, [targets]."""
+        """The id of the token to predict, `[targets]`."""
         return self._on_device(self._inputs.batch.target_tokens)
 
     @cached_property
     def row_ids(self) -> Tensor:
-        """Each target's row, as its index in the data set, [targets]."""
+        """Each target's row, as its index in the data set, `[targets]`."""
         batch = self._inputs.batch
         return self._on_device(torch.tensor(batch.row_ids, dtype=torch.int64)[batch.target_rows])
 
     def column(self, name: str) -> Tensor:
-        """One of the batch's extra columns, [targets, ...] or [sequences, ...]."""
+        """The entry `name` of `batch.columns`, on the device: `[targets, ...]` or `[sequences, ...]`."""
         return self._on_device(self._inputs.batch.columns[name])
 
     def log_probs(self) -> Tensor:
-        """The log-probability of each target, [targets]."""
+        """The log-probability of each target, `[targets]`."""
         logit, logsumexp = self._scores
         return logit - logsumexp
 
     def logsumexp(self) -> Tensor:
-        """The logsumexp of each target's logits, [targets]."""
+        """The logsumexp of each target's logits over the vocabulary, `[targets]`."""
         return self._scores[1]
 
     def nll_sum(self, weights: Tensor | None = None) -> Tensor:
-        """`-(weights * log_probs()).sum()`, in three matrix products where `log_probs` needs four."""
+        """The sum of the targets' cross-entropies. This is the fastest way to that loss.
+
+        It takes three matrix products, where `log_probs` needs four.
+
+        Args:
+            weights: A weight for each target, `[targets]`. The default is 1 for all.
+
+        Returns:
+            A scalar that equals `-(weights * head.log_probs()).sum()`.
+        """
         if weights is None:
             weights = torch.ones_like(self.tokens, dtype=torch.float32)
         context = self._inputs.context
@@ -67,10 +76,14 @@ class Head:
         return reduce_from_group(total, self._inputs.cp)
 
     def map_logits(self, function: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
-        """Any function of a target's logits, [targets, ...].
+        """Apply any function to the targets' logits, without holding all the logits at once.
 
-        It is called with a chunk of logits, [n, vocabulary], and the indices of those n targets. It returns a value
-        for each, and runs again in the backward pass.
+        Args:
+            function: Gets a chunk of logits, `[n, vocabulary]`, and the indices of those targets, `[n]`. It returns
+                `[n, ...]`, and runs again in the backward pass.
+
+        Returns:
+            The chunks' results, joined: `[targets, ...]`.
         """
         weight = self._layer.weight
 
@@ -106,7 +119,7 @@ class Head:
         return kernel
 
     def sequence_sums(self, values: Tensor) -> Tensor:
-        """A value for each target, summed over each sequence of the batch, [sequences]."""
+        """Sum `values`, which is `[targets]`, over each sequence of the batch. The result is `[sequences]`."""
         batch = self._inputs.batch
         return values.new_zeros(batch.sequence_count).index_add(0, self._on_device(batch.target_sequences), values)
 

@@ -20,7 +20,12 @@ class Axis:
 
 @dataclass(frozen=True, kw_only=True)
 class Mesh:
-    """The processes of a job as one rank sees them. One process is a mesh of size 1."""
+    """The processes of a job as one rank sees them, from `open_mesh`. One process is a mesh of size 1.
+
+    Attributes:
+        layout: The degree of each axis.
+        device: This rank's device.
+    """
 
     layout: Layout
     device: torch.device
@@ -39,12 +44,12 @@ class Mesh:
 
     @property
     def dp_size(self) -> int:
-        """The number of groups of ranks that each read their own rows."""
+        """The data-parallel degree: the number of groups of ranks that each read their own rows."""
         return self.layout.dp_size
 
     @property
     def dp_rank(self) -> int:
-        """Which of those groups this rank is in."""
+        """This rank's data-parallel index, from 0. The ranks of one TP, CP or pipeline group have the same."""
         return self.dp_replicate.rank * self.layout.dp_shard + self.fsdp.rank // self.layout.cp
 
     @property

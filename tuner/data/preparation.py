@@ -64,13 +64,29 @@ class Data:
 
 
 def prepare_data(cfg: Config, source: ModelSource) -> Data:
-    """Read, check and tokenise every data set of the config, or take them from the cache. Every rank must call this."""
+    """Read, check and tokenise every data set of the config, or take them from the cache. Call it on every rank.
+
+    Args:
+        cfg: The config, for `dataset`, `dataset_val`, `dataset_test` and `tokenizer`.
+        source: The model, from `find_model`.
+
+    Returns:
+        The tokenised rows, the same on every rank. `data.vocab_size` is the vocabulary that they need, and
+            `data.trained_share` is the fraction of their tokens that is trained.
+
+    Raises:
+        UserError: A file or a row can't be used, or the config is one for preference pairs.
+    """
     refuse_pairs(cfg)
     return ROW_READER.current(cfg, source, "single")
 
 
 def prepare_pairs(cfg: Config, source: ModelSource) -> Data:
-    """`prepare_data` for preference pairs. Each row is two sequences: chosen, then rejected."""
+    """Like `prepare_data`, for preference pairs. Each row is two sequences: chosen, then rejected.
+
+    Raises:
+        UserError: A file or a row can't be used, as when the columns hold no chosen and rejected answer.
+    """
     return ROW_READER.current(with_pairs(cfg), source, "pair")
 
 

@@ -22,9 +22,16 @@ log = logging.getLogger("tuner")
 
 
 class Sampler:
-    """A step's rows follow from the data, the seed and the global batch, and never from the layout.
+    """Chooses each step's rows, and cuts this rank's share of them into micro-batches.
 
-    `dp_rank` and `dp_size` are those of the data-parallel axis: the ranks of one TP, CP or pipeline group share them.
+    A step's rows follow from the data, the seed and the global batch size, and never from the layout.
+
+    Args:
+        data: From `prepare_data` or `prepare_pairs`.
+        cfg: The config, for the batch sizes, the order of rows and the length of the run.
+        dp_rank: `mesh.dp_rank`. It is not the global rank: the ranks of one TP, CP or pipeline group need the same
+            rows.
+        dp_size: `mesh.dp_size`.
     """
 
     def __new__(cls, data: Data, cfg: Config, *, dp_rank: int, dp_size: int) -> "Sampler":

@@ -22,7 +22,18 @@ log = logging.getLogger("tuner")
 
 
 def load_tasks(cfg: Config, source: GeneratorSource) -> list[Any]:
-    """lm-eval's tasks and groups, with their rows fetched. Call it on all ranks."""
+    """Load the lm-eval tasks that `cfg.tasks` names, and fetch their rows. Call it on every rank.
+
+    Args:
+        cfg: The config.
+        source: The model, from `find_generator`.
+
+    Returns:
+        lm-eval's tasks and groups, for `score_tasks`.
+
+    Raises:
+        UserError: `tasks` is not set, or lm-eval is not installed.
+    """
     check_generation_keys(cfg, "eleuther_eval")
     if not cfg.tasks:
         raise UserError("tasks is not set. Add lm-eval's names or task files, as in tasks=[hellaswag,my_task.yaml].")
@@ -36,7 +47,15 @@ def load_tasks(cfg: Config, source: GeneratorSource) -> list[Any]:
 
 
 def score_tasks(generator: Generator, tasks: list[Any], cfg: Config) -> None:
-    """Print lm-eval's scores, and write all its results where there is an `output_dir`. Call it on all ranks."""
+    """Run lm-eval's tasks and print the scores. Call it on every rank.
+
+    If the config has an `output_dir`, all of lm-eval's results go into a new file in its folder `eval`.
+
+    Args:
+        generator: From `open_generator`.
+        tasks: From `load_tasks`.
+        cfg: The config, for `num_fewshot`, `limit` and `apply_chat_template`.
+    """
     from lm_eval.evaluator import simple_evaluate
     from lm_eval.tasks import TaskManager
 

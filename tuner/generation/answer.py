@@ -4,6 +4,14 @@ from typing import NamedTuple
 
 
 class Answer(NamedTuple):
+    """What a model generated for one prompt.
+
+    Attributes:
+        text: The decoded answer.
+        tokens: Its token ids, without the end token.
+        cut_off: Whether it reached `max_new_tokens` or the model's length before it ended.
+    """
+
     text: str
     tokens: list[int]  # without the one that ends it
     cut_off: bool  # by max_new_tokens, or by the model's length

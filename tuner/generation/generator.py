@@ -37,7 +37,10 @@ class PromptedModel:
 
 
 class Generator:
-    """Call its methods on every rank, with the same arguments. Every rank gets all the results."""
+    """Generates answers from a loaded model. `open_generator` gives one.
+
+    Call its methods on every rank, with the same arguments. Every rank gets all the results.
+    """
 
     def __init__(self, stages: Stages, found: PromptedModel, sampling: Sampling, *, in_training: bool = False) -> None:
         self._stages, self._found, self._encoder, self._sampling = stages, found, found.encoder, sampling
@@ -48,7 +51,15 @@ class Generator:
         )
 
     def answer(self, prompts: Sequence[Prompt], max_new_tokens: int | None = None) -> list[Answer]:
-        """An answer to each prompt, in order. A prompt that is listed several times is sampled anew for each."""
+        """Answer the prompts in batches. A prompt that is listed several times is sampled anew each time.
+
+        Args:
+            prompts: The conversations to answer.
+            max_new_tokens: The most tokens in an answer. `None` leaves that to the config.
+
+        Returns:
+            An answer to each prompt, in order.
+        """
         requests = []
         samples = Counter[int]()
         for prompt in prompts:
@@ -58,7 +69,15 @@ class Generator:
         return self._answers(requests)
 
     def stream(self, prompt: Prompt, write: Callable[[str], object]) -> Answer:
-        """Rank 0 calls `write` with each piece of the answer, as soon as it is whole characters."""
+        """Answer one prompt, and pass on the text as it is generated.
+
+        Args:
+            prompt: The conversation to answer.
+            write: Is called on rank 0 with each new piece of text, which is always whole characters.
+
+        Returns:
+            The whole answer.
+        """
         pieces = DecodeStream(skip_special_tokens=False)
 
         def watch(tokens: list[int]) -> None:

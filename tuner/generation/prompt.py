@@ -12,7 +12,13 @@ from tuner.generation.reasoning import ReasoningMarks, find_reasoning_marks
 
 
 class Prompt(NamedTuple):
-    """A conversation that waits for the assistant."""
+    """A conversation for the model to answer.
+
+    Attributes:
+        messages: The turns so far, such as `[{"role": "user", "content": "Hello"}]`.
+        tools: The definitions of the tools that the model may call, for the chat template.
+        row: Where the prompt comes from, as error messages and `print_answers` should name it.
+    """
 
     messages: list[Message]
     tools: Sequence[dict[str, Any]] = ()

@@ -35,7 +35,18 @@ _NEW_CHAT = "/new"
 
 
 def read_prompts(cfg: Config, source: GeneratorSource) -> list[Prompt]:
-    """The prompt, or those of the file, checked against the model; none for a chat. Call it on all ranks."""
+    """Read the config's `prompt`, or the file `prompt.path`, and check them against the model. Call it on every rank.
+
+    Args:
+        cfg: The config.
+        source: The model, from `find_generator`.
+
+    Returns:
+        The prompts. The list is empty if the config gives none, as for a chat.
+
+    Raises:
+        UserError: The file can't be read, or a prompt does not suit the model.
+    """
     check_generation_keys(cfg, "generate")
     keys = cfg.prompt or PromptConfig()
     if keys.path is not None:
@@ -83,7 +94,10 @@ def _require_system_prompt(prompts: Sequence[Prompt], source: GeneratorSource) -
 
 
 def print_answers(prompts: Sequence[Prompt], answers: Sequence[Answer]) -> None:
-    """A JSON object a line, from rank 0."""
+    """Print a line of JSON for each answer, from rank 0, with the keys `row`, `prompt`, `answer` and `cut_off`.
+
+    It warns if any answer was cut off. `prompts` and `answers` must have the same length.
+    """
     if ranks.rank() > 0:
         return
     for prompt, answer in zip(prompts, answers, strict=True):
@@ -94,7 +108,7 @@ def print_answers(prompts: Sequence[Prompt], answers: Sequence[Answer]) -> None:
 
 
 def stream_answer(generator: Generator, prompt: Prompt) -> Answer:
-    """Print the answer as it is generated."""
+    """Print the answer to one prompt as it is generated, and return it. Call it on every rank."""
     shown = printable if sys.stdout.isatty() else str
     answer = generator.stream(prompt, lambda piece: print(shown(piece), end="", flush=True))
     if ranks.rank() == 0:
@@ -105,7 +119,12 @@ def stream_answer(generator: Generator, prompt: Prompt) -> Answer:
 
 
 def chat(generator: Generator, cfg: Config) -> None:
-    """Answer each line of standard input, as one conversation."""
+    """Answer each line of standard input as a turn of one conversation, until the input ends. Call it on every rank.
+
+    Args:
+        generator: From `open_generator`.
+        cfg: The config, for the system prompt.
+    """
     log.info(f"Type a message. {_NEW_CHAT} starts another conversation, and Ctrl-D ends.")
     history: list[Message] = []
     while (line := ranks.on_rank_zero(_read_line)) is not None:

@@ -19,7 +19,19 @@ log = logging.getLogger("tuner")
 
 @contextmanager
 def open_generator(source: GeneratorSource) -> Iterator[Generator]:
-    """Assemble the model as a training does. Each TP group has a copy, and takes its share of the prompts."""
+    """Build, shard and load a model to generate with. Use it in a `with` statement, on every rank.
+
+    Each tensor-parallel group holds a copy of the model, and answers its share of the prompts.
+
+    Args:
+        source: From `find_generator`. Its config gives the layout and the sampling settings.
+
+    Yields:
+        The generator.
+
+    Raises:
+        RunError: The model ran out of memory.
+    """
     cfg = source.cfg
     try:
         with open_mesh(source.layout, cfg) as mesh:

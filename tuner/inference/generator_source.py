@@ -63,7 +63,14 @@ class _TrainedOn(NamedTuple):
 
 
 def find_generator(cfg: Config) -> GeneratorSource:
-    """`final/` where `output_dir` holds a run that started from `model.path`, else that model. Call it on all ranks."""
+    """Find the model to generate with, as `latest_model` chooses it, without loading weights. Call it on every rank.
+
+    Returns:
+        The model, its tokenizer and its layout, for `read_prompts`, `load_tasks` and `open_generator`.
+
+    Raises:
+        UserError: The model can't be found, or can't use the layout.
+    """
     return find_named(cfg, latest_model(cfg).path, "model.path")
 
 

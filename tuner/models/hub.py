@@ -24,10 +24,19 @@ _PUBLISHED = Path(__file__).with_name("published_shapes.json")
 
 
 def find_model(model: ModelConfig, *, weights: bool = True) -> ModelSource:
-    """Read a model's config on rank 0, and give every rank the result. Call it on all ranks.
+    """Find a model in a folder or on the hub, and read its config.json. Call it on every rank.
 
-    For a hub model this fetches the config and the tokenizer, and checks that the weights can be had and have room on
-    the disk. With `weights=False` that check is left out.
+    Rank 0 does the work. For a hub model it fetches the config and the tokenizer, but no weights.
+
+    Args:
+        model: A model's section of the config, usually `cfg.model`.
+        weights: Whether to check that a hub model's weights can be fetched, and have room on the disk.
+
+    Returns:
+        The model's source, which later calls take. `source.architecture` describes its layers and sizes.
+
+    Raises:
+        UserError: The model does not exist, is gated, or is of a kind that can't be trained.
     """
     return on_rank_zero(lambda: MODEL_FINDER.current(model, weights))
 

@@ -19,7 +19,14 @@ class TeacherLogits(Protocol):
 
 
 class DistillationLoss:
-    """`kd_ratio` of KL(teacher || model) and the rest of cross-entropy, as a mean over the step's trained tokens."""
+    """`kd_ratio` of KL(teacher || model) and the rest of cross-entropy, as a mean over the step's trained tokens.
+
+    It logs the two parts as `kd_loss` and `ce_loss`.
+
+    Args:
+        teacher: From `load_teacher`. Give the `Engine` the same one.
+        cfg: The config, for `kd_ratio`.
+    """
 
     def __init__(self, teacher: TeacherLogits, cfg: Config) -> None:
         self.teacher = teacher

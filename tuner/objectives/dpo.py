@@ -20,7 +20,15 @@ def sequence_log_probs(head: Head) -> Tensor:
 
 
 class DPOLoss:
-    """As a mean over the step's pairs. An answer's reward is beta times the log of how much likelier it has become."""
+    """The loss of direct preference optimisation, as a mean over the step's pairs.
+
+    An answer's reward is beta times its log-probability under the model less that under the reference. The recipe
+    must read its rows with `prepare_pairs`, and call `compute_reference`. The loss logs `reward_accuracy`,
+    `reward_margin`, `chosen_reward` and `rejected_reward`.
+
+    Args:
+        cfg: The config, for `dpo.beta` and `dpo.label_smoothing`.
+    """
 
     def __init__(self, cfg: Config) -> None:
         settings = cfg.dpo or DPOConfig()

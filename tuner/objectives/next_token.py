@@ -9,7 +9,7 @@ from tuner.core.head import Head
 
 
 class NextTokenLoss:
-    """Cross-entropy, as a mean over the step's trained tokens."""
+    """Cross-entropy, as a mean over the step's trained tokens. For another loss by token, override `loss_sum`."""
 
     def count(self, batch: Batch) -> int:
         return batch.target_count

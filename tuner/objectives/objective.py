@@ -10,12 +10,23 @@ from tuner.core.head import Head
 
 
 class Objective(Protocol):
-    """A step's loss is the sum of `loss_sum` over all its micro-batches, divided once by the sum of `count`."""
+    """The loss that an `Engine` trains on: any object with these two methods.
+
+    A step's loss is the sum of `loss_sum` over the micro-batches of all ranks, divided once by the sum of `count`.
+    """
 
     def count(self, batch: Batch) -> int:
-        """What this micro-batch adds to the divisor. It is asked before any forward pass."""
+        """What this micro-batch adds to the divisor, such as `batch.target_count`. It is called first in a step."""
         ...
 
     def loss_sum(self, head: Head, batch: Batch) -> Tensor | tuple[Tensor, Mapping[str, Tensor]]:
-        """A sum, never a mean. Named sums may come with it: they are divided by the same count, and logged."""
+        """This micro-batch's loss, as a sum and never a mean. It is not called for a micro-batch without targets.
+
+        Args:
+            head: The model's predictions for the batch's targets.
+            batch: The micro-batch.
+
+        Returns:
+            A scalar, or a scalar and a dict of named sums. Those are divided by the same count, and logged.
+        """
         ...

@@ -81,7 +81,18 @@ def _takes_no_text(parameter: inspect.Parameter) -> bool:
 
 
 def build_optimizer(stages: Stages, cfg: Config) -> Optimizer:
-    """The optimizer of this rank's trained parameters; fused, where it has a fused form."""
+    """Build the optimizer of this rank's trained parameters. Adam and AdamW are fused by default.
+
+    Args:
+        stages: The stages, after `load_weights`.
+        cfg: The config, for `optimizer` and `dtype`.
+
+    Returns:
+        A torch optimizer. The `Engine` steps it, and sets its learning rate.
+
+    Raises:
+        UserError: The weights are not loaded yet, or the optimizer does not suit its arguments or the layout.
+    """
     if "load_weights" not in stages.applied:
         raise UserError("The recipe calls tuner.build_optimizer before tuner.load_weights. Move it after that call.")
     kind, arguments = check_optimizer(cfg, stages.mesh.layout)

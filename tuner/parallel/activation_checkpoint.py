@@ -31,7 +31,12 @@ class Checkpointed:
 
 
 def apply_activation_checkpointing(stages: Stages, cfg: Config) -> None:
-    """Keep only a block's input and run it again in the backward pass, keep what is saved on the host, or both."""
+    """Recompute blocks in the backward pass, or keep what they save in host memory, as the config says.
+
+    Args:
+        stages: From `split_pipeline`.
+        cfg: The config, for `enable_activation_checkpointing` and `enable_activation_offloading`.
+    """
     stages.record("apply_activation_checkpointing")
     offloader = Offloader(stages.mesh.device) if cfg.enable_activation_offloading else None
     if offloader and stages.mesh.device.type == "cpu":

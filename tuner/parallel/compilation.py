@@ -19,7 +19,15 @@ _FLOPS_THAT_REPAY_ON_CPU = 4e13  # of a rank's. Compiling takes about 20 s, and 
 
 
 def apply_compile(stages: Stages, cfg: Config) -> None:
-    """Fuse the norms, rotations, activations and loss. They compile at first use, once for all blocks and lengths."""
+    """Fuse the norms, rotations, activations and loss. They compile at first use, once for all blocks and lengths.
+
+    Args:
+        stages: From `split_pipeline`.
+        cfg: The config, for `compile`. Under `auto`, a short run is not compiled.
+
+    Raises:
+        UserError: `compile` is true, and the machine lacks a compiler or Python's headers.
+    """
     stages.record("apply_compile")
     if cfg.compile is True:
         if lacking := why_not_compile(stages.mesh.device):

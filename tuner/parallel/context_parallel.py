@@ -24,7 +24,10 @@ class Piece(NamedTuple):
 
 
 def apply_context_parallel(stages: Stages, mesh: Mesh) -> None:
-    """Let the ranks of a CP group split each micro-batch's tokens. The model itself needs no change."""
+    """Let the ranks of a context-parallel group split each micro-batch's tokens.
+
+    The model itself needs no change, so this only records that the recipe allows context parallelism.
+    """
     stages.record("apply_context_parallel")
 
 

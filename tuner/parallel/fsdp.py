@@ -27,7 +27,19 @@ def needs_fsdp(mesh: Mesh, cfg: Config) -> bool:
 
 
 def apply_fsdp(stages: Stages, mesh: Mesh, cfg: Config) -> None:
-    """Shard each block, then each stage's other weights, over the data- and context-parallel ranks."""
+    """Shard each block, then each stage's other weights, over the data- and context-parallel ranks.
+
+    Call it after `apply_tensor_parallel` and before `load_weights`. It does nothing where each rank keeps whole
+    weights on its device.
+
+    Args:
+        stages: From `split_pipeline`.
+        mesh: From `open_mesh`.
+        cfg: The config, for `fsdp_reshard_after_forward` and `fsdp_cpu_offload`.
+
+    Raises:
+        UserError: It is called twice, or after `load_weights`.
+    """
     stages.record("apply_fsdp", before="load_weights")
     if not needs_fsdp(mesh, cfg):
         return

@@ -28,9 +28,20 @@ _OPENED: WeakKeyDictionary[Any, dict[tuple[object, ...], dist.ProcessGroup]] = W
 
 @contextmanager
 def open_mesh(layout: Layout, cfg: Config) -> Iterator[Mesh]:
-    """This rank's device and groups. The groups last as long as the default group.
+    """Choose this rank's device, and make its process groups. Use it in a `with` statement, on every rank.
 
-    Training seeds torch's random generators and tunes the host. Both are put back on leaving, after an error too.
+    The groups last as long as torch's default group. Training seeds torch's random generators and tunes the host.
+    Both are put back on leaving, after an error too.
+
+    Args:
+        layout: From `check_layout`.
+        cfg: The config, for `device` and `dtype`.
+
+    Yields:
+        The mesh.
+
+    Raises:
+        UserError: The layout is for another number of processes, or a rank does not find the GPU that it needs.
     """
     if layout.world_size != ranks.world_size():
         raise UserError(

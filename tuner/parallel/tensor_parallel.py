@@ -19,7 +19,16 @@ from tuner.parallel.tp_plan import matches
 
 
 def apply_tensor_parallel(stages: Stages, mesh: Mesh, plan: Mapping[str, str]) -> None:
-    """Shard the modules that the plan names, as `check_tp_plan` returned it. Then share out the experts."""
+    """Shard the modules that the plan names, and divide any experts among the ranks. Call it before `apply_fsdp`.
+
+    Args:
+        stages: From `split_pipeline`.
+        mesh: From `open_mesh`.
+        plan: From `check_tp_plan`.
+
+    Raises:
+        UserError: It is called twice, or after `apply_fsdp`.
+    """
     stages.record("apply_tensor_parallel", before="apply_fsdp")
     if mesh.tp.size > 1:
         _apply_plan(stages, mesh, plan)

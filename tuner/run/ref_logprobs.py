@@ -40,6 +40,14 @@ def compute_reference(engine: Engine, sampler: Sampler, output: Output) -> None:
 
     Call it on every rank, before `Run` replaces the starting weights with a checkpoint's. It scores the pairs that
     the run will see, without dropout, unless the cache has them.
+
+    Args:
+        engine: The engine, whose model is the reference.
+        sampler: A sampler of the rows from `prepare_pairs`.
+        output: From `claim_output`.
+
+    Raises:
+        UserError: The rows are not pairs, or the run has begun.
     """
     engine.stages.record("compute_reference", before="Run")
     if not all(corpus.has_pairs for corpus in sampler.data.corpora):

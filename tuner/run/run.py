@@ -45,9 +45,16 @@ _LAST_SAVE_PATIENCE = 30.0  # seconds that a failing rank waits for a save, whic
 
 
 class Run:
-    """Entering it resumes from the checkpoint that `claim_output` chose.
+    """The training loop's bookkeeping: steps, metrics, validation, checkpoints, stop signals and the export.
 
-    Every rank calls `steps`, `finish_step`, `generate` and `export`. `sampler` may be any `StepSource`.
+    Use it in a `with` statement. Entering it resumes from the checkpoint that `claim_output` chose. Every rank calls
+    `steps`, `finish_step`, `generate` and `export`.
+
+    Args:
+        cfg: The config.
+        engine: The engine that trains each step.
+        sampler: The source of each step's micro-batches, usually a `Sampler`.
+        output: From `claim_output`.
     """
 
     def __new__(cls, cfg: Config, engine: Engine, sampler: StepSource, output: Output) -> "Run":
@@ -118,7 +125,7 @@ class Run:
                     self._write_summary("stopped" if isinstance(error, Stopped) else "failed", error)
 
     def steps(self) -> Iterator[Sequence[Batch]]:
-        """This rank's micro-batches for each step that is left."""
+        """Yield this rank's micro-batches for each step that is left. End every step with `finish_step`."""
         if self._source.data.has_split("val"):
             with self._stopping_on_signal():
                 self._validate_before_steps()
@@ -143,9 +150,19 @@ class Run:
         self._watchdog.watch(f"the work after step {self.step}", slow=True)
 
     def finish_step(self, *, loss: SupportsFloat, grad_norm: SupportsFloat, **more_metrics: SupportsFloat) -> Line:
-        """Log the step; then validate, save and stop if any is due. Further metrics are logged as rank 0 has them.
+        """Log the step. Then validate, save a checkpoint or stop, if any of those is due.
 
-        Returns the step's line of metrics, which has `val_loss` if the step was validated.
+        Args:
+            loss: From `engine.forward_backward`.
+            grad_norm: From `engine.update_weights`.
+            **more_metrics: Further numbers to log. Rank 0's values are used.
+
+        Returns:
+            The step's metrics as a dict, which has `val_loss` if the step was validated.
+
+        Raises:
+            UserError: It is called twice in one step, or outside `steps()`.
+            RunError: Too many steps in a row had a loss or gradient that is not finite.
         """
         if not self._in_step:
             raise UserError("The recipe called run.finish_step() twice in one step, or outside run.steps().")
@@ -192,7 +209,10 @@ class Run:
         return dict(line)
 
     def stop_early(self, reason: str = "the recipe asked for it") -> None:
-        """End `steps()` after this step. The run then exports and finishes as usual. One rank's call is enough."""
+        """End `steps()` after this step, and log `reason`. The run then exports and finishes as usual.
+
+        A call on one rank is enough.
+        """
         self._early_stop = reason or "the recipe asked for it"
 
     def new_checkpoints(self) -> list[Path]:
@@ -211,10 +231,23 @@ class Run:
         top_k: int | None = None,
         top_p: float | None = None,
     ) -> list[Answer]:
-        """The answers of the model as it is now, in order. Sampling changes nothing about the training.
+        """Answer prompts with the model as it is now. Sampling changes nothing about the training.
 
-        Every rank passes the same prompts, and gets all the answers. A string is one message from the user. Above
-        temperature 0, the draws depend on `seed`, the step and the prompt, and on neither the layout nor a resume.
+        Every rank passes the same prompts, and gets all the answers. Above temperature 0, the draws depend on `seed`,
+        the step and the prompt, and on neither the layout nor a resume.
+
+        Args:
+            prompts: A list, in which a string is one message from the user.
+            max_new_tokens: The most tokens in an answer. `None` leaves that to the config.
+            temperature: 0 takes the likeliest token.
+            top_k: Sample only among this many of the likeliest tokens.
+            top_p: Sample only among the likeliest tokens that have this much probability together.
+
+        Returns:
+            An answer to each prompt, in order.
+
+        Raises:
+            UserError: `prompts` is not a list, or the ranks were given different prompts or settings.
         """
         if isinstance(prompts, str | Prompt):
             raise UserError("run.generate takes a list of prompts. Put the one prompt in a list.")
@@ -231,7 +264,14 @@ class Run:
         return describe_live_model(self._cfg, self._engine.stages.source, self._source.data)
 
     def export(self) -> None:
-        """Write final/. With a best model, then load that, write best/, and score `dataset_test` on it."""
+        """Save the last checkpoint if `save_at_end` is on, and write the model to `final/`. Call it after the loop.
+
+        If the run has kept its best weights, this then loads those and writes `best/`. `dataset_test` is scored on the
+        best weights, or else on the final ones.
+
+        Raises:
+            RunError: The final validation loss is not finite.
+        """
         self._require_finished_step()
         self._progress.close()
         data, checkpointer, folder = self._source.data, self._checkpointer, self._folder

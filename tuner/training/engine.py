@@ -33,7 +33,19 @@ from tuner.training.teacher import Teacher
 
 
 class Engine:
-    """Every rank makes the same calls in the same order, and gets the same numbers back."""
+    """Trains one step at a time, on any layout. Every rank makes the same calls, and gets the same numbers back.
+
+    Args:
+        stages: The stages, after `load_weights`.
+        objective: The loss.
+        optimizer: From `build_optimizer`.
+        mesh: From `open_mesh`.
+        cfg: The config.
+        teacher: For distillation, from `load_teacher`.
+
+    Raises:
+        UserError: The config turns on a setting whose call the recipe has left out. The message names the call.
+    """
 
     def __init__(
         self,
@@ -89,7 +101,17 @@ class Engine:
         torch.manual_seed(self._step_key)
 
     def forward_backward(self, micro_batches: Sequence[Batch]) -> float:
-        """Compute the whole step's gradient from this rank's micro-batches, and return the step's loss."""
+        """Clear the gradients, and compute those of one whole step.
+
+        Args:
+            micro_batches: This rank's share of the step, from `run.steps()`.
+
+        Returns:
+            The step's loss, over all ranks.
+
+        Raises:
+            UserError: The ranks of one TP, CP or pipeline group were given different rows.
+        """
         self.optimizer.zero_grad()
         counts, batches = self._count(micro_batches)
         routing = self.balancer.begin_step(counts["token_uses"]) if self.balancer else None
@@ -103,7 +125,11 @@ class Engine:
         return self._loss
 
     def update_weights(self) -> float:
-        """Clip, and step the optimizer unless something is not finite. Returns the norm before clipping."""
+        """Clip the gradients and step the optimizer. A step whose loss or gradient is not finite is skipped.
+
+        Returns:
+            The norm of the whole model's gradient, before clipping.
+        """
         self._observer.before_update(self.stages, self.optimizer)
         norm = self._update.finish(loss_is_finite=math.isfinite(self._loss))
         self.skipped = not (math.isfinite(norm) and math.isfinite(self._loss))

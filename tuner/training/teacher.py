@@ -68,7 +68,19 @@ class Teacher:
 
 
 def find_teacher(cfg: Config, data: Data, layout: Layout) -> TeacherSource:
-    """Find `teacher.path`, and check that it reads the rows' tokens and suits the layout. Call it on all ranks."""
+    """Find the model at `teacher.path`, and check it without loading weights. Call it on every rank.
+
+    Args:
+        cfg: The config.
+        data: From `prepare_data`.
+        layout: From `check_layout`.
+
+    Returns:
+        The teacher's source, for `claim_output` and `load_teacher`.
+
+    Raises:
+        UserError: The config has no teacher, or the teacher has another tokenizer or can't use the layout.
+    """
     source = find_model(require_teacher(cfg))
     tp_plan = check_teacher_plan(cfg, source.architecture, layout)
     unshared = [] if source.config_only else ranks.on_rank_zero(lambda: _check_tokens(cfg, source, data))
@@ -86,7 +98,16 @@ def find_teacher(cfg: Config, data: Data, layout: Layout) -> TeacherSource:
 
 
 def load_teacher(source: TeacherSource, mesh: Mesh, cfg: Config) -> Teacher:
-    """Build, shard and load the teacher, in the forward pass's precision."""
+    """Build, shard and load the frozen teacher, in the forward pass's precision. Call it on every rank.
+
+    Args:
+        source: From `find_teacher`.
+        mesh: The student's mesh.
+        cfg: The config.
+
+    Returns:
+        The teacher, for `DistillationLoss` and `Engine`.
+    """
     log.info(f"Loading the teacher, {source.name}.")
     with WEIGHT_LOADER.current.on_meta_device():
         stages = parallelize(build_meta_model(source), mesh, cfg, source.tp_plan, "scoring", source.trained_share)

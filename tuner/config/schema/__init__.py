@@ -26,7 +26,11 @@ class Recipe:
 
 @section
 class Config(GenerationKeys, RunKeys, ParallelKeys, ObjectiveKeys, TransformKeys, DataKeys, TrainingKeys, Settings):
-    """A checked config, as a recipe's `main` receives it. It is frozen: `tuner.load_config` derives another."""
+    """A checked config, as a recipe's `main` receives it.
+
+    Every key is an attribute, as in `cfg.optimizer.lr`, and `cfg.custom` holds the recipe's own keys. A config is
+    frozen: `tuner.load_config(cfg, epochs=2)` derives a changed one.
+    """
 
     custom: Custom = setting(factory=Custom, doc="A free section for your own recipe.")
     environment: Environment = field(default_factory=Environment, repr=False, compare=False)

@@ -103,7 +103,22 @@ class Output:
 
 
 def claim_output(cfg: Config, source: ModelSource, data: Data, *, teacher: ModelSource | None = None) -> Output:
-    """Lock `output_dir`, check that this training may use it, and choose the checkpoint to resume. Collective."""
+    """Lock `output_dir`, check that this training may use it, and choose the checkpoint to resume.
+
+    Call it on every rank.
+
+    Args:
+        cfg: The config.
+        source: The model, from `find_model`.
+        data: From `prepare_data` or `prepare_pairs`.
+        teacher: For distillation, from `find_teacher`.
+
+    Returns:
+        The output folder, for `Run`. Enter it in a `with` statement, which releases the lock at its end.
+
+    Raises:
+        UserError: The folder is in use, holds other files or a run that differs from this one, or lacks disk space.
+    """
     if teacher is None:
         refuse_teacher(cfg)
     if data.row_kind == "pair":  # so that the saved config implies its recipe

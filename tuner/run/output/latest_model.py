@@ -17,7 +17,15 @@ log = logging.getLogger("tuner")
 
 
 def latest_model(cfg: Config) -> ModelConfig:
-    """`final/` where `output_dir` holds a run that started from `model.path`, else that model. Call it on all ranks."""
+    """Choose between a run's export and the model that it started from. Call it on every rank.
+
+    Returns:
+        A model's section, for `find_model`. It names `final/` if `output_dir` holds a run that started from
+            `model.path`, and is `cfg.model` otherwise.
+
+    Raises:
+        UserError: `output_dir` holds such a run, which has not exported a model yet.
+    """
 
     def choose() -> ModelConfig:
         if cfg.output_dir is None:

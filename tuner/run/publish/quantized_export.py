@@ -25,7 +25,17 @@ _QUANTIZED = "quantized"  # within output_dir
 
 
 def export_quantized(source: ModelSource, cfg: Config) -> None:
-    """Write the model to `output_dir/quantized`, with its linear layers quantised as `qat` says. Rank 0 does it all."""
+    """Write a model to `output_dir/quantized`, with its linear layers quantised. Call it on every rank.
+
+    Rank 0 does all the work.
+
+    Args:
+        source: The model, from `find_model`.
+        cfg: The config, for `output_dir` and the `qat` keys.
+
+    Raises:
+        UserError: That folder exists, or the model's weights are not finite.
+    """
     ranks.on_rank_zero(lambda: _export(source, cfg))
 
 
