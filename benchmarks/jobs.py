@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from harness import MODEL, ROWS_PER_STEP, STEPS, WARM_STEPS, reference_settings
+from harness import EXPERTS_MODEL, MODEL, ROWS_PER_STEP, STEPS, WARM_STEPS, reference_settings
 from peer_cache import Peer
 from peers.common import LORA_RANK
 from race import THIS_CHECKOUT, Runner, tune_runner
@@ -53,6 +53,7 @@ class Inputs:
     scratch: Path
     peers: Mapping[str, Peer]
     model: str = MODEL
+    experts_model: str = EXPERTS_MODEL
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,6 +67,10 @@ class Job:
     long_rows: bool = False  # one fills the processor, and a second beside it would only bring padding
     settings_from: str | None = None  # the job whose winning settings the peers keep, if they are not swept for this
     swept_steps: int = 5
+    swept_rows: Sequence[int] = (2, 1)  # the peers' rows at a time, from the most to the fewest
+    compiles: bool = True  # if not, neither tune nor a peer does
+    fits_together: bool = True  # whether the contenders fit in memory at once, as taking turns needs
+    rows_per_step: int = ROWS_PER_STEP
     ranks: int = 1
     steps: int = STEPS
     warm: int = WARM_STEPS
@@ -74,7 +79,8 @@ class Job:
     def ours(
         self, *settings: str, name: str = "tune", threads: int = THREADS, checkout: Path = THIS_CHECKOUT
     ) -> Runner:
-        own = [*reference_settings(self.rows, self.model), "compile=true", *self.settings]
+        own = [*reference_settings(self.rows, self.model), f"global_batch_size={self.rows_per_step}"]
+        own += ["compile=true" if self.compiles else "compile=false", *self.settings]
         merged = {each.partition("=")[0]: each for each in [*own, *settings]}.values()
         arguments = [*self._torchrun_flags(), *sorted(merged, key=lambda each: "=" in each)]  # a recipe comes first
         # An empty token cache, so that DPO's reference pass is never skipped.
@@ -83,10 +89,11 @@ class Job:
             arguments, name=name, steps=self.steps, warm=self.warm, variables=variables, checkout=checkout
         )
 
-    def theirs(self, setting: Setting, rows_per_step: int = ROWS_PER_STEP) -> Runner:
+    def theirs(self, setting: Setting) -> Runner:
         peer = self.peers[setting.peer]
         launch = ["-m", "torch.distributed.run", *self._torchrun_flags()] if self.ranks > 1 else []
-        flags = [*self.flags, "--model", self.model, "--at-a-time", setting.rows, "--rows-per-step", rows_per_step]
+        flags = [*self.flags, "--model", self.model, "--at-a-time", setting.rows]
+        flags += ["--rows-per-step", self.rows_per_step]
         if setting.compiled:
             flags.append("--compile")
         variables = {"OMP_NUM_THREADS": THREADS // self.ranks, "TORCHINDUCTOR_CACHE_DIR": peer.folder / "inductor"}
@@ -99,7 +106,7 @@ class Job:
         return replace(self, peers={key: peer for key, peer in self.peers.items() if key == name})
 
     def with_long_rows(self) -> "Job":
-        return replace(self, long_rows=True, steps=3, warm=1, swept_steps=3)
+        return replace(self, long_rows=True, steps=3, warm=1, swept_steps=3, swept_rows=(1,))
 
     def _torchrun_flags(self) -> list[str]:
         return ["--standalone", "--nproc_per_node", str(self.ranks)] if self.ranks > 1 else []
@@ -131,6 +138,24 @@ def hybrid_system(inputs: Inputs) -> Job:
     )
 
 
+def experts(inputs: Inputs) -> Job:
+    """LoRA on attention and the experts. Neither trainer adapts the routers, or has a balancing loss."""
+    return replace(
+        reference(inputs).with_peer("TRL"),
+        title="LoRA on Granite's experts",
+        model=inputs.experts_model,
+        settings=[f"lora.rank={LORA_RANK}", "moe.aux_loss_coef=0"],
+        flags=["--lora", "--experts"],
+        rows_per_step=4,
+        steps=4,
+        warm=1,
+        swept_steps=1,
+        swept_rows=(4, 2, 1),
+        compiles=False,
+        fits_together=False,
+    )
+
+
 def dpo(inputs: Inputs) -> Job:
     return replace(
         reference(inputs).with_long_rows().with_peer("TRL"),
@@ -149,7 +174,7 @@ def ranks(inputs: Inputs) -> Job:
 
 
 STEP_JOBS: dict[str, Callable[[Inputs], Job]] = {
-    job.__name__: job for job in (reference, lora, system, dpo, ranks, hybrid, hybrid_system)
+    job.__name__: job for job in (reference, lora, system, dpo, ranks, hybrid, hybrid_system, experts)
 }
 
 

@@ -17,7 +17,7 @@ from functools import cache, partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from harness import MODEL, STEPS, WARM_STEPS, matmul_rate
+from harness import EXPERTS_MODEL, MODEL, STEPS, WARM_STEPS, matmul_rate
 from jobs import COLD, STEP_JOBS, THREADS, Inputs, Job, Setting, reference
 from peer_cache import Peer
 from race import Runner, race
@@ -28,18 +28,25 @@ _LEAN = ("enable_activation_checkpointing=true", "batch_size=1", "compile=false"
 
 
 def sweep(job: Job, peer: str) -> dict[str, object]:
-    """First the rows at a time, then whether to compile. Steps are cut to one or two micro-batches here."""
-    short = replace(job, steps=WARM_STEPS + job.swept_steps, warm=WARM_STEPS)
+    """First the rows at a time, then whether to compile. A step has only the most rows that are tried at a time."""
+    warm = WARM_STEPS if job.compiles else 1
+    short = replace(job, steps=warm + job.swept_steps, warm=warm, rows_per_step=job.swept_rows[0])
 
     @cache
     def seconds(setting: Setting) -> float:
-        runner = short.theirs(setting, rows_per_step=1 if job.long_rows else 2)
+        runner = short.theirs(setting)
         runner.run()
         # The median, so that a step which compiles again does not count against compiling.
         return statistics.median(runner.timed())
 
-    best = Setting(peer) if job.long_rows else min(Setting(peer, 1), Setting(peer, 2), key=seconds)
-    return asdict(min(best, replace(best, compiled=True), key=seconds))
+    best, *fewer_rows = (Setting(peer, rows) for rows in job.swept_rows)
+    for setting in fewer_rows:
+        if seconds(setting) > seconds(best):
+            break
+        best = setting
+    if job.compiles:
+        best = min(best, replace(best, compiled=True), key=seconds)
+    return asdict(best)
 
 
 def best_settings(job: Job, inputs: Inputs) -> list[Setting]:
@@ -55,7 +62,12 @@ def figures(runner: Runner) -> dict[str, float]:
 
 def against_peers(job: Job, settings: list[Setting]) -> Result:
     ours, theirs, rates = job.ours(), [job.theirs(setting) for setting in settings], []
-    race([ours, *theirs], between=lambda: rates.append(matmul_rate(THREADS)))
+    if job.fits_together:
+        race([ours, *theirs], between=lambda: rates.append(matmul_rate(THREADS)))
+    else:
+        for runner in [ours, *theirs, ours]:  # tune runs twice, so that a steady drift cancels
+            runner.run()
+            rates.append(matmul_rate(THREADS))
     return {
         "title": job.title,
         "tune": figures(ours),
@@ -81,7 +93,7 @@ def step_job(name: str, inputs: Inputs, baseline: Path | None) -> Result:
     job, result = STEP_JOBS[name](inputs), {}
     if job.peers:
         result |= against_peers(job, best_settings(job, inputs))
-    if baseline:
+    if baseline and name != "experts":  # the first release's LoRA left the experts out, which is another job
         result["baseline"] = against_baseline(job, baseline)
     return result
 
@@ -142,6 +154,7 @@ def parse_arguments() -> argparse.Namespace:
     against.add_argument("--no-peers", action="store_true", help="race only the baseline")
     parser.add_argument("--baseline", metavar="PATH", type=Path, help="a checkout of an earlier release, to race too")
     parser.add_argument("--model", metavar="PATH", type=Path, help="a cut-down SmolLM2, to try the script quickly")
+    parser.add_argument("--experts-model", metavar="PATH", type=Path, help="likewise, a tiny model with experts")
     parser.add_argument("--jobs", default=",".join(jobs), help="the others keep their recorded figures")
     args = parser.parse_args()
     if unknown := set(args.jobs.split(",")) - set(jobs):
@@ -159,13 +172,14 @@ def main() -> None:
     pythons = {} if args.no_peers else {"TRL": sys.executable, "torchtune": str(args.torchtune.absolute())}
     peers = {name: Peer(name, python) for name, python in pythons.items()}
     model, baseline = str(args.model.resolve()) if args.model else MODEL, args.baseline and args.baseline.resolve()
+    experts_model = str(args.experts_model.resolve()) if args.experts_model else EXPERTS_MODEL
     with TemporaryDirectory() as scratch:
-        inputs = Inputs(args.gsm8k.resolve(), args.pairs.resolve(), Path(scratch), peers, model)
+        inputs = Inputs(args.gsm8k.resolve(), args.pairs.resolve(), Path(scratch), peers, model, experts_model)
         for name in args.jobs.split(","):
             print(name, file=sys.stderr)
             result = OTHER_JOBS[name](inputs) if name in OTHER_JOBS else step_job(name, inputs, baseline)
             print(json.dumps({name: result}), flush=True)
-            if peers and not args.model:
+            if peers and not args.model and not args.experts_model:
                 record(name, result)
 
 

@@ -10,6 +10,9 @@ from common import LORA_RANK, LR, arguments, end_step
 from datasets import Dataset
 from transformers import AutoModelForCausalLM, TrainerCallback
 
+ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
+EXPERTS = ["experts.gate_up_proj", "experts.down_proj"]
+
 
 def turn(role: str, content: str | None) -> list[dict[str, str]]:
     return [{"role": role, "content": content}] if content else []
@@ -35,6 +38,7 @@ def settings(args: argparse.Namespace) -> dict[str, Any]:
 def main() -> None:
     parser = arguments(__doc__)
     parser.add_argument("--dpo", action="store_true")
+    parser.add_argument("--experts", action="store_true", help="adapt them, with no balancing loss")
     parser.add_argument("--max-length", type=int, default=2048)
     args = parser.parse_args()
     rows = list(map(json.loads, args.rows.read_text().splitlines()))
@@ -47,7 +51,10 @@ def main() -> None:
     if args.lora:
         from peft import LoraConfig
 
-        options["peft_config"] = LoraConfig(r=LORA_RANK, lora_alpha=2 * LORA_RANK, target_modules="all-linear")
+        targets: dict[str, Any] = {"target_modules": "all-linear"}
+        if args.experts:  # `all-linear` would also adapt the routers, and double the rank of gate_up_proj
+            targets = {"target_modules": ATTENTION, "target_parameters": EXPERTS}
+        options["peft_config"] = LoraConfig(r=LORA_RANK, lora_alpha=2 * LORA_RANK, **targets)
     model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
     if args.dpo:
         from trl import DPOConfig, DPOTrainer
@@ -64,7 +71,8 @@ def main() -> None:
     rows = [
         {"prompt": system + turn("user", r["question"]), "completion": turn("assistant", r["answer"])} for r in rows
     ]
-    SFTTrainer(model, SFTConfig(**settings(args)), train_dataset=Dataset.from_list(rows), **options).train()
+    config = SFTConfig(**settings(args), router_aux_loss_coef=0.0)
+    SFTTrainer(model, config, train_dataset=Dataset.from_list(rows), **options).train()
 
 
 if __name__ == "__main__":
