@@ -34,7 +34,8 @@ class TokenizerConfig(Settings):
     )
     format: Literal["llama2", "llama3", "gemma", "phi3", "phi4", "qwen2"] | None = setting(
         None,
-        doc="A family's [fixed format](data.md#fixed-formats) in place of the chat template. It trains whole messages.",
+        doc="A model family's [fixed format](data.md#fixed-formats), used in place of the chat template. Messages "
+        "are trained whole, with their headers.",
         trains=False,
     )
     role_tags: Literal["llama2"] | dict[str, tuple[str, str]] | None = setting(
@@ -70,7 +71,7 @@ class RowsConfig(Settings):
     )
     encoding: str | None = setting(None, doc="The files' text encoding. Unset: detected.", trains=False)
     allow_garbled_text: bool = setting(
-        False, doc="Accept a file whose text looks wrongly decoded (mojibake), because that is meant.", trains=False
+        False, doc="Accept a file whose text looks wrongly decoded (mojibake).", trains=False
     )
     delimiter: str | None = setting(
         None, doc="What separates a table's cells: one character, or `tab`. Unset: detected.", trains=False
@@ -101,7 +102,8 @@ class RowsConfig(Settings):
     )
     transform: str | None = setting(
         None,
-        doc="Dotted name of your own function of a row. It returns a row, a list of rows, or None to leave it out.",
+        doc="Dotted name of your own function that takes a row. It returns a row, a list of rows, or None to leave "
+        "the row out.",
         trains=False,
     )
     _component_: str | None = setting(None, doc="Dotted name of your own function that returns the rows.", trains=False)
@@ -114,12 +116,12 @@ class RowsConfig(Settings):
 class DatasetConfig(RowsConfig):
     weight: float = setting(
         1.0,
-        doc="Times that each row is trained in an epoch: 2 is twice, 0.5 is half.",
+        doc="How often each row is trained in an epoch. At 0.5, each epoch takes half of the rows.",
         minimum=0.000001,
         maximum=10_000,
     )
     packed: bool = setting(
-        False, doc="A row is a pack of `tokenizer.max_seq_len` tokens (4,096 if unset), filled by best fit."
+        False, doc="Pack sequences into rows of `tokenizer.max_seq_len` tokens (4,096 if unset), by best fit."
     )
 
 
@@ -139,24 +141,25 @@ class DataKeys:
     dataset_val: HeldOutConfig | None = setting(None, doc="Rows to validate on.")
     dataset_test: HeldOutConfig | None = setting(None, doc="Rows scored once, on the best model.")
     global_batch_size: int | None = setting(
-        None, doc="Rows in a step, whatever the layout. 32 unless another batch key is set.", minimum=1
+        None, doc="Rows in an optimizer step, on any layout. It is 32 unless another batch key is set.", minimum=1
     )
     batch_size: int | None = setting(
         None,
-        doc="Most rows that a rank takes at a time. Unset or `auto`: as many as fit in `micro_batch_tokens`.",
+        doc="Most rows in a micro-batch. Unset or `auto`: as many as fit in `micro_batch_tokens`.",
         minimum=1,
         trains=False,
     )
     micro_batch_tokens: int | None = setting(
         None,
-        doc="Most tokens that a rank takes at a time; a longer sequence, pair or pack goes alone. "
-        "Unset: chosen for the device and model.",
+        doc="Most tokens in a micro-batch. A longer sequence, pair or pack gets a micro-batch of its own. Unset: "
+        "chosen for the device and model.",
         minimum=1,
         trains=False,
     )
     gradient_accumulation_steps: int | None = setting(
         None,
-        doc="Without `global_batch_size`, a step has `batch_size` x this x the data-parallel size rows.",
+        doc="Without `global_batch_size`, the rows in a step are `batch_size` x `gradient_accumulation_steps` x the "
+        "data-parallel size.",
         minimum=1,
         trains=False,
     )

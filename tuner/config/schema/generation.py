@@ -15,7 +15,7 @@ class PromptConfig(Settings):
     system: str | None = setting(
         None, doc="The system message. Unset: `dataset.system_prompt`, or the one that the export records."
     )
-    path: str | None = setting(None, doc="A file, glob or folder of prompts; a `.txt` file has one a line.")
+    path: str | None = setting(None, doc="A file, glob or folder of prompts; a `.txt` file has one per line.")
     column_map: dict[str, str] = setting(factory=dict, doc="As `dataset.column_map`, for `prompt.path`.")
     columns: list[str] | None = setting(None, doc="As `dataset.columns`, for `prompt.path`.")
     encoding: str | None = setting(None, doc="As `dataset.encoding`, for `prompt.path`.")
@@ -27,10 +27,14 @@ class PromptConfig(Settings):
 @section
 class EvalConfig(Settings):
     metric: str | None = setting(
-        None, doc="The score that makes an answer right, and that `--fail-below` reads. Unset: yours, or `exact_match`."
+        None,
+        doc="The score that decides whether an answer is right, and that `--fail-below` reads. Unset: the first "
+        "score of `eval.scorer`, or `exact_match`.",
     )
     scorer: str | None = setting(
-        None, doc="Dotted name of your own function of an answer and the expected one. It returns a score, or several."
+        None,
+        doc="Dotted name of your own function that takes an answer and the expected one, and returns one or more "
+        "scores.",
     )
     turns: Literal["last", "all"] = setting("last", doc="Which of a conversation's answers are generated and scored.")
 
@@ -42,16 +46,21 @@ class GenerationKeys:
     )
     max_new_tokens: int | None = setting(
         None,
-        doc="Most tokens in an answer. Unset: 512; in `tune eval`, twice the longest expected answer, and 64 or more.",
+        doc="Most tokens in an answer. Unset: 512; in `tune eval`, it [follows from the expected "
+        "answers](reference/evaluation.md#rows-and-answers).",
         minimum=1,
         trains=False,
     )
     temperature: float = setting(
-        0.0, doc="0 takes the likeliest token. Above 0, tokens are drawn, as `seed` decides.", minimum=0, trains=False
+        0.0, doc="0 is greedy decoding. Above 0, tokens are sampled, with `seed` as the seed.", minimum=0, trains=False
     )
-    top_k: int | None = setting(None, doc="Draw among this many of the likeliest tokens.", minimum=1, trains=False)
+    top_k: int | None = setting(None, doc="Sample from this many of the likeliest tokens.", minimum=1, trains=False)
     top_p: float | None = setting(
-        None, doc="Draw among the likeliest tokens that have this probability.", above=0, maximum=1, trains=False
+        None,
+        doc="Sample from the likeliest tokens whose probabilities add up to this (nucleus sampling).",
+        above=0,
+        maximum=1,
+        trains=False,
     )
     limit: int | None = setting(
         None, doc="Take only this many held-out rows, prompts or rows of each task.", minimum=1, trains=False

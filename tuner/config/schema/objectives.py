@@ -10,7 +10,9 @@ DEFAULT_KD_RATIO = 0.5
 @section
 class DPOConfig(Settings):
     config_key: str = found_at("dpo")
-    beta: float = setting(0.1, doc="Scales the rewards. Higher keeps the model nearer to where it started.", above=0)
+    beta: float = setting(
+        0.1, doc="Scales the rewards. A higher value keeps the model closer to the reference model.", above=0
+    )
     label_smoothing: float = setting(
         0.0, doc="The share of pairs whose preference is taken to be the wrong way round.", minimum=0, maximum=0.5
     )
@@ -19,7 +21,7 @@ class DPOConfig(Settings):
 @section
 class TeacherConfig(ModelConfig):
     config_key: str = found_at("teacher")
-    path: str = setting(doc="A hub id or a folder. Its tokens must be the model's.", trains=False)
+    path: str = setting(doc="A hub id or a folder. The teacher must have the student's vocabulary.", trains=False)
     revision: str | None = setting(None, doc="Branch, tag or commit of a hub model. Unset: main.", trains=False)
 
 

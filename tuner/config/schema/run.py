@@ -26,7 +26,7 @@ class MetricLoggerConfig(Settings):
 @section
 class ProfilerConfig(Settings):
     enabled: bool = setting(True, doc="Any `profiler` key turns the torch profiler on, unless this is false.")
-    wait_steps: int = setting(2, doc="Steps to let pass after each launch, before recording.", minimum=0)
+    wait_steps: int = setting(2, doc="Steps to skip after each launch, before recording.", minimum=0)
     active_steps: int = setting(2, doc="Steps to record.", minimum=1)
     record_shapes: bool = setting(False, doc="Record the shapes of each operator's inputs.")
     profile_memory: bool = setting(False, doc="Record allocations.")
@@ -76,10 +76,10 @@ class RunKeys:
         True, doc="With `run_val_every_n_steps`, export the weights that validated best to best/.", trains=False
     )
     early_stopping_patience: int | None = setting(
-        None, doc="End the run after this many validations in a row without a gain.", minimum=1, trains=False
+        None, doc="End the run after this many validations in a row without an improvement.", minimum=1, trains=False
     )
     early_stopping_min_delta: float = setting(
-        0.0, doc="A validation loss must fall by more than this to count as a gain.", minimum=0, trains=False
+        0.0, doc="The validation loss must fall by more than this to count as an improvement.", minimum=0, trains=False
     )
     max_skipped_steps: int = setting(
         3,

@@ -35,8 +35,12 @@ class ScheduleConfig(Settings):
     warmup_steps: int | None = setting(
         None, doc="Steps of linear warm-up. Unset: 3% of the run, or none with `constant`.", minimum=0
     )
-    warmup_from_zero: bool = setting(False, doc="Warm up a step later, so that the first step's rate is 0.")
-    cycles: float = setting(0.5, doc="Periods of `cosine` after warm-up. Half of one ends at 0.", above=0)
+    warmup_from_zero: bool = setting(
+        False, doc="Start the warm-up from 0, so that the first step's learning rate is 0."
+    )
+    cycles: float = setting(
+        0.5, doc="Number of cosine periods after warm-up. At 0.5, the learning rate falls to 0 once.", above=0
+    )
 
 
 @section
@@ -61,7 +65,9 @@ class TrainingKeys:
     optimizer: OptimizerConfig = setting(factory=OptimizerConfig, doc="The optimizer.")
     lr_scheduler: ScheduleConfig = setting(factory=ScheduleConfig, doc="The learning-rate schedule.")
     moe: MoEConfig = setting(factory=MoEConfig, doc="Routing, in a mixture of experts.")
-    clip_grad_norm: float | None = setting(1.0, doc="Largest norm of a step's gradient; null is no clipping.", above=0)
+    clip_grad_norm: float | None = setting(
+        1.0, doc="Clip each step's gradient to this norm; null turns clipping off.", above=0
+    )
     device: Literal["auto", "cpu", "cuda"] = setting(
         "auto", doc="`auto` takes CUDA where there is a GPU.", trains=False
     )
@@ -80,8 +86,8 @@ class TrainingKeys:
     )
     enable_activation_checkpointing: bool | Literal["selective"] = setting(
         False,
-        doc="Keep only each block's input, and compute the rest again in the backward pass. `selective` does so in "
-        "every second block.",
+        doc="Keep only each block's input, and recompute its activations in the backward pass. `selective` does so "
+        "in every second block.",
         trains=False,
     )
     enable_activation_offloading: bool = setting(
@@ -89,23 +95,23 @@ class TrainingKeys:
     )
     optimizer_in_bwd: bool = setting(
         False,
-        doc="Update each weight as soon as it has its gradient, and free that. Needs `clip_grad_norm: null`.",
+        doc="Update each weight during the backward pass, and free its gradient at once. Needs `clip_grad_norm: null`.",
         trains=False,
     )
     share_prefixes: bool = setting(
         True,
-        doc="Compute once the tokens with which several rows of a micro-batch begin. Dropout turns it off.",
+        doc="Compute a prefix only once when several rows of a micro-batch share it. Dropout turns this off.",
         trains=False,
     )
     compile: bool | Literal["auto"] = setting(
         "auto",
-        doc="Compile the blocks and the loss. `auto` does so when a compiler is present and the run is long enough "
-        "to repay it.",
+        doc="Compile the [norms, rotary embeddings, activations, loss and low-memory AdamW](memory.md#compiling) "
+        "into fused kernels. `auto` does so when a compiler is present and the run is long enough to repay it.",
         trains=False,
     )
     peak_tflops: float | None = setting(
         None,
-        doc="One rank's peak TFLOP/s, of which `mfu` is logged as a share. Unset: that of a known GPU, in bf16.",
+        doc="One rank's peak TFLOP/s, from which `mfu` is computed. Unset: the bf16 peak of a known GPU.",
         above=0,
         trains=False,
     )
@@ -114,7 +120,7 @@ class TrainingKeys:
 @section
 class ParallelKeys:
     data_parallel_shard_dim: int = setting(
-        -1, doc="Ranks that shard the weights and split the rows (FSDP); -1 takes the ranks left.", trains=False
+        -1, doc="Ranks that shard the weights and split the rows (FSDP); -1 uses all the remaining ranks.", trains=False
     )
     data_parallel_replicate_dim: int = setting(
         1, doc="Copies of the weights that split the rows (DDP; with sharding, HSDP).", minimum=1, trains=False
@@ -136,7 +142,7 @@ class ParallelKeys:
     context_parallel_dim: int = setting(1, doc="Ranks that split each row's tokens.", minimum=1, trains=False)
     expert_parallel_dim: int = setting(
         1,
-        doc="Ranks that share out each layer's experts. It adds no ranks, and must divide FSDP x CP x TP.",
+        doc="Ranks that split each layer's experts. It adds no ranks, and must divide FSDP x CP x TP.",
         minimum=1,
         trains=False,
     )

@@ -19,7 +19,7 @@ class LoraConfig(Settings):
         doc="Linear layers to adapt, by the end of their names (`q_proj`, `layers.3.mlp.*`). `all-linear` is all but "
         "the head and the routers. `experts` names the routed experts.",
     )
-    use_dora: bool = setting(False, doc="Also train the length of each row of an adapted weight (DoRA).")
+    use_dora: bool = setting(False, doc="Also train the magnitude of each row of an adapted weight (DoRA).")
     quantize_base: bool = setting(False, doc="Hold the frozen linear layers and experts in 4-bit NF4 (QLoRA).")
     tokens: Literal["auto"] | list[int] = setting(
         "auto",
@@ -41,7 +41,9 @@ class QatConfig(Settings):
     config_key: str = found_at("qat")
     weight_bits: Literal[4, 8] = setting(4, doc="Bits of each weight of the linear layers, the head excepted.")
     group_size: int = setting(32, doc="Consecutive weights of a row that share a scale.", minimum=2)
-    int8_activations: bool = setting(False, doc="Also round those layers' inputs to 8 bits, with a scale a token.")
+    int8_activations: bool = setting(
+        False, doc="Also round the inputs of the quantised layers to 8 bits, with a scale for each token."
+    )
 
 
 @section
