@@ -1,4 +1,4 @@
-"""The shared layers of a mixture of experts against transformers' own, in the forms that no small family has yet."""
+"""The shared layers of a mixture of experts against transformers' own, and the forms in which files hold them."""
 
 import pytest
 import torch
@@ -12,19 +12,14 @@ from tests.support.parity import assert_same_tensors
 from tuner.core.model_inputs import PassContext
 from tuner.errors import UserError
 from tuner.models.families import architecture_of
-from tuner.models.mlp import MLPSpec
+from tuner.models.mlp import ClampedSwiGLU, MLPSpec
 from tuner.models.moe import MoESpec, SharedExpertSpec
 from tuner.models.router import RouterSpec
 
 HIDDEN, WIDTH, COUNT = 24, 16, 12
 SIZES = {"hidden_size": HIDDEN, "num_experts_per_tok": 3, "moe_intermediate_size": WIDTH, "intermediate_size": WIDTH}
 SHARED = MLPSpec(hidden_size=HIDDEN, intermediate_size=2 * WIDTH)
-
-
-def clamped_swiglu(gate, up):
-    gate = gate.clamp(max=0.5)
-    return gate * torch.sigmoid(1.702 * gate) * (up.clamp(-0.5, 0.5) + 1)
-
+CLAMPED = ClampedSwiGLU(gain=1.702, limit=0.5)
 
 LAYERS = {
     "sigmoid in groups, with a shared expert": (
@@ -43,7 +38,7 @@ LAYERS = {
         GptOssMLP,
         ("gpt_oss", {"num_local_experts": COUNT, "swiglu_limit": 0.5}),
         {"bias": True},
-        {"router_name": "router", "bias": True, "transposed": True, "interleaved": True, "activation": clamped_swiglu},
+        {"router_name": "router", "bias": True, "transposed": True, "interleaved": True, "activation": CLAMPED},
     ),
 }
 

@@ -1,4 +1,4 @@
-"""LoRA and QLoRA on experts and routers, against peft."""
+"""LoRA and QLoRA on experts and routers, against peft, and what rounding leaves of them."""
 
 import json
 import re
@@ -151,3 +151,17 @@ def test_an_adapter_with_tensors_for_each_expert_is_refused(folder, tmp_path):
     save_file(factors, tmp_path / "adapter_model.safetensors")
     with pytest.raises(UserError, match="merge it with peft"):
         our_training(folder("qwen3-moe"), f"lora.adapter={tmp_path}", STEPS)
+
+
+def test_quantize_says_that_it_leaves_the_experts_and_transformers_loads_the_rest(folder, one_step, caplog):
+    job = one_step(folder("qwen3-moe"))
+    job.train("qat.weight_bits=8", "qat.group_size=8", recipe="quantize")
+    source, rounded = zoo.load(job.model), zoo.load(job.out / "quantized")
+    sizes = {name: each.numel() for name, each in source.named_parameters() if each.ndim > 1}
+    share = sum(size for name, size in sizes.items() if ".experts." in name) / sum(sizes.values())
+    assert f"The routed experts, which are {share:.0%} of this model's weights, keep their precision" in caplog.text
+    for name, tensor in source.named_parameters():
+        if ".experts." in name:
+            assert torch.equal(rounded.get_parameter(name), tensor)
+    before, after = (each.model.layers[0].self_attn.q_proj.weight for each in (source, rounded))
+    assert 0 < (after.dequantize() - before).abs().max() < before.abs().max() / 100

@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping
 from tuner.config.resumed_run import recorded_lora_layers, recorded_quantized_layers
 from tuner.config.schema import Config
 from tuner.config.schema.transforms import QatConfig
+from tuner.core.architecture import Architecture
 from tuner.core.devices import resolve_dtype
 from tuner.core.ops.linear import Projection
 from tuner.core.stage import Stage
@@ -39,9 +40,8 @@ def apply_transforms(model: Stage, cfg: Config, new_tokens: Collection[int] = ()
     if cfg.moe.freeze_router:
         for name in model.router_modules():
             model.get_submodule(name).requires_grad_(False)
-    if model.architecture.routings and (cfg.qat or cfg.enable_fp8_training):
-        setting = cfg.describe("qat" if cfg.qat else "enable_fp8_training")
-        log.warning(f"{setting}, which rounds the linear layers only. The routed experts keep their precision.")
+    if cfg.qat or cfg.enable_fp8_training:
+        warn_of_unrounded_experts(model.architecture, "qat" if cfg.qat else "enable_fp8_training")
     if cfg.enable_fp8_training:
         for linear in linears.values():
             linear.use_format(Float8())
@@ -62,6 +62,15 @@ def apply_transforms(model: Stage, cfg: Config, new_tokens: Collection[int] = ()
             merges=not cfg.save_adapter_weights_only,
             freeze_router=cfg.moe.freeze_router,
             resumed=Resumed(recorded_lora_layers(cfg), recorded_quantized_layers(cfg)),
+        )
+
+
+def warn_of_unrounded_experts(architecture: Architecture, what_rounds: str) -> None:
+    if architecture.routings:
+        share = architecture.expert_parameter_count / architecture.parameter_count
+        log.warning(
+            f"{what_rounds} rounds the linear layers only. The routed experts, which are {share:.0%} of this model's "
+            "weights, keep their precision."
         )
 
 

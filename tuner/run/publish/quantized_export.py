@@ -18,7 +18,7 @@ from tuner.data.system_prompt import SERVING
 from tuner.data.tokenizer import FILE_PATTERNS
 from tuner.errors import UserError
 from tuner.models.model_folder import weight_names
-from tuner.transforms import check_groups, linears_of
+from tuner.transforms import check_groups, linears_of, warn_of_unrounded_experts
 
 log = logging.getLogger("tuner")
 _QUANTIZED = "quantized"  # within output_dir
@@ -110,4 +110,5 @@ def _linear_weights(source: ModelSource, stored: SourceFiles, cfg: Config) -> se
                 f"form groups of one, which torchao can't store.\nSet it to a divisor of {linear.in_features} above 1."
             )
     check_groups(cfg.quantization, linears)
+    warn_of_unrounded_experts(source.architecture, "The quantize recipe")
     return names
