@@ -17,6 +17,8 @@ LLAMA_8B = Model("meta-llama/Llama-3.1-8B-Instruct")
 SMALL_LLAMA = LLAMA_1B.with_config(num_hidden_layers=4, hidden_size=512, intermediate_size=1024, vocab_size=1001)
 HYBRID = Model("Qwen/Qwen3.5-9B").with_config(num_hidden_layers=4, vocab_size=32000)  # one layer of four has attention
 SMALL_HYBRID = HYBRID.with_config(hidden_size=512, intermediate_size=1024, vocab_size=1001)
+EXPERTS = Model("Qwen/Qwen3-30B-A3B").with_config(num_hidden_layers=4, vocab_size=32000)
+SMALL_EXPERTS = EXPERTS.with_config(hidden_size=512, moe_intermediate_size=128, num_experts=30, vocab_size=1001)
 
 LEAN = "dtype=bf16 enable_activation_checkpointing=true optimizer._component_=torchao.optim.AdamW8bit"
 
@@ -49,6 +51,8 @@ CASES = [
     recipe("lora", "lora.rank=8", cpu=True),
     recipe("dpo", "dpo.beta=0.1", cpu=True),
     recipe("hybrid", model=SMALL_HYBRID),
+    recipe("experts", "moe.aux_loss_coef=0.001", SMALL_EXPERTS),
+    recipe("experts-lora", "lora.rank=4", SMALL_EXPERTS),
     recipe("two-gpus", gpus=2),
     layout("one-gpu", 1, ""),
     layout("fsdp", 2, "data_parallel_shard_dim=2"),
@@ -56,16 +60,20 @@ CASES = [
     layout("cp", 2, "context_parallel_dim=2"),
     layout("pp", 2, "pipeline_parallel_dim=2"),
     layout("hybrid-tp-cp", 4, "tensor_parallel_dim=2 context_parallel_dim=2", SMALL_HYBRID),
+    layout("experts-ep", 2, "expert_parallel_dim=2", SMALL_EXPERTS),
+    layout("experts-ep-tp", 4, "expert_parallel_dim=4 tensor_parallel_dim=2", SMALL_EXPERTS),
     layout("hsdp", 4, "data_parallel_replicate_dim=2"),
     layout("pp-fsdp-tp", 8, "pipeline_parallel_dim=2 tensor_parallel_dim=2"),
     plan("mixed", 32, 4096, "compile=false", cpu=True),
     plan("lora", 16, 4096, "compile=false lora.rank=16"),
     plan("hybrid", 24, 4096, "compile=false dtype=bf16", HYBRID),
+    plan("experts", 32, 4096, "compile=false dtype=bf16", EXPERTS),
     plan("long-rows", 24, 32768, f"compile=true {LEAN}"),
     plan("shared-prefix", 24, 4096, "compile=false dtype=bf16", shared=1000),
     plan("offloaded", 16, 8192, "compile=false dtype=bf16 enable_activation_offloading=true fsdp_cpu_offload=true"),
     speed("1b-full", LLAMA_1B, rows_at_a_time=4),
     Case("speed/decoding", decoding_speed, LLAMA_1B, gib=ALONE, in_cpu_mode=True),
     speed("hybrid", HYBRID, rows_at_a_time=2),
+    speed("experts", EXPERTS, rows_at_a_time=2),
     speed("8b-lora", LLAMA_8B, rows_at_a_time=2, lora_rank=8, cpu=True),
 ]

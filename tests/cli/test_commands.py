@@ -203,6 +203,8 @@ def test_published_shapes_have_the_published_sizes():
             7.463e9,
             25.23e9,
             20.91e9,
+            30.53e9,
+            1.335e9,
         ],
         rel=1e-3,
     )
