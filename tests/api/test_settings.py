@@ -60,6 +60,7 @@ def test_a_config_is_derived_from_another(monkeypatch):
     ("arguments", "settings", "expected"),
     [
         ([], {"learning_rate": 0.1}, "Did you mean optimizer.lr?"),
+        ([], {"epochs": 0}, r"epochs is 0 \(keyword argument\)"),
         ([None, ["epochs=2"]], {}, "An override is a list"),
         ([{"epochs": 2}], {}, "The config is a dict"),
         ([], {"seed": {1, 2}}, "seed is a set"),

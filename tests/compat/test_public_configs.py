@@ -69,9 +69,13 @@ def test_every_key_changes_the_run_or_is_reported_or_refused(configs, tmp_path):
     assert len(holders) > 90
     for key, (file, value) in holders.items():
         # What is switched off reads none of its keys, and files are checked only where they exist.
-        context = ["profiler.enabled=true"] * key.startswith("profiler.") * (key != "profiler.enabled")
-        context += ["run_val_every_n_steps=5"] * key.startswith(("dataset_val", "batch_size_val"))
-        context += [f"{key.partition('.')[0]}.checkpoint_dir={tmp_path}"] * ("checkpoint_files" in key)
+        context = []
+        if key.startswith("profiler.") and key != "profiler.enabled":
+            context.append("profiler.enabled=true")
+        if key.startswith(("dataset_val", "batch_size_val")):
+            context.append("run_val_every_n_steps=5")
+        if "checkpoint_files" in key:
+            context.append(f"{key.partition('.')[0]}.checkpoint_dir={tmp_path}")
         if isinstance(value, bool | int | float):
             other = not value if isinstance(value, bool) else 2 * value or 0.25
         else:
@@ -120,8 +124,10 @@ def test_each_mix_of_recipe_family_and_method_trains(mixes_tried, configs, tiny_
         seen |= {recipe, family, method}
         output, folder = tmp_path / str(number), tiny_of(family)
         overrides = [f"checkpointer.checkpoint_dir={folder}", f"output_dir={output}", "device=cpu"]
-        overrides += ["tensor_parallel_dim=1", "compile=false"] * ("multinode" in file.name)  # it is for 16 GPUs
-        overrides += [f"teacher_checkpointer.checkpoint_dir={folder}"] * ("distillation" in recipe)
+        if "multinode" in file.name:  # it is for 16 GPUs
+            overrides += ["tensor_parallel_dim=1", "compile=false"]
+        if "distillation" in recipe:
+            overrides.append(f"teacher_checkpointer.checkpoint_dir={folder}")
         overrides += ["dataset.source=json", f"dataset.data_files={pairs if 'dpo' in recipe else alpaca}"]
         overrides += ["max_steps_per_epoch=1", f"tokenizer.max_seq_len={48 if 'dpo' in recipe else 12}"]
         result = tune(capsys, "run", recipe, "--config", file, *overrides)

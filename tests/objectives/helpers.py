@@ -27,7 +27,8 @@ def make_pairs(path, rows=ROWS, seed=0):
     def text():
         return " ".join(str(rng.randrange(1000)) for _ in range(rng.randint(1, 4)))
 
-    prompts = [[user(text()), assistant(text())] * (index % 3 == 0) + [user(text())] for index in range(rows)]
+    exchanges = [[user(text()), assistant(text()), user(text())] for _ in range(rows)]
+    prompts = [turns if index % 3 == 0 else turns[-1:] for index, turns in enumerate(exchanges)]
     return write_rows(
         path, [{"prompt": prompt, "chosen": [assistant(text())], "rejected": [assistant(text())]} for prompt in prompts]
     )

@@ -13,7 +13,7 @@ from tuner.cli.main import main
 from tuner.config import bundled, load_config
 from tuner.core.hardware import Hardware
 from tuner.launch.worker import run_recipe
-from tuner.rehearsal.plan import fit_check
+from tuner.rehearsal.plan import fit_check, layout_search
 
 GIB = 2**30
 LLAMA_70B = 70_553_706_496  # parameters
@@ -103,6 +103,21 @@ def test_the_users_own_recipe_is_what_is_traced(plan, deep_model, tmp_path):
     (tmp_path / "frozen.py").write_text(frozen)
     parts = plan("--no-search", tmp_path / "frozen.py", *small(deep_model, "device=cpu"))["parts"]
     assert parts["optimizer"] == pytest.approx(8 * (1024 * 64 + 64) / GIB, abs=2e-6)  # the embedding and the norm
+
+
+def test_a_recipes_own_run_and_sampler_are_traced(plan, tiny_model, subclassing_recipe, tmp_path):
+    job = ["--no-search", *small(tiny_model, "tokenizer.max_seq_len=64", "global_batch_size=2", "device=cpu")]
+    own = plan(subclassing_recipe, *job, f"output_dir={tmp_path}/run")
+    assert own["parts"] == plan(*job)["parts"] and not (tmp_path / "run").exists()
+
+
+def test_a_copied_dpo_recipe_is_searched_as_pairs_without_a_dpo_key(plan, tiny_model, tmp_path, monkeypatch):
+    (tmp_path / "mine.py").write_text((ROOT / "recipes" / "dpo.py").read_text())
+    searched = []
+    monkeypatch.setattr(layout_search, "longest_row", lambda job, *_: searched.append(job.cfg.dpo))
+    monkeypatch.setattr(layout_search, "alternatives", lambda *_: [])
+    plan(tmp_path / "mine.py", *small(tiny_model, "tokenizer.max_seq_len=64", "global_batch_size=2", "device=cpu"))
+    assert searched == [load_config(None, ["model.path=m", "dpo.beta=0.1"]).dpo]
 
 
 def test_disk_is_that_of_a_real_run(plan, deep_model, chats, tmp_path):

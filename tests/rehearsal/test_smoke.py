@@ -37,6 +37,15 @@ def test_it_tries_the_longest_rows_a_validation_a_save_and_an_export(tiny_model,
     assert not list(tmp_path.glob("*smoke-*")) and [file.name for file in (tmp_path / "run").iterdir()] == ["notes.txt"]
 
 
+def test_a_recipes_own_run_and_sampler_are_tried_for_four_steps(tiny_model, subclassing_recipe, tmp_path, capsys):
+    rows = write_rows(tmp_path / "rows.jsonl", range(10, 30))
+    job = [f"model.path={tiny_model}", f"dataset.path={rows}", "global_batch_size=2", f"output_dir={tmp_path}/run"]
+    assert main(["run", "--smoke", str(subclassing_recipe), *job]) == 0
+    out = capsys.readouterr().out
+    assert re.findall(r"mine step (\d+)", out) == ["1", "2", "3", "4"]
+    assert re.search(r"projected time .* for 10 steps", out) and not list(tmp_path.glob("run*"))
+
+
 def test_on_several_processes_it_reports_once_and_leaves_nothing(tiny_model, chats, tmp_path):
     job = [f"model.path={tiny_model}", f"dataset.path={chats}", f"output_dir={tmp_path}/runs/first"]
     assert tune("run", "--smoke", "--nproc_per_node=2", *job).stdout.count("projected time") == 1

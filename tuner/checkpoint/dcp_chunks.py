@@ -3,6 +3,7 @@
 import pickle
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -40,9 +41,16 @@ class Chunk:
         return ChunkStorageMetadata(torch.Size(self.offsets), self.values.shape)
 
 
+@contextmanager
+def quiet_without_group() -> Iterator[None]:
+    """torch warns of each save by a lone process. Filters are not thread-safe, so enter this on the main thread."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", message="torch.distributed is disabled, unavailable or uninitialized")
+        yield
+
+
 def write_chunks(folder: Path, chunks: Iterable[Chunk], group: dist.ProcessGroup | None) -> list[str]:
     """Write every rank's chunks, and return the names of this rank's files. A failure is raised on all ranks."""
-    warnings.filterwarnings("ignore", message="torch.distributed is disabled, unavailable or uninitialized")
     writer = _Writer(folder)
     named = {chunk.name: chunk for chunk in chunks if chunk.values.numel()}
     try:

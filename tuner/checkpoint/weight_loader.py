@@ -18,7 +18,7 @@ from tuner.core.model_source import ModelSource
 from tuner.core.params import ParamSpec
 from tuner.core.randomness import key_of
 from tuner.core.seam import Seam
-from tuner.core.stage import Stage, Stages
+from tuner.core.stage import Stages
 from tuner.core.state_dict_adapter import Group, StateDictAdapter
 from tuner.errors import UserError
 from tuner.models.hf_config import changed_config, text_part
@@ -63,8 +63,7 @@ def read_weights(stages: Stages, source: ModelSource, seed: int) -> None:
 
 def _needed_specs(stages: Stages, source: ModelSource) -> dict[str, ParamSpec]:
     """A resume needs only what its checkpoint lacks, unless the model tests itself on the starting weights."""
-    tests_itself = type(stages[0]).check_loaded is not Stage.check_loaded
-    if RESUMED_MODEL.current is not source or tests_itself:
+    if RESUMED_MODEL.current is not source or stages[0].checks_loaded_weights:
         return stages.specs
     return {name: spec for name, spec in stages.specs.items() if spec.is_buffer or not spec.saved}
 

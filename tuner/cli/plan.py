@@ -123,7 +123,7 @@ def _print(plan: "Plan", searched: bool) -> None:
     print(
         f"Rows of up to {job.row_tokens:,} tokens"
         + ("" if cfg.tokenizer.max_seq_len else " (set tokenizer.max_seq_len to plan for others)")
-        + f"; a rank's step is {count} micro-batch{'es' * (count > 1)} of {tokens:,} tokens.\n"
+        + f"; a rank's step is {count} {'micro-batches' if count > 1 else 'micro-batch'} of {tokens:,} tokens.\n"
     )
     where = f"pipeline rank {estimate.pipeline_rank}, the fullest" if job.layout.pp > 1 else "each rank"
     rows = [*estimate.parts.items(), ("peak", estimate.peak)]
@@ -145,9 +145,10 @@ def _print(plan: "Plan", searched: bool) -> None:
     print()
 
     saves = f"a checkpoint is {_amount(needs.checkpoint)}, and an export {_amount(needs.export)}"
-    unbounded = "; every further save adds a checkpoint" * (cfg.keep_last_n_checkpoints is None)
+    if cfg.keep_last_n_checkpoints is None:
+        saves += "; every further save adds a checkpoint"
     also = [
-        ("disk in output_dir", needs.disk, saves + unbounded),
+        ("disk in output_dir", needs.disk, saves),
         ("download", needs.download, f"the model's files are {_amount(needs.model_files)}, on the first machine"),
         ("host memory", needs.host, "on each machine"),
     ]

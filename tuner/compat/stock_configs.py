@@ -113,7 +113,8 @@ def _tokenizer(family: str) -> dict[str, Any]:
 def _settings(name: re.Match[str], teacher: tuple[str, str] | None) -> dict[str, Any]:
     family, size, method = name["family"], name["size"], name["method"]
     adapts = "ora" in method
-    model, checkpointer = _model(family, size, "qlora_" if method in ("qlora", "qdora") else "lora_" * adapts)
+    prefix = "lora_" if adapts else ""
+    model, checkpointer = _model(family, size, "qlora_" if method in ("qlora", "qdora") else prefix)
     values: dict[str, Any] = {
         "output_dir": str(DOWNLOADS / "torchtune" / f"{family}_{size}" / f"{method}{name['variant'] or ''}"),
         "model": model,

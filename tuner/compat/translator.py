@@ -21,7 +21,7 @@ from tuner.config.interpolation import escape, interpolate
 from tuner.config.keys import all_keys, keys_of
 from tuner.config.layers import merge
 from tuner.config.schema import Config
-from tuner.config.tree import OVERRIDE, Node, read_scalar
+from tuner.config.tree import OVERRIDES, Node, read_scalar
 from tuner.errors import UserError, did_you_mean
 
 log = logging.getLogger("tuner")
@@ -85,7 +85,7 @@ def _pass_on_native_keys(top: TorchtuneSection, variables: set[str]) -> None:
             elsewhere = [dotted for dotted, each in all_keys().items() if each.name == key]
             known = OTHER_NAMES.get(key) or next(iter(elsewhere), None)
             nearest = f" Did you mean {known}?" if known else did_you_mean(key, [*top.asked, *keys_of(Config)], 0.8)
-            if nearest or node.origin == OVERRIDE:
+            if nearest or node.origin in OVERRIDES:
                 raise UserError(f"{key} ({node.origin}) is not a setting.{nearest}")
             top.ignore(key, "no recipe reads it. Settings for your own recipe go under custom")
 

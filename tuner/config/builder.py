@@ -10,7 +10,7 @@ from typing import Any, Literal, get_args, get_origin
 from tuner.config.custom import Custom
 from tuner.config.keys import Key, all_keys, alternatives, either, keys_of, kinds_of, section_in, words_of
 from tuner.config.schema import Config
-from tuner.config.tree import NO_BREAK_SPACE, OVERRIDE, REQUIRED, Node, read_scalar
+from tuner.config.tree import NO_BREAK_SPACE, OVERRIDES, REQUIRED, Node, read_scalar
 from tuner.errors import UserError, did_you_mean
 
 _AUTO_MEANS_UNSET = {"batch_size", "micro_batch_tokens"}
@@ -147,7 +147,7 @@ def _container(option: Any, node: Node, name: str) -> Any:
     if shape in (list, dict) and node.value is None:
         return shape()
     if shape is list and not isinstance(node.value, list):
-        broken_list = node.origin == OVERRIDE and str(node.value).startswith("[")
+        broken_list = node.origin in OVERRIDES and str(node.value).startswith("[")
         return _NO_FIT if inner[0] is Any or broken_list else [convert(inner[0], node, name)]
     if shape is list and len(node.value) == 1 and section_in(inner[0]):
         return [convert(inner[0], node.value[0], name)]

@@ -9,7 +9,7 @@ from math import gcd
 from tuner.config.changes import replaced
 from tuner.config.schema import Config
 from tuner.config.schema.generation import PROMPT_FILE_KEYS, PromptConfig
-from tuner.config.tree import OVERRIDE
+from tuner.config.tree import OVERRIDES
 from tuner.errors import UserError
 
 log = logging.getLogger("tuner")
@@ -47,7 +47,7 @@ def generating_recipe(cfg: Config) -> str | None:
 def for_generating(cfg: Config, world_size: int | None) -> Config:
     """The config without a training's layout, so that it generates on any number of processes."""
     for key in _TRAINING_LAYOUT:
-        if cfg.origins.get(key) == OVERRIDE:
+        if cfg.origins.get(key) in OVERRIDES:
             log.warning(
                 f"{key} is for training. To generate, tensor_parallel_dim splits a model, and the rest the rows."
             )
@@ -60,7 +60,7 @@ def for_generating(cfg: Config, world_size: int | None) -> Config:
 def _fitted(cfg: Config, key: str, world_size: int | None) -> Config:
     """With a degree that divides the processes, unless the command itself gave it."""
     degree, origin = getattr(cfg, key), cfg.origins.get(key)
-    if world_size is None or world_size % degree == 0 or origin == OVERRIDE:
+    if world_size is None or world_size % degree == 0 or origin in OVERRIDES:
         return cfg
     fitting = gcd(degree, world_size)
     log.info(f"{cfg.describe(key)}; this job uses {fitting}. If the model does not fit, add --nproc_per_node {degree}.")
@@ -70,7 +70,7 @@ def _fitted(cfg: Config, key: str, world_size: int | None) -> Config:
 def refuse_unread_overrides(cfg: Config, job: str) -> None:
     """A file may serve several commands, but an override is surely meant for this job."""
     for key in _unread_keys(cfg, job):
-        if cfg.origins.get(key) == OVERRIDE:
+        if cfg.origins.get(key) in OVERRIDES:
             hint = _HINTS.get((job, key), "")
             raise UserError(f"{cfg.describe(key)}, which has no effect on {job}.\nRemove it.{hint}")
 
@@ -87,12 +87,12 @@ def check_generation_keys(cfg: Config, job: str) -> None:
     # These are no mistake in a training's config, or among overrides that are given to the training too.
     unread = ("compile", *(() if job == "eval" else ("eval.metric", "eval.scorer", "eval.turns")))
     for key in unread:
-        if cfg.origins.get(key) == OVERRIDE:
+        if cfg.origins.get(key) in OVERRIDES:
             log.warning(f"{cfg.describe(key)}, which has no effect on {job}.")
     for key in ("top_k", "top_p"):
         if getattr(cfg, key) and not cfg.temperature:
             message = f"{cfg.describe(key)}, which has no effect while {cfg.describe('temperature')}."
-            if cfg.origins.get(key) == OVERRIDE:
+            if cfg.origins.get(key) in OVERRIDES:
                 raise UserError(f"{message}\nSet a temperature above 0, such as temperature=0.7, or remove {key}.")
             log.warning(message)
     if job == "generate":

@@ -15,7 +15,7 @@ from tuner.config.limits import Size, check_depth
 from tuner.config.loader import settle
 from tuner.config.schema import Config
 from tuner.config.schema.settings import Settings
-from tuner.config.tree import OVERRIDE, Node
+from tuner.config.tree import KEYWORD, Node
 from tuner.errors import UserError
 
 # `model="name"` is short for `model={"path": "name"}`.
@@ -31,7 +31,7 @@ def apply_keyword(tree: Node, key: str, value: Any) -> None:
         raise UserError("extends belongs in a config file. In a call, name the config as the first argument.")
     if key in _MAIN_KEYS and isinstance(value, str | os.PathLike):
         value = {_MAIN_KEYS[key]: value}
-    apply_value(tree, key, _plain(value, key, Size()))
+    apply_value(tree, key, _plain(value, key, Size()), KEYWORD)
 
 
 def tree_of(cfg: Config) -> Node:
@@ -67,8 +67,8 @@ def _rest(section: Settings) -> dict[str, Any]:
 
 
 def _plain(value: Any, key: str, size: Size, depth: int = 0) -> Any:
-    check_depth(depth, OVERRIDE)
-    size.add(Size(values=1, characters=len(value) if isinstance(value, str) else 0), OVERRIDE)
+    check_depth(depth, KEYWORD)
+    size.add(Size(values=1, characters=len(value) if isinstance(value, str) else 0), KEYWORD)
     if isinstance(value, Settings):
         value = _rest(value) | {
             each.name: getattr(value, each.name)

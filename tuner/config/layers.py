@@ -8,7 +8,7 @@ from typing import Any
 
 from tuner.config import bundled
 from tuner.config.limits import MAX_EXTENDS, MAX_FILE_BYTES, Size, check_depth
-from tuner.config.tree import OVERRIDE, Node, read_override_value, read_yaml
+from tuner.config.tree import OVERRIDE, OVERRIDES, Node, read_override_value, read_yaml
 from tuner.errors import UserError, did_you_mean
 
 # Its keys are module names, which have dots of their own, and half of one plan makes no sense beside another.
@@ -50,7 +50,7 @@ def apply_value(tree: Node, key: str, value: Any, origin: str = OVERRIDE) -> Non
     if not all(path):
         raise UserError(f"{key!r} is not the name of a setting.")
     check_depth(len(path), origin)
-    _assign(tree, path, Node(None, origin, _OVERRIDES_LAYER if origin == OVERRIDE else 0).holding(value), key)
+    _assign(tree, path, Node(None, origin, _OVERRIDES_LAYER if origin in OVERRIDES else 0).holding(value), key)
 
 
 def _read_file(name: str, folder: Path, named_at: str, extended_by: tuple[Path, ...], size: Size) -> Node:

@@ -10,6 +10,8 @@ from tuner.config.limits import Size, check_depth
 from tuner.errors import UserError
 
 OVERRIDE = "command-line override"
+KEYWORD = "keyword argument"
+OVERRIDES = (OVERRIDE, KEYWORD)  # the origins of what was set for this job alone
 REQUIRED = "???"  # omegaconf's mark for a value that a later config or an override must give
 NO_BREAK_SPACE = "It has a no-break space, as text pasted from a web page often does. Use ordinary spaces."
 

@@ -24,3 +24,15 @@ class Seam(Generic[T]):
             yield
         finally:
             self.current = before
+
+
+def combined(first: type[T], second: type[T]) -> type[T]:
+    """A class with the methods of both, where `super()` in `first` reaches `second`.
+
+    With it, a recipe's own subclass of a class that a rehearsal replaces is rehearsed too.
+    """
+    if issubclass(first, second):
+        return first
+    if issubclass(second, first):
+        return second
+    return type(first.__name__, (first, second), {})

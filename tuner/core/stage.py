@@ -135,6 +135,11 @@ class Stage(nn.Module):
         """The name of one of its modules in the class that config.json names, where several may be one."""
         return in_whole_model(name, self.architecture.module_prefixes)
 
+    @property
+    def checks_loaded_weights(self) -> bool:
+        """Whether `check_loaded` needs the starting weights, even where a checkpoint will replace them."""
+        return False
+
     def check_loaded(self, mesh: Mesh, inputs_of: Callable[[Batch], ModelInputs]) -> None:
         """Refuse a model whose faults show only once it has its weights. Collective, and may run forward passes."""
 

@@ -36,7 +36,8 @@ class FormatRowTokenizer(RowTokenizer):
             opening, end = self._format.around_text
             parts = [Part(opening, False, is_token=True)] if opening else []
             parts.append(Part(example.text, True, starts_word=True))
-            parts += [Part(end, True, is_token=True)] * self._section.keys.add_end_token
+            if self._section.keys.add_end_token:
+                parts.append(Part(end, True, is_token=True))
             if not example.text.strip():
                 return []
         elif any(map(is_trained, example.messages)):
@@ -89,7 +90,8 @@ class FormatRowTokenizer(RowTokenizer):
         lead, skipped = ("\n", len(newline)) if len(newline) > 1 else ("", 0)
 
         def spelt(part: Part) -> str:
-            return lead + " " * bool(lead and part.starts_word and part.text) + part.text
+            space = " " if lead and part.starts_word and part.text else ""
+            return lead + space + part.text
 
         def encode(sequences: list[Parts]) -> list[Tokens]:
             texts = list({spelt(part) for sequence in sequences for part in sequence.parts if not part.is_token})

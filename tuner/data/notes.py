@@ -116,7 +116,7 @@ def describe_places(places: Sequence[Place], files: Sequence[FileName], total: i
     for file, line in places[:most]:
         lines.setdefault(file, []).append(str(line))
     text = "; ".join(
-        f"{files[file].name}, {files[file].unit}{'s' * (len(numbers) > 1)} {', '.join(numbers)}"
+        f"{files[file].name}, {_noun_for(len(numbers), files[file].unit)} {', '.join(numbers)}"
         for file, numbers in lines.items()
     )
     more = (len(places) if total is None else total) - len(places[:most])
@@ -129,7 +129,11 @@ def in_section(message: str, key: str) -> str:
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    return f"{count:,} {_noun_for(count, noun)}"
+
+
+def _noun_for(count: int, noun: str) -> str:
+    return noun if count == 1 else f"{noun}s"
 
 
 def excerpt(value: object, length: int = 60) -> str:

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import update_wrapper
 from typing import Any
 
 from torch import Tensor
@@ -11,7 +12,7 @@ from tuner.config.batches import DEFAULT_ROWS, rows_per_step
 from tuner.config.schema import Config
 from tuner.core.batch import Batch
 from tuner.core.ranks import rank
-from tuner.core.seam import Seam
+from tuner.core.seam import Seam, combined
 from tuner.data.batcher import Batcher
 from tuner.data.notes import counted
 from tuner.data.preparation import Data
@@ -34,9 +35,6 @@ class Sampler:
         dp_size: `mesh.dp_size`.
     """
 
-    def __new__(cls, data: Data, cfg: Config, *, dp_rank: int, dp_size: int) -> "Sampler":
-        return super().__new__(SAMPLER_CLASS.current if cls is Sampler else cls)
-
     def __init__(self, data: Data, cfg: Config, *, dp_rank: int, dp_size: int) -> None:
         self.data = data
         self.batcher = Batcher(cfg, data.architecture, dp_rank=dp_rank, dp_size=dp_size)
@@ -50,6 +48,11 @@ class Sampler:
                 "%s, but the rows give %s in %s. Raise epochs to train for longer.",
                 *(cfg.describe("max_steps"), counted(self.total_steps, "step"), counted(cfg.epochs, "epoch")),
             )
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> "Sampler":
+        return super().__new__(combined(SAMPLER_CLASS.current, cls))
+
+    update_wrapper(__new__, __init__, assigned=())  # the class shows that signature; a subclass may have another
 
     def micro_batches(self, step: int) -> list[Batch]:
         """This rank's share of a step, counted from 1. It is empty when the step has fewer rows than ranks."""

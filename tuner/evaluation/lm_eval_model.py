@@ -12,7 +12,7 @@ from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 from torch import Tensor
 
 from tuner.config.data_checks import has_rows
-from tuner.config.tree import OVERRIDE
+from tuner.config.tree import OVERRIDES
 from tuner.core.batch import Batch, Row, TokenSequence
 from tuner.core.head import Head
 from tuner.errors import UserError
@@ -34,7 +34,7 @@ class HarnessModel(TemplateLM):
         self._generator, self._encoder, self._cfg = generator, generator._encoder, generator._found.cfg
         self.max_length, cfg = generator._max_length, self._cfg
         # The length that a training cut its rows to must not cut a benchmark's questions.
-        if not has_rows(cfg) or cfg.origins.get("tokenizer.max_seq_len") == OVERRIDE:
+        if not has_rows(cfg) or cfg.origins.get("tokenizer.max_seq_len") in OVERRIDES:
             self.max_length = min(self.max_length, cfg.tokenizer.max_seq_len or self.max_length)
 
     @property

@@ -19,7 +19,7 @@ from tuner.config.schema.data import TokenizerConfig
 from tuner.config.schema.settings import section
 from tuner.config.schema.training import ModelConfig
 from tuner.config.schema.transforms import LoraConfig
-from tuner.config.tree import OVERRIDE
+from tuner.config.tree import OVERRIDES
 from tuner.core import atomic_files, ranks
 from tuner.core.devices import resolve_dtype
 from tuner.core.model_source import ModelSource
@@ -189,7 +189,7 @@ def _read_wording(
     of_the_run = TokenizerConfig(
         path=keys.path, chat_template=keys.chat_template, add_tokens=keys.add_tokens, origins=keys.origins
     )
-    asked = not fair and OVERRIDE in (cfg.origins.get(f"tokenizer.{key}") for key in ("path", "chat_template"))
+    asked = not fair and any(cfg.origins.get(f"tokenizer.{key}") in OVERRIDES for key in ("path", "chat_template"))
     its_own = read(TokenizerConfig()) if home else None
     if its_own is None or not its_own.templates:
         tokenizer = read(of_the_run)

@@ -12,7 +12,7 @@ from tuner.config import bundled
 from tuner.config.generation_keys import spelt_out
 from tuner.config.interpolation import escape
 from tuner.config.keywords import apply_keyword
-from tuner.config.layers import apply_override, read_layers
+from tuner.config.layers import apply_override, apply_value, read_layers
 from tuner.config.tree import Node, read_yaml
 from tuner.run.output.run_folder import RunFolder
 
@@ -61,7 +61,7 @@ def _read_run(name: str) -> Node:
     """A run's folder stands for its config, and for the rows saved in it, even if the folder has been moved."""
     folder = RunFolder(Path(name).expanduser())
     tree = read_layers(folder.config)
-    apply_keyword(tree, "output_dir", name)
+    apply_value(tree, "output_dir", escape(name))
     for key in ROW_SECTIONS:
         section = tree.value[key].value if key in tree.value else None
         path = section.get("path") if isinstance(section, dict) else None

@@ -39,7 +39,9 @@ def find_fault(kernel: Attend, reference: Attend, heads: Heads) -> str | None:
 def fault_of(check: Callable[[], None]) -> str | None:
     """What a check raises, in one line."""
     # A new thread has none of the caller's autograd state, such as the hooks of a checkpoint that is under way.
-    with ThreadPoolExecutor(1) as thread:
+    # But it starts on GPU 0, whichever this rank has. Setting the device -1 does nothing.
+    device = torch.cuda.current_device() if torch.cuda.is_initialized() else -1
+    with ThreadPoolExecutor(1, initializer=torch.cuda.set_device, initargs=(device,)) as thread:
         error = thread.submit(check).exception()
     return None if error is None else f"{type(error).__name__}: {error}".partition("\n")[0]
 

@@ -84,7 +84,8 @@ class _SmokeSampler(Sampler):
 
     def real_tokens(self) -> float:
         steps = range(1, self.real_steps + 1, -(-self.real_steps // _STEPS_SAMPLED))
-        return self.real_steps * float(np.mean([self.lengths["train"][Sampler.rows_of(self, s)].sum() for s in steps]))
+        real_rows = map(super().rows_of, steps)
+        return self.real_steps * float(np.mean([self.lengths["train"][rows].sum() for rows in real_rows]))
 
 
 class _SmokeRun(Run):
@@ -129,10 +130,10 @@ class _SmokeRun(Run):
             written = self._checkpointer.writer.longest_seconds
             by_clock = training / (60 * cfg.save_every_n_minutes) if cfg.save_every_n_minutes else 0
             by_step = steps / cfg.save_every_n_steps if cfg.save_every_n_steps else 0
-            total += int(max(by_clock, by_step)) * seconds["save"] + written * cfg.save_at_end
+            total += int(max(by_clock, by_step)) * seconds["save"] + (written if cfg.save_at_end else 0)
             rows.append(("a save", f"{written:.2f} s, holding training up for {seconds['save']:.2f} s"))
         if "export" in seconds:
-            total += seconds["export"] * (1 + disk_space.keeps_best(cfg))
+            total += seconds["export"] * (2 if disk_space.keeps_best(cfg) else 1)
             rows.append(("the export", f"{seconds['export']:.2f} s"))
         rows.append(("projected time", f"{timedelta(seconds=round(total))} for {steps:,} steps, after loading"))
         print_table(["smoke test", "passed"], rows)

@@ -5,16 +5,17 @@ import math
 import signal
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from functools import cached_property
+from functools import cached_property, update_wrapper
 from pathlib import Path
 from types import TracebackType
 from typing import Any, NoReturn, SupportsFloat
 
+from tuner.checkpoint.dcp_chunks import quiet_without_group
 from tuner.config import Config
 from tuner.config.run_checks import seconds
 from tuner.core import atomic_files, ranks
 from tuner.core.batch import Batch
-from tuner.core.seam import Seam
+from tuner.core.seam import Seam, combined
 from tuner.errors import RunError, Stopped, UserError, stopped_without_progress
 from tuner.generation.generator import Answer, Generator, PromptedModel
 from tuner.generation.live_model import describe_live_model
@@ -57,9 +58,6 @@ class Run:
         output: From `claim_output`.
     """
 
-    def __new__(cls, cfg: Config, engine: Engine, sampler: StepSource, output: Output) -> "Run":
-        return super().__new__(RUN_CLASS.current if cls is Run else cls)
-
     def __init__(self, cfg: Config, engine: Engine, sampler: StepSource, output: Output) -> None:
         self.step = output.start.step
         """The step in progress, from 1; between steps, the last one done."""
@@ -92,10 +90,16 @@ class Run:
         self._stopwatch = Stopwatch()
         self._early_stop: str | None = None  # this rank's recipe has asked for one, for this reason
 
+    def __new__(cls, *args: Any, **kwargs: Any) -> "Run":
+        return super().__new__(combined(cls, RUN_CLASS.current))
+
+    update_wrapper(__new__, __init__, assigned=())  # the class shows that signature; a subclass may have another
+
     def __enter__(self) -> "Run":
         with ExitStack() as stack:
             stack.enter_context(self._stop.listening())
             stack.enter_context(self._watchdog.running())
+            stack.enter_context(quiet_without_group())
             self._engine.stages.applied.add("Run")  # the weights may no longer be the starting ones
             self._checkpointer.restore()
             ranks.on_rank_zero(self._take_over_folder)

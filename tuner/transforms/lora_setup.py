@@ -98,7 +98,7 @@ def adapt(
     if saved:
         start_from(saved, model, provenance.adaptation, {layer: len(ids) for layer, ids in held.items()})
     trained = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
-    rows = f", and the rows of {len(tokens)} token{'s' * (len(tokens) > 1)}" if tokens else ""
+    rows = f", and the rows of {len(tokens)} {'tokens' if len(tokens) > 1 else 'token'}" if tokens else ""
     experts = f" and {len(adapted_stacks)} stacks of experts" if adapted_stacks else ""
     log.info(f"LoRA trains {trained:,} parameters: rank {lora.rank} on {len(layers)} layers{experts}{rows}.")
 

@@ -55,4 +55,5 @@ BUNDLED = {
 
 def bundled_source(name: str, add_bos: bool) -> str:
     """`add_bos` is whether the model expects every text to open with its beginning-of-text token."""
-    return BUNDLED[name].source.replace("{{- bos_token if add_bos else '' -}}\n", "{{- bos_token -}}\n" * add_bos)
+    opening = "{{- bos_token -}}\n" if add_bos else ""
+    return BUNDLED[name].source.replace("{{- bos_token if add_bos else '' -}}\n", opening)

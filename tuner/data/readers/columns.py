@@ -226,7 +226,8 @@ class Columns:
 
 
 def listed(names: tuple[str, ...]) -> str:
-    return ", ".join(repr(str(name)[:40]) for name in names[:12]) + ", ..." * (len(names) > 12) or "no columns"
+    shown = ", ".join(repr(str(name)[:40]) for name in names[:12]) or "no columns"
+    return f"{shown}, ..." if len(names) > 12 else shown
 
 
 def pasted(columns: Mapping[str, str]) -> str:

@@ -183,6 +183,10 @@ class FallbackStage(Stage):
         settings = super().settings_of(module)
         return {key: value for key, value in settings.items() if isinstance(value, int | float | str)}
 
+    @property
+    def checks_loaded_weights(self) -> bool:
+        return True
+
     def check_loaded(self, mesh: Mesh, inputs_of: Callable[[Batch], ModelInputs]) -> None:
         def ours_and_theirs(batch: Batch) -> Tensor:
             inputs = inputs_of(batch)

@@ -140,7 +140,7 @@ def _ladder(job: Job, layout: Layout, limit: float) -> list[_Candidate]:
         if rows_per_step(cfg, layout.dp_size) != rows:  # the same rows in a step, so the same training
             base |= {"global_batch_size": rows, "gradient_accumulation_steps": None}
     micro_batches = -(-rows // layout.dp_size)
-    cost = 0.02 * (layout.dp_shard > 1) + 0.04 * math.log2(layout.tp) + 0.06 * math.log2(layout.cp)
+    cost = (0.02 if layout.dp_shard > 1 else 0) + 0.04 * math.log2(layout.tp) + 0.06 * math.log2(layout.cp)
     if job.source.architecture.routings:  # FSDP gathers every expert that a rank computes, for each micro-batch
         cost += 0.1 * (1 / layout.ep_across_tokens - 1 / (layout.dp_shard * layout.cp))
     cost += (layout.pp - 1) / micro_batches + (micro_batches * layout.dp_size / rows - 1)  # idle ranks
@@ -157,7 +157,9 @@ def _ladder(job: Job, layout: Layout, limit: float) -> list[_Candidate]:
 def _choices(job: Job) -> Iterator[list[tuple[float, dict[str, Any]]]]:
     """For each kind of setting, what it can be and what that costs."""
     cfg, on_cuda = job.cfg, resolve_device(job.cfg) == "cuda"
-    levels = [(0.0, False, False), (0.15, "selective", False), (0.3, True, False), *[(0.4, True, True)] * on_cuda]
+    levels = [(0.0, False, False), (0.15, "selective", False), (0.3, True, False)]
+    if on_cuda:
+        levels.append((0.4, True, True))
     yield [
         (cost, {"enable_activation_checkpointing": level, "enable_activation_offloading": offloads})
         for cost, level, offloads in levels
@@ -167,7 +169,8 @@ def _choices(job: Job) -> Iterator[list[tuple[float, dict[str, Any]]]]:
     precisions: list[tuple[float, dict[str, Any]]] = [(0.0, {})]
     if on_cuda:
         bf16 = {} if resolve_dtype(cfg) == "bf16" else {"dtype": "bf16"}
-        precisions += [(0.5, bf16)] * bool(bf16)
+        if bf16:
+            precisions.append((0.5, bf16))
         if cfg.optimizer._component_ == "torch.optim.AdamW":
             precisions.append((0.7, bf16 | {"optimizer._component_": _LOW_BIT_ADAMW}))
         yield [(0.0, {"fsdp_cpu_offload": False}), (3.0, {"fsdp_cpu_offload": True})]

@@ -4,6 +4,7 @@ import gc
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 
+from tuner.config.objective_checks import with_pairs
 from tuner.core.devices import resolve_dtype
 from tuner.core.hardware import HARDWARE, hardware
 from tuner.rehearsal.job import Job
@@ -44,6 +45,8 @@ def make_plan(
     with HARDWARE.supplied(AssumedGpu()) if device == "cuda" else nullcontext():
         memory = memory or hardware().memory(device, per_node)
         own = estimate(job, every_layer=every_layer)
+        if own.trace.row_kind == "pair":  # a copied recipe may be DPO though its config does not say so
+            job = replace(job, cfg=with_pairs(job.cfg))
         return Plan(
             job=job,
             device=device,

@@ -46,6 +46,7 @@ def trace(job: Job, pipeline_rank: int, blocks_kept: Callable[[int], int] | None
         return job.teacher if job.teacher and model.path != job.cfg.model.path else job.source
 
     def read_rows(cfg: Config, source: ModelSource, row_kind: RowKind) -> Data:
+        result.row_kind = row_kind
         return fullest_data(cfg, job.source.architecture, job.layout, job.row_tokens, row_kind)
 
     with (

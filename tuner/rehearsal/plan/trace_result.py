@@ -4,6 +4,8 @@ from collections import Counter
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
+from tuner.config.schema.data import RowKind
+
 
 @dataclass
 class Trace:
@@ -11,6 +13,7 @@ class Trace:
     host_bytes: int = 0  # offloaded
     blocks: int = 0  # that were traced
     blocks_by_rank: Sequence[int] = ()  # of the whole model, on each rank of a pipeline
+    row_kind: RowKind = "single"  # that the recipe asked for
     micro_batches: int = 0
     traced_micro_batches: int = 0
     micro_batch_tokens: int = 0

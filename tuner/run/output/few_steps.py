@@ -25,11 +25,14 @@ def warn_of_few_steps(cfg: Config, data: Data, rows_per_step: int, total_steps: 
     batch = min(rows_per_step, _SMALL_BATCH, max(1, rows * _MOST_EPOCHS // _ENOUGH))
     steps = rows // batch if cfg.drop_last else math.ceil(rows / batch)
     epochs = max(cfg.epochs, min(_MOST_EPOCHS, math.ceil(_ENOUGH / steps)))
-    overrides = [f"global_batch_size={batch}"] * (batch != rows_per_step) + [f"epochs={epochs}"] * (
-        epochs != cfg.epochs
-    )
+    overrides = []
+    if batch != rows_per_step:
+        overrides.append(f"global_batch_size={batch}")
+    if epochs != cfg.epochs:
+        overrides.append(f"epochs={epochs}")
     for index, section in enumerate(cfg.dataset):
-        overrides += [f"dataset{f'.{index}' * (len(cfg.dataset) > 1)}.packed=false"] * section.packed
+        if section.packed:
+            overrides.append(f"dataset.{index}.packed=false" if len(cfg.dataset) > 1 else "dataset.packed=false")
     overrides += [f"{key}=null" for key in ("max_steps", "max_steps_per_epoch") if getattr(cfg, key)]
     fix = f"For {counted(steps * epochs, 'step')}, add {' '.join(overrides)}, with a new output_dir."
     log.warning(
