@@ -17,7 +17,7 @@ from tuner.generation.answer import Answer
 from tuner.generation.generator import Generator
 from tuner.generation.prompt import Prompt
 from tuner.inference.chat import chat, print_answers, read_prompts, stream_answer
-from tuner.inference.generator import open_generator
+from tuner.inference.generator_loader import open_generator
 from tuner.inference.generator_source import find_generator
 from tuner.models.hub import find_model
 from tuner.objectives.distillation import DistillationLoss

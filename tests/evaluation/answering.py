@@ -9,7 +9,7 @@ from tests.models import zoo
 from tests.support.tiny import CHATML
 from tuner.config import load_config
 from tuner.generation.request import Request
-from tuner.inference.generator import open_generator
+from tuner.inference.generator_loader import open_generator
 from tuner.inference.generator_source import find_generator
 
 END = 258

@@ -11,7 +11,7 @@ import yaml
 from tests.evaluation.answering import END, their_tokens, write_lines
 from tests.models import zoo
 from tuner.config import load_config
-from tuner.inference.generator import open_generator
+from tuner.inference.generator_loader import open_generator
 from tuner.inference.generator_source import find_generator
 
 QUESTIONS = ["2 and 2?", "The sky is", "Up or down?", "left out by limit"]

@@ -11,7 +11,7 @@ from tests.data.helpers import user, write_rows
 from tests.run.harness import Job, weights
 from tuner.config import load_config
 from tuner.generation.prompt import Prompt
-from tuner.inference.generator import open_generator
+from tuner.inference.generator_loader import open_generator
 from tuner.inference.generator_source import find_generator
 
 GROWN = Path(__file__).parents[1] / "fixtures" / "format_1" / "grown"

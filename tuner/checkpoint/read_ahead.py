@@ -20,7 +20,7 @@ _BUFFER = 2**20
 _MOST_AHEAD = 2**32  # bytes
 
 
-class Piece(NamedTuple):
+class ByteRange(NamedTuple):
     turn: int
     path: Path
     start: int
@@ -30,7 +30,7 @@ class Piece(NamedTuple):
 def read_ahead(turns: Sequence[Sequence[tuple[Path, str]]]) -> Generator[None, None, None]:
     """Each turn needs some tensors, given by file and name. Advance this before each turn, and close it at the end."""
     window = min(_MOST_AHEAD, psutil.virtual_memory().available // 8)  # more would evict what is not used yet
-    waiting, started, ahead = deque(_pieces(turns)), deque[Piece](), 0
+    waiting, started, ahead = deque(_pieces(turns)), deque[ByteRange](), 0
     pool = ThreadPoolExecutor(_THREADS, "read_ahead")
     try:
         for turn in range(len(turns)):
@@ -45,14 +45,14 @@ def read_ahead(turns: Sequence[Sequence[tuple[Path, str]]]) -> Generator[None, N
         pool.shutdown(cancel_futures=True)
 
 
-def _pieces(turns: Sequence[Sequence[tuple[Path, str]]]) -> Iterator[Piece]:
+def _pieces(turns: Sequence[Sequence[tuple[Path, str]]]) -> Iterator[ByteRange]:
     header_of = cache(_header)
     for turn, tensors in enumerate(turns):
         for path, name in tensors:
             data_start, header = header_of(path) if path.suffix == ".safetensors" else (0, {})
             start, stop = header[name]["data_offsets"] if name in header else (0, 0)
             for offset in range(start, stop, _PIECE):
-                yield Piece(turn, path, data_start + offset, min(_PIECE, stop - offset))
+                yield ByteRange(turn, path, data_start + offset, min(_PIECE, stop - offset))
 
 
 def _header(path: Path) -> tuple[int, dict[str, Any]]:
@@ -62,7 +62,7 @@ def _header(path: Path) -> tuple[int, dict[str, Any]]:
         return 8 + length, json.loads(file.read(length))
 
 
-def _read(piece: Piece) -> None:
+def _read(piece: ByteRange) -> None:
     buffer = memoryview(bytearray(min(_BUFFER, piece.size)))
     with suppress(OSError), piece.path.open("rb", buffering=0) as file:  # the real read will report a fault
         file.seek(piece.start)

@@ -44,7 +44,7 @@ def take_snapshot(stages: Stages, optimizer: Optimizer | None = None) -> Snapsho
             if entry["kind"] == "like_parameter" and shard.owner:
                 snapshot.chunks.append(_part(_state_name(shard, key), shard, value))
             elif entry["kind"] == "coarse" and shard.owner:
-                snapshot.chunks.append(_coarse_part(_state_name(shard, key), shard, value))
+                snapshot.chunks.append(_block_state_part(_state_name(shard, key), shard, value))
             elif entry["kind"] == "whole" and shard.owner:
                 snapshot.chunks.append(Chunk.whole(_state_name(shard, key), local(value.detach())))
     return snapshot
@@ -119,7 +119,7 @@ def _part(name: str, shard: Shard, tensor: Tensor) -> Chunk:
     return Chunk(name, shard.spec.shape, shard.offsets, shard.view(tensor))
 
 
-def _coarse_part(name: str, shard: Shard, state: BlockState) -> Chunk:
+def _block_state_part(name: str, shard: Shard, state: BlockState) -> Chunk:
     (*rows, columns), (*first_row, first_column) = shard.spec.shape, shard.offsets
     return Chunk(name, (*rows, columns // state.per), (*first_row, first_column // state.per), state.values)
 
@@ -170,9 +170,9 @@ def _rebuild(reader: ChunkReader, shard: Shard, key: str, entry: Entry, group: d
         reader.fill(_part(_state_name(shard, key), shard, value))
         return value
     if entry["kind"] == "coarse":
-        coarse = BlockState.zeros(shard, entry["per"], dtype)
-        reader.fill(_coarse_part(_state_name(shard, key), shard, coarse))
-        return coarse
+        block_state = BlockState.zeros(shard, entry["per"], dtype)
+        reader.fill(_block_state_part(_state_name(shard, key), shard, block_state))
+        return block_state
     value = reader.read(_state_name(shard, key)).to(device)
     if isinstance(parameter, DTensor):
         return DTensor.from_local(value, parameter.device_mesh, [Replicate()] * parameter.device_mesh.ndim)

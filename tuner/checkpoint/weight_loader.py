@@ -19,7 +19,7 @@ from tuner.core.params import ParamSpec
 from tuner.core.randomness import key_of
 from tuner.core.seam import Seam
 from tuner.core.stage import Stages
-from tuner.core.state_dict_adapter import Group, StateDictAdapter
+from tuner.core.state_dict_adapter import StateDictAdapter, TensorGroup
 from tuner.errors import UserError
 from tuner.models.hf_config import changed_config, text_part
 
@@ -72,7 +72,7 @@ class _Checkpoint:
     def __init__(self, stages: Stages, source: ModelSource, seed: int) -> None:
         self._stages, self._source, self._seed = stages, source, seed
         self._files = SourceFiles([])
-        self._groups: dict[str, Group] = {}
+        self._groups: dict[str, TensorGroup] = {}
         self._vocab_sizes = source.architecture.vocab_size, text_part(stages.config)["vocab_size"]
 
     def check(self) -> _Contents:
@@ -190,7 +190,7 @@ class _Checkpoint:
         names = [name for name in (spec.name, *spec.tied_names) if name in self._groups]
         return [name for name in names if any(each in self._files.headers for each in self._groups[name].stored)]
 
-    def _shapes(self, group: Group) -> list[tuple[int, ...]]:
+    def _shapes(self, group: TensorGroup) -> list[tuple[int, ...]]:
         return [self._as_stored(name).shape for name in group.parameters]
 
     def _as_stored(self, name: str) -> ParamSpec:

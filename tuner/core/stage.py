@@ -17,7 +17,7 @@ from tuner.core.model_inputs import ModelInputs
 from tuner.core.model_source import ModelSource
 from tuner.core.params import Derived, Fold, Initializer, ParamSpec, Shard
 from tuner.core.placement import Placement, Reduction, Replicate, Split
-from tuner.core.state_dict_adapter import Group, StateDictAdapter
+from tuner.core.state_dict_adapter import StateDictAdapter, TensorGroup
 from tuner.errors import UserError
 
 # From the next logits of a batch, [rows, vocabulary], to each row's token, [rows], and whether each row is finished.
@@ -123,7 +123,7 @@ class Stage(nn.Module):
         """Those attributes of one of its modules that a recipe can't change without changing the model."""
         return {key: value for key, value in vars(module).items() if not key.startswith("_")}
 
-    def stored_groups(self, names: Collection[str], stored: Collection[str]) -> dict[str, Group]:
+    def stored_groups(self, names: Collection[str], stored: Collection[str]) -> dict[str, TensorGroup]:
         """Where a checkpoint with the tensors `stored` holds the parameters `names`, and any buffers that it has."""
         raise NotImplementedError
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 
-class Group(NamedTuple):
+class TensorGroup(NamedTuple):
     """Parameters, and the stored tensors that hold their values. One of the two lists has a single name.
 
     Several parameters are consecutive rows of one tensor. Several tensors are equal parts of a stack of experts.
@@ -39,12 +39,12 @@ class Group(NamedTuple):
 class StateDictAdapter:
     """An export takes the form of its source, so that whatever read the one reads the other."""
 
-    groups: Sequence[Group] = field(default_factory=list)  # a parameter in none is stored under its own name
+    groups: Sequence[TensorGroup] = field(default_factory=list)  # a parameter in none is stored under its own name
     kept: Sequence[str] = field(default_factory=list)  # stored tensors that are not trained, such as a vision tower
     in_fp32: Sequence[str] = field(default_factory=list)  # exported in fp32, whatever the weights' type
 
-    def group_of(self, name: str) -> Group:
-        return next((group for group in self.groups if name in group.parameters), Group([name], [name]))
+    def group_of(self, name: str) -> TensorGroup:
+        return next((group for group in self.groups if name in group.parameters), TensorGroup([name], [name]))
 
     def stored_names(self, names: Iterable[str]) -> list[str]:
         return list(dict.fromkeys([*(stored for name in names for stored in self.group_of(name).stored), *self.kept]))
@@ -66,4 +66,6 @@ class StateDictAdapter:
 
     @staticmethod
     def from_json(saved: Mapping[str, list]) -> "StateDictAdapter":
-        return StateDictAdapter([Group(*group) for group in saved["groups"]], saved["kept"], saved.get("in_fp32", []))
+        return StateDictAdapter(
+            [TensorGroup(*group) for group in saved["groups"]], saved["kept"], saved.get("in_fp32", [])
+        )

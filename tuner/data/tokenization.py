@@ -30,7 +30,7 @@ from tuner.data.notes import (
 )
 from tuner.data.packing import pack_length
 from tuner.data.readers.examples import Example, ExampleReader
-from tuner.data.readers.identity import IDENTITY_FIELDS, TURN, Identity, Turn, is_trained
+from tuner.data.readers.identity import IDENTITY_FIELDS, TURN, Identity, TurnIdentity, is_trained
 from tuner.data.readers.sources import RowSource, Section
 from tuner.data.system_prompt import with_default_system
 from tuner.data.tokenizer import Tokenizer
@@ -48,7 +48,7 @@ class Rendered(NamedTuple):
     identity: Identity
     sequences: list[Marked]
     is_text: bool
-    turns: list[Turn]
+    turns: list[TurnIdentity]
 
 
 class RowTokenizer:

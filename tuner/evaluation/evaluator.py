@@ -22,7 +22,7 @@ from tuner.generation.answer import Answer
 from tuner.generation.generator import as_asked, configured_system_prompt
 from tuner.generation.prompt import Prompt, with_system
 from tuner.generation.reasoning import ReasoningMarks
-from tuner.inference.generator import open_generator
+from tuner.inference.generator_loader import open_generator
 from tuner.inference.generator_source import GeneratorSource, check_base, find_named
 from tuner.run.output.run_folder import STAMP, RunFolder
 

@@ -58,7 +58,7 @@ class HarnessModel(TemplateLM):
     def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
         chat = self._encoder.tokenizer.chat()
         chat_history, _ = chat.markers.escape(chat_history, [])
-        text = chat.render(chat.capabilities.spelling(chat_history), None, prompt=add_generation_prompt)
+        text = chat.render(chat.capabilities.message_format(chat_history), None, prompt=add_generation_prompt)
         if add_generation_prompt:
             return text
         begun = chat_history[-1]["content"].strip()  # the answer that the model is to go on with

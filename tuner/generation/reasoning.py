@@ -48,7 +48,7 @@ def find_reasoning_marks(chat: Chat) -> ReasoningMarks:
     def reply(**message: Any) -> str:
         turns = [{"role": "user", "content": QUESTION}, {"role": "assistant", **message}]
         with suppress(RowError):
-            return chat.render(chat.capabilities.spelling(turns)).rpartition(QUESTION)[2]
+            return chat.render(chat.capabilities.message_format(turns)).rpartition(QUESTION)[2]
         return ""
 
     header, lead = chat.capabilities.header, chat.capabilities.lead.strip()

@@ -18,7 +18,7 @@ class Generation(Recipe):
 def main(cfg: Config) -> None:
     from tuner.core import ranks
     from tuner.inference.chat import prompts_from_rows, read_prompts
-    from tuner.inference.generator import open_generator
+    from tuner.inference.generator_loader import open_generator
     from tuner.inference.generator_source import find_generator
 
     rows = getattr(cfg.recipe, "prompts", None)

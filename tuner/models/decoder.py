@@ -16,7 +16,7 @@ from tuner.core.model_inputs import ModelInputs
 from tuner.core.ops.embedding import Embedding
 from tuner.core.ops.output_layer import OutputLayer
 from tuner.core.stage import Stage
-from tuner.core.state_dict_adapter import Group
+from tuner.core.state_dict_adapter import TensorGroup
 from tuner.models.attention import AttentionSpec
 from tuner.models.delta_net.hybrid_cache import HybridCache
 from tuner.models.delta_net.layer import GatedDeltaNetSpec
@@ -173,7 +173,7 @@ class Decoder(Stage):
             del stage.model.norm, stage.lm_head
         return stage
 
-    def stored_groups(self, names: Collection[str], stored: Collection[str]) -> dict[str, Group]:
+    def stored_groups(self, names: Collection[str], stored: Collection[str]) -> dict[str, TensorGroup]:
         forms = {
             f"model.layers.{number}.{name}": [[f"model.layers.{number}.{each}" for each in form] for form in candidates]
             for number, layer in enumerate(self.architecture.layers)

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from tuner.core.state_dict_adapter import Group
+from tuner.core.state_dict_adapter import TensorGroup
 
 _FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
 
@@ -41,17 +41,19 @@ class TextNames(NamedTuple):
 
 def decoder_groups(
     names: Iterable[str], stored: Collection[str], fused: bool, forms: Mapping[str, Sequence[Sequence[str]]]
-) -> dict[str, Group]:
+) -> dict[str, TensorGroup]:
     """The group of each name. `forms` has the layers' `stored_forms`, under whole names."""
     text, groups = TextNames.find(stored), {}
     for name in names:
-        groups[name] = Group([name], [text.stored(name)])
+        groups[name] = TensorGroup([name], [text.stored(name)])
         for form in forms.get(name, ()) if text.stored(name) not in stored else ():
             if any(text.stored(part) in stored for part in form):
-                groups[name] = Group([name], [text.stored(part) for part in form])
+                groups[name] = TensorGroup([name], [text.stored(part) for part in form])
         for whole, parts in _FUSED.items() if fused and text.stored(name) not in stored else ():
             if part := next((part for part in parts if name.endswith(f".{part}.weight")), None):
-                groups[name] = Group([name.replace(part, p) for p in parts], [text.stored(name.replace(part, whole))])
+                groups[name] = TensorGroup(
+                    [name.replace(part, p) for p in parts], [text.stored(name.replace(part, whole))]
+                )
     return groups
 
 

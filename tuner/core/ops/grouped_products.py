@@ -22,7 +22,7 @@ _THIN = 32  # the widest matrix that counts as thin
 _LENGTH_BITS = 4  # a padded length has this many significant bits, which adds 4% to the rows on average
 
 
-class Group:
+class ExpertGroup:
     """Consecutive `rows` of a dispatch, and their `experts`, which index a stack. This class is for one expert.
 
     `padded` is its place among all groups' rows with their padding. A row of padding has token 0, with the weight 0.
@@ -63,7 +63,7 @@ class Group:
         return total.index_add_(0, self._dispatch.tokens[self.rows], y[: self.size].float())
 
 
-class AllExperts(Group):
+class AllExperts(ExpertGroup):
     """Where a group of one expert takes a matrix, this takes a stack."""
 
     def __init__(self, dispatch: Dispatch) -> None:
@@ -84,7 +84,7 @@ def _put(total: Tensor, term: Tensor, overwrite: bool) -> Tensor:
     return total.copy_(term) if overwrite else total.add_(term)
 
 
-def groups_of(dispatch: Dispatch, x: Tensor, widths: Iterable[int]) -> list[Group]:
+def groups_of(dispatch: Dispatch, x: Tensor, widths: Iterable[int]) -> list[ExpertGroup]:
     """Every expert is in one, with or without rows. `widths` are those of the matrices."""
     if dispatch.rows and has_grouped_kernel(x) and all(width % ALIGNMENT == 0 for width in widths):
         return [AllExperts(dispatch)]
@@ -93,7 +93,7 @@ def groups_of(dispatch: Dispatch, x: Tensor, widths: Iterable[int]) -> list[Grou
     for expert, size in enumerate(hardware().read_counts(dispatch.counts, balanced=share, most=share)):
         unit = 2 ** max(0, size.bit_length() - _LENGTH_BITS) if pads else 1
         rows, padded = slice(rows.stop, rows.stop + size), slice(padded.stop, padded.stop + size + -size % unit)
-        groups.append(Group(dispatch, expert, rows, padded))
+        groups.append(ExpertGroup(dispatch, expert, rows, padded))
     return groups
 
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from tuner.core.ops.grouped_products import ALIGNMENT, Group, groups_of, has_grouped_kernel
+from tuner.core.ops.grouped_products import ALIGNMENT, ExpertGroup, groups_of, has_grouped_kernel
 from tuner.core.ops.products import gradient_so_far
 from tuner.core.ops.token_dispatch import Dispatch
 
@@ -117,7 +117,7 @@ class _RoutedMLP(torch.autograd.Function):
         return None, grad_x, grad_weights if needs_weights else None, *grad_parameters
 
 
-def _product(group: Group, stack: Stack, x: Tensor, out: Tensor | None = None) -> Tensor:
+def _product(group: ExpertGroup, stack: Stack, x: Tensor, out: Tensor | None = None) -> Tensor:
     if stack.low_rank is not None:
         a, b, scale = stack.low_rank
         low = group.multiply(x, a[group.experts].mT).mul_(scale)
@@ -138,12 +138,12 @@ class _Gradients:
                 self.new[index] = torch.empty_like(parameter) if so_far is None else None
                 self._totals[index] = self.new[index] if so_far is None else so_far
 
-    def leave_out(self, group: Group) -> None:
+    def leave_out(self, group: ExpertGroup) -> None:
         for gradient in self.new:
             if gradient is not None:
                 gradient[group.experts].zero_()
 
-    def add(self, group: Group, x: Tensor, grad: Tensor, needs_input: bool = True) -> Tensor | None:
+    def add(self, group: ExpertGroup, x: Tensor, grad: Tensor, needs_input: bool = True) -> Tensor | None:
         """Add a group's terms, from its product's input and the gradient of its output. Returns the input's."""
         stack, grad_x = self._stack, None
         self._add_outer(0, group, *((x, grad) if stack.transposed else (grad, x)))
@@ -155,6 +155,6 @@ class _Gradients:
             grad_x = group.multiply(grad_low, a[group.experts]) if needs_input else None
         return group.multiply(grad, stack.read(group.experts), grad_x) if needs_input else None
 
-    def _add_outer(self, index: int, group: Group, left: Tensor, right: Tensor) -> None:
+    def _add_outer(self, index: int, group: ExpertGroup, left: Tensor, right: Tensor) -> None:
         if (total := self._totals[index]) is not None:
             group.outer(left, right, total, overwrite=self.new[index] is not None)

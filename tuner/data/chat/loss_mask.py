@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable
 from typing import NamedTuple
 
-from tuner.data.chat.lost_parts import REASONING, Part, find_lost_parts, is_plain
+from tuner.data.chat.lost_parts import REASONING, LostPart, find_lost_parts, is_plain
 from tuner.data.chat.renderer import Renderer
 from tuner.data.chat.template_capabilities import ANSWER, TemplateCapabilities, shared_length
 from tuner.data.chat.turn_markers import Tools, TurnMarkers
@@ -38,7 +38,7 @@ class Chat:
         """The text after which the assistant answers. Like `mark`'s, it is for `Tokenizer.encode`."""
         self._check_support(messages, tools, lambda _: None)
         messages, tools = self.markers.escape(messages, tools)
-        return self.render(self.capabilities.spelling(messages), tools, prompt=True)
+        return self.render(self.capabilities.message_format(messages), tools, prompt=True)
 
     def mark(self, messages: list[Message], tools: Tools, note: Callable[[str], None], withheld: bool) -> list[Marked]:
         """One sequence, or several where a later turn's context does not hold an earlier turn as it was generated."""
@@ -49,13 +49,13 @@ class Chat:
         if inline and any("reasoning_content" in message for message in messages):
             messages = [_inline_reasoning(message) for message in messages]
             note("reasoning_inlined")
-        spelt = self.capabilities.spelling(messages)
-        sequences = [] if is_trained(messages[-1]) else [Marked(self.render(spelt, tools), [], [])]
+        formatted = self.capabilities.message_format(messages)
+        sequences = [] if is_trained(messages[-1]) else [Marked(self.render(formatted, tools), [], [])]
         for index in reversed(range(len(messages))):
             trained = is_trained(messages[index])
             if not (trained or (withheld and messages[index]["role"] == "assistant")):
                 continue
-            text, start, end = self._turn(messages[: index + 1], spelt[: index + 1], tools)
+            text, start, end = self._turn(messages[: index + 1], formatted[: index + 1], tools)
             generated = text[:end]
             host = next((sequence for sequence in sequences if sequence.text.startswith(generated)), None)
             if trained:
@@ -70,20 +70,20 @@ class Chat:
             note("split_turns")
         return sequences
 
-    def _turn(self, messages: list[Message], spelt: list[Message], tools: Tools) -> tuple[str, int, int]:
+    def _turn(self, messages: list[Message], formatted: list[Message], tools: Tools) -> tuple[str, int, int]:
         """The conversation up to and with its last message, and where that message's answer starts and ends."""
         capabilities, message = self.capabilities, messages[-1]
-        text = self._render_every_part(messages, spelt, tools)
-        prompt = self.render(spelt[:-1], tools, prompt=True) if len(spelt) > 1 else None
+        text = self._render_every_part(messages, formatted, tools)
+        prompt = self.render(formatted[:-1], tools, prompt=True) if len(formatted) > 1 else None
         if prompt is None:
-            start = self._answer_start(text, spelt, tools)
+            start = self._answer_start(text, formatted, tools)
         elif text.startswith(prompt):
             start = len(prompt)
         else:
             start = shared_length(prompt, text)
             # Either the prompt opens a reasoning block that this answer lacks, or the context itself was rewritten.
             if not capabilities.header.endswith(prompt[start:]):
-                text, start = prompt + text[self._answer_start(text, spelt, tools) :], len(prompt)
+                text, start = prompt + text[self._answer_start(text, formatted, tools) :], len(prompt)
 
         end = len(text.removesuffix(capabilities.trailer).rstrip())
         if stop := capabilities.stop_after_calls if "tool_calls" in message else capabilities.stop:
@@ -91,9 +91,9 @@ class Chat:
             end = len(text)
         return text, start, end
 
-    def _render_every_part(self, messages: list[Message], spelt: list[Message], tools: Tools) -> str:
+    def _render_every_part(self, messages: list[Message], formatted: list[Message], tools: Tools) -> str:
         """Refuses where the last answer, or what came since the trained answer before it, is not all shown."""
-        last, text = len(messages) - 1, self.render(spelt, tools)
+        last, text = len(messages) - 1, self.render(formatted, tools)
         first = last
         while first > 0 and not is_trained(messages[first - 1]):
             first -= 1
@@ -101,11 +101,11 @@ class Chat:
             return text
         lost = []
         if is_trained(messages[last]):
-            spelling = self.capabilities.spelling
-            lost = find_lost_parts(messages, first, text, lambda changed: self.render(spelling(changed), tools))
+            message_format = self.capabilities.message_format
+            lost = find_lost_parts(messages, first, text, lambda changed: self.render(message_format(changed), tools))
         content = messages[last]["content"]
-        stripped = "</think>" in content and (Part(last, REASONING) in lost or _lost_words(content, text))
-        if stripped and (restored := self._with_reasoning(messages[last], spelt, tools)):
+        stripped = "</think>" in content and (LostPart(last, REASONING) in lost or _lost_words(content, text))
+        if stripped and (restored := self._with_reasoning(messages[last], formatted, tools)):
             text = restored
             if "reasoning_content" not in messages[last]:
                 lost = [part for part in lost if part.message != last]
@@ -113,19 +113,21 @@ class Chat:
             raise _left_out(lost[0], messages[lost[0].message]["role"])
         return text
 
-    def _stand_in(self, spelt: list[Message], tools: Tools) -> str:
-        return self.render(spelt[:-1] + self.capabilities.spelling([{"role": "assistant", "content": ANSWER}]), tools)
+    def _stand_in(self, formatted: list[Message], tools: Tools) -> str:
+        return self.render(
+            formatted[:-1] + self.capabilities.message_format([{"role": "assistant", "content": ANSWER}]), tools
+        )
 
-    def _answer_start(self, text: str, spelt: list[Message], tools: Tools) -> int:
-        other = self._stand_in(spelt, tools)
+    def _answer_start(self, text: str, formatted: list[Message], tools: Tools) -> int:
+        other = self._stand_in(formatted, tools)
         return shared_length(other.rpartition(ANSWER)[0].removesuffix(self.capabilities.lead), text)
 
-    def _with_reasoning(self, message: Message, spelt: list[Message], tools: Tools) -> str | None:
+    def _with_reasoning(self, message: Message, formatted: list[Message], tools: Tools) -> str | None:
         """DeepSeek-R1's template strips reasoning even from the last answer; the model generates it all the same."""
         capabilities = self.capabilities
         if "tool_calls" in message or capabilities.lead.strip() or "</think>" in capabilities.header:
             return None
-        before, _, after = self._stand_in(spelt, tools).rpartition(ANSWER)
+        before, _, after = self._stand_in(formatted, tools).rpartition(ANSWER)
         return before + message["content"] + after
 
     def _check_support(self, messages: list[Message], tools: Tools, note: Callable[[str], None]) -> None:
@@ -165,12 +167,12 @@ def _check_words(message: Message, answer: str, index: int) -> None:
     words = _lost_words(message["content"], answer)
     thought = message.get("reasoning_content")
     if (thought and _lost_words(thought, answer)) or (words and words in message["content"].rpartition("</think>")[0]):
-        raise _left_out(Part(index, REASONING), "assistant")
+        raise _left_out(LostPart(index, REASONING), "assistant")
     if words:
-        raise _left_out(Part(index, f"the text {excerpt(words, 40)}"), "assistant")
+        raise _left_out(LostPart(index, f"the text {excerpt(words, 40)}"), "assistant")
 
 
-def _left_out(part: Part, role: str) -> RowError:
+def _left_out(part: LostPart, role: str) -> RowError:
     number = part.message + 1
     if role in ("system", "developer") and number > 1:
         return RowError(f"The chat template leaves out message {number}: a system message must come first.")

@@ -18,7 +18,7 @@ _TAG = "7391052846"  # digits, which survive a change of case and any quoting
 _TAGS = re.compile(rf"{_TAG}\d{{6}}")
 
 
-class Part(NamedTuple):
+class LostPart(NamedTuple):
     message: int  # its index
     description: str
 
@@ -36,16 +36,16 @@ def is_plain(messages: list[Message], first: int) -> bool:
 
 def find_lost_parts(
     messages: list[Message], first: int, text: str, render: Callable[[list[Message]], str]
-) -> list[Part]:
+) -> list[LostPart]:
     """The parts of the messages from `first` on that are missing from `text`, which `render` made of them all."""
-    parts: dict[str, Part] = {}
+    parts: dict[str, LostPart] = {}
 
     def tagged(index: int) -> Message:
         def tag(value: str, description: str) -> str:
             if not (words := value.rstrip()):
                 return value
             number = f"{_TAG}{len(parts):06}"
-            parts[number] = Part(index, description)
+            parts[number] = LostPart(index, description)
             return words + number + value[len(words) :]
 
         return _with_tags(messages[index], tag)

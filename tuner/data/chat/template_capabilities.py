@@ -38,7 +38,7 @@ class MessageFormat:
     developer: bool = False
 
     def __call__(self, messages: Iterable[Message]) -> list[Message]:
-        spelt, waiting = [], []
+        formatted, waiting = [], []
         for index, message in enumerate(messages):
             message = {**message}
             if message["role"] == "developer" and not self.developer:
@@ -55,8 +55,8 @@ class MessageFormat:
                     message["content"] = None
             elif self.call_ids and message["role"] == "tool" and waiting:
                 message.setdefault("tool_call_id", waiting.pop(0))
-            spelt.append(message)
-        return spelt
+            formatted.append(message)
+        return formatted
 
     def _call(self, call: dict[str, Any], spare_id: str) -> dict[str, Any]:
         if self.arguments_as_text:
@@ -66,7 +66,7 @@ class MessageFormat:
 
 @dataclass(frozen=True)
 class TemplateCapabilities:
-    spelling: MessageFormat
+    message_format: MessageFormat
     header: str  # what follows the user's words when the assistant is to speak
     lead: str  # what the template puts between that and the assistant's words
     terminator: str  # the marker that ends an answer
@@ -100,24 +100,24 @@ def probe_template(
     render: Renderer, markers: re.Pattern[str], end_of_text: str | None, source: str
 ) -> TemplateCapabilities:
     """Raises RowError, with the reason, for a template that cannot be trained."""
-    spelling = _content_spelling(render, MessageFormat(developer="developer" in source))
+    message_format = _content_format(render, MessageFormat(developer="developer" in source))
 
     def attempt(messages: list[Message], tools: Any = None, form: MessageFormat | None = None) -> str:
         with suppress(RowError):
-            return render((form or spelling)(messages), tools)
+            return render((form or message_format)(messages), tools)
         return ""
 
     forms = (
-        replace(spelling, call_ids=ids, null_content=null, arguments_as_text=text)
+        replace(message_format, call_ids=ids, null_content=null, arguments_as_text=text)
         for ids, null, text in product((False, True), repeat=3)
     )
     calling = next((form for form in forms if _VALUE in attempt([_ASKED, _CALLED], _TOOLS, form)), None)
-    spelling = calling or spelling
+    message_format = calling or message_format
     with_result = attempt([_ASKED, _CALLED, _RETURNED, _ANSWERED], _TOOLS)
     thinking = [attempt([_ASKED, {**turn, "reasoning_content": _THOUGHT}], _TOOLS) for turn in (_ANSWERED, _CALLED)]
 
-    header = render(spelling([_ASKED]), prompt=True).rpartition(QUESTION)[2]
-    before, _, tail = render(spelling([_ASKED, _ANSWERED])).rpartition(QUESTION)[2].rpartition(ANSWER)
+    header = render(message_format([_ASKED]), prompt=True).rpartition(QUESTION)[2]
+    before, _, tail = render(message_format([_ASKED, _ANSWERED])).rpartition(QUESTION)[2].rpartition(ANSWER)
     longer = attempt([_ASKED, _ANSWERED, {"role": "user", "content": _FOLLOW_UP}, _ANSWERED])
     between = longer.partition(ANSWER)[2].partition(_FOLLOW_UP)[0]
 
@@ -143,7 +143,7 @@ def probe_template(
     reasoning_tags = {"<think>", "</think>"} | _markers_around(_THOUGHT, thinking, markers)
     reasoning_tags -= _markers_around(_FOLLOW_UP, [longer], markers)  # gpt-oss wraps every message in the same two
     return TemplateCapabilities(
-        spelling=spelling,
+        message_format=message_format,
         header=header,
         lead=before[shared_length(header, before) :],
         terminator=terminator,
@@ -170,9 +170,9 @@ def _markers_around(word: str, texts: list[str], markers: re.Pattern[str]) -> se
     return found
 
 
-def _content_spelling(render: Renderer, spelling: MessageFormat) -> MessageFormat:
+def _content_format(render: Renderer, message_format: MessageFormat) -> MessageFormat:
     failures = []
-    for form in (spelling, replace(spelling, content_as_parts=True)):
+    for form in (message_format, replace(message_format, content_as_parts=True)):
         try:
             text = render(form([_ASKED, _ANSWERED]))
         except RowError as error:

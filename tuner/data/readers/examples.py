@@ -10,7 +10,7 @@ from tuner.data.readers.columns import Columns, RowFormat, pasted, plain_name
 from tuner.data.readers.content_blocks import is_typed_blocks
 from tuner.data.readers.identity import (
     Identity,
-    Turn,
+    TurnIdentity,
     content_of,
     group_of,
     hash_prompt,
@@ -39,7 +39,7 @@ class Example(NamedTuple):
     text: str | None  # None for a conversation
     messages: list[Message]
     tools: list[dict[str, Any]]
-    turns: list[Turn]  # its other answers, in order
+    turns: list[TurnIdentity]  # its other answers, in order
 
 
 class ExampleReader:
@@ -98,7 +98,7 @@ class ExampleReader:
         self._apply_settings(messages, place)
         # Most prompts are shown as they are written, and then one pass over the text gives both hashes.
         unchanged = system is None and not tools and not self._keys.drop_reasoning
-        turns: list[Turn] = []
+        turns: list[TurnIdentity] = []
         if unchanged and last == 1 and len(messages) == 2:
             prompt = original = hash_prompt(written)
         else:

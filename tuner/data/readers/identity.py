@@ -25,7 +25,7 @@ class Identity(NamedTuple):
     original: int  # the prompt as the file has it, before any setting changes it
 
 
-class Turn(NamedTuple):
+class TurnIdentity(NamedTuple):
     """One of a conversation's other answers."""
 
     context: int
@@ -60,7 +60,7 @@ def group_of(row: dict[str, Any], group_by: str) -> int:
     return hash_text(as_text(row[column]).strip())
 
 
-def turns_of(messages: Sequence[Message], tools: Sequence[dict[str, Any]]) -> dict[int, Turn]:
+def turns_of(messages: Sequence[Message], tools: Sequence[dict[str, Any]]) -> dict[int, TurnIdentity]:
     """Every assistant's message, by its index. The text is hashed once, however many answers there are."""
     seed = hash_text(json.dumps(tools, sort_keys=True, default=str)) if tools else 0
     digest, separator, asked = xxhash.xxh3_64(seed=seed), b"", False
@@ -68,7 +68,7 @@ def turns_of(messages: Sequence[Message], tools: Sequence[dict[str, Any]]) -> di
     for index, message in enumerate(messages):
         role = message["role"]
         if role == "assistant":
-            turns[index] = Turn(digest.intdigest(), is_trained(message), asked)
+            turns[index] = TurnIdentity(digest.intdigest(), is_trained(message), asked)
         if index == len(messages) - 1:
             break
         asked = asked or role == "user"
@@ -78,7 +78,7 @@ def turns_of(messages: Sequence[Message], tools: Sequence[dict[str, Any]]) -> di
     return turns
 
 
-def prompt_and_turns(messages: Sequence[Message], tools: Sequence[dict[str, Any]]) -> tuple[int, list[Turn]]:
+def prompt_and_turns(messages: Sequence[Message], tools: Sequence[dict[str, Any]]) -> tuple[int, list[TurnIdentity]]:
     """The context of a conversation's last trained answer (0 if it has none), and its other answers."""
     turns = turns_of(messages, tools)
     trained = [index for index, turn in turns.items() if turn.trained]
@@ -88,7 +88,7 @@ def prompt_and_turns(messages: Sequence[Message], tools: Sequence[dict[str, Any]
 
 def pair_prompt_and_turns(
     chosen: Sequence[Message], rejected: Sequence[Message], tools: Sequence[dict[str, Any]]
-) -> tuple[int, list[Turn]]:
+) -> tuple[int, list[TurnIdentity]]:
     """Likewise for a pair, whose prompt is all that comes before the first trained answer."""
     turns = turns_of(chosen, tools)
     first = next((index for index, turn in turns.items() if turn.trained), len(chosen))

@@ -21,7 +21,7 @@ from tuner.data.readers.columns import (
 from tuner.data.readers.examples import Example, ExampleReader, as_messages
 from tuner.data.readers.identity import (
     Identity,
-    Turn,
+    TurnIdentity,
     content_of,
     group_of,
     hash_prompt,
@@ -43,7 +43,7 @@ class Pair(NamedTuple):
     identity: Identity
     shape: RowFormat
     sides: list[Example]  # chosen, then rejected
-    turns: list[Turn]  # the answers before and after the first in which the sides differ
+    turns: list[TurnIdentity]  # the answers before and after the first in which the sides differ
     text: None = None  # it is never plain text
 
 

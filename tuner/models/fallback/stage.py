@@ -24,7 +24,7 @@ from tuner.core.ops.linear import Projection
 from tuner.core.ops.output_layer import OutputLayer
 from tuner.core.randomness import key_of
 from tuner.core.stage import ChooseTokens, Stage
-from tuner.core.state_dict_adapter import Group
+from tuner.core.state_dict_adapter import TensorGroup
 from tuner.errors import UserError
 from tuner.models.fallback import hf_decode
 from tuner.models.fallback.architecture import FallbackArchitecture
@@ -162,7 +162,7 @@ class FallbackStage(Stage):
     def head_cost(self) -> int:
         return self._head.weight.numel()
 
-    def stored_groups(self, names: Collection[str], stored: Collection[str]) -> dict[str, Group]:
+    def stored_groups(self, names: Collection[str], stored: Collection[str]) -> dict[str, TensorGroup]:
         groups = {}
         for name, sources in stored_names(self._model, [*names, *self._stored_buffers], stored).items():
             if sources is None:
@@ -172,7 +172,7 @@ class FallbackStage(Stage):
                 )
             module, _, key = name.rpartition(".")
             transposed = key == "weight" and getattr(self.get_submodule(module), "transposed", False)
-            groups[name] = Group([name], sources, transposed)
+            groups[name] = TensorGroup([name], sources, transposed)
         return groups
 
     def stray_tensors(self, unused: Collection[str], stored: Collection[str]) -> list[str]:

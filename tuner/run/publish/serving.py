@@ -25,7 +25,7 @@ _NEW_TOKENS = 256  # without it, a completion ends after 16
 
 
 @dataclass(frozen=True, kw_only=True)
-class Request:
+class ServerRequest:
     route: str
     body: dict[str, Any]
     system_prompt: str | None = None
@@ -68,17 +68,17 @@ class Requests:
         parser = tool_parser(templates.get("tool_use", templates.get("default", "")) if templates else stored)
         return f" --enable-auto-tool-choice --tool-call-parser {parser}" if parser else ""
 
-    def for_plain_text(self) -> Request:
+    def for_plain_text(self) -> ServerRequest:
         body = self._body(prompt="YOUR TEXT", max_tokens=_NEW_TOKENS)
-        return Request(route="completions", body=body, is_plain_text=True)
+        return ServerRequest(route="completions", body=body, is_plain_text=True)
 
-    def for_chat(self, system_prompt: str | None, user: str) -> Request:
+    def for_chat(self, system_prompt: str | None, user: str) -> ServerRequest:
         turns = [("user", user)] if system_prompt is None else [("system", system_prompt), ("user", user)]
         if self._keys.format:
             body = self._body(prompt=self._in_fixed_format(turns), add_special_tokens=False, max_tokens=_NEW_TOKENS)
-            return Request(route="completions", body=body, system_prompt=system_prompt)
+            return ServerRequest(route="completions", body=body, system_prompt=system_prompt)
         body = self._body(messages=[{"role": role, "content": content} for role, content in turns])
-        return Request(route="chat/completions", body=body, system_prompt=system_prompt)
+        return ServerRequest(route="chat/completions", body=body, system_prompt=system_prompt)
 
     def _body(self, **fields: Any) -> dict[str, Any]:
         return {"model": "finetuned", **fields, **self._sampling}
