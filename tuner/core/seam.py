@@ -1,7 +1,7 @@
 """A declared place where `tune plan`, `tune verify` or `--smoke` supplies its own part in place of the usual one.
 
 Users' recipes call the library directly and pass nothing on, so a rehearsal cannot hand its parts over as arguments.
-docs/architecture.md lists the seams.
+docs/reference/design.md lists the seams.
 """
 
 from collections.abc import Iterator
