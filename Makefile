@@ -9,7 +9,7 @@ PIP = "$(BIN)/python" -m pip install --quiet --no-compile --constraint constrain
 unexport PYTHONDONTWRITEBYTECODE
 export PYTHONPYCACHEPREFIX ?= $(abspath $(VENV))/pycache
 
-.PHONY: demo test test-all gpu check check-types check-tests docs pins
+.PHONY: demo test test-all gpu check check-types check-tests check-site docs site pins
 
 demo: $(VENV)/.has-transformers
 	"$(BIN)/python" demo/demo.py
@@ -26,7 +26,11 @@ check:
 	"$(BIN)/ruff" check .
 	"$(BIN)/ruff" format --check .
 	"$(BIN)/lint-imports"
-	$(MAKE) --jobs 2 check-types check-tests
+	$(MAKE) --jobs 2 check-tests check-site check-types
+
+# It fails on a broken link or anchor, on a page that the navigation lacks, and on a docstring that misnames an argument.
+check-site:
+	NO_MKDOCS_2_WARNING=1 "$(BIN)/mkdocs" build --strict
 
 # At a low priority, it runs while the tests wait for something.
 check-types:
@@ -45,6 +49,10 @@ gpu:
 
 docs: $(VENV)/.has-test
 	"$(BIN)/python" -m tuner.config.reference_page docs/config.md
+
+# The manual as a site, in build/site.
+site: $(VENV)/.has-docs
+	$(MAKE) check-site
 
 # After trying newer releases in the environment, and seeing `make check` pass.
 pins:
