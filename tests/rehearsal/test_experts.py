@@ -62,3 +62,12 @@ def test_only_a_near_tie_takes_the_recorded_route():
     replayer, chosen = RouteReplayer(recorder.routes), torch.tensor([[1], [1]])
     assert replayer.choice(0, scores, chosen).tolist() == [[0], [1]]
     assert replayer.choice(1, scores, chosen).tolist() == [[1], [1]]
+
+
+def test_a_teacher_that_chooses_more_of_as_many_experts_has_its_own_routes():
+    recorder, scores = RouteRecorder(), torch.tensor([[0.4, 0.4, 0.2]])
+    recorder.choice(0, scores, torch.tensor([[1]]))
+    recorder.choice(0, scores, torch.tensor([[1, 0]]))
+    replayer = RouteReplayer(recorder.routes)
+    assert replayer.choice(0, scores, torch.tensor([[0]])).tolist() == [[1]]
+    assert replayer.choice(0, scores, torch.tensor([[0, 1]])).tolist() == [[1, 0]]

@@ -13,16 +13,16 @@ from tuner.core.routing import RouteObserver
 
 _SAME_SCORES = 1e-5  # scores lie between 0 and 1, apart from a selection bias
 
-# By a router's number and its number of experts, since a teacher has routers too: all tokens' scores and choices.
-Routes = dict[tuple[int, int], tuple[np.ndarray, np.ndarray]]
+_RouterKey = tuple[int, int, int]  # its number, experts and top_k: a teacher's routers have the same numbers
+Routes = dict[_RouterKey, tuple[np.ndarray, np.ndarray]]  # all tokens' scores and choices
 
 
 class RouteRecorder(RouteObserver):
     def __init__(self) -> None:
-        self._calls: dict[tuple[int, int], list[tuple[Tensor, Tensor]]] = defaultdict(list)
+        self._calls: dict[_RouterKey, list[tuple[Tensor, Tensor]]] = defaultdict(list)
 
     def choice(self, router: int, scores: Tensor, chosen: Tensor) -> Tensor:
-        self._calls[router, scores.shape[1]].append((scores.cpu(), chosen.cpu()))
+        self._calls[router, scores.shape[1], chosen.shape[1]].append((scores.cpu(), chosen.cpu()))
         return chosen
 
     @property
@@ -40,7 +40,7 @@ class RouteReplayer(RouteObserver):
         self._routes = routes
 
     def choice(self, router: int, scores: Tensor, chosen: Tensor) -> Tensor:
-        if (recorded := self._routes.get((router, scores.shape[1]))) is None:
+        if (recorded := self._routes.get((router, scores.shape[1], chosen.shape[1]))) is None:
             return chosen
         their_scores, their_choices = (torch.from_numpy(each).to(scores.device) for each in recorded)
         distances, nearest = torch.cdist(scores, their_scores, p=torch.inf).min(1)
