@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.models.test_delta_rule import assert_same_function, random_inputs, recurrence_over
+from tests.models.delta_rule_oracle import assert_same_function, random_inputs, recurrence_over
 from tuner.models.delta_net.delta_rule import DeltaInputs, chunked_delta_rule
 from tuner.models.delta_net.fla_kernel import fla_delta_rule, fla_suits
 from tuner.models.delta_net.segment_tree import SegmentTree

@@ -8,6 +8,7 @@ import logging
 import os
 import shlex
 from collections.abc import Mapping
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -57,7 +58,6 @@ class Card:
             )
         )
         self._prompts = list(dict.fromkeys(prompt for prompt, _ in self._ways))
-        self._template = self._load_template()
         if len(self._prompts) > 1 and ranks.rank() == 0:
             log.warning(
                 "The sections of dataset differ in system_prompt, so each request to the export must bring its own. "
@@ -85,17 +85,6 @@ class Card:
         folder = self._source.folder.resolve()
         return "/".join(folder.parts[-2:]) if folder.name in ("final", "best") else folder.name
 
-    def _load_template(self) -> jinja2.Template:
-        environment = jinja2.Environment(
-            loader=jinja2.PackageLoader("tuner.run.publish", "."),
-            undefined=jinja2.StrictUndefined,
-            trim_blocks=True,
-            keep_trailing_newline=True,
-        )
-        environment.filters |= {"code": code, "cell": cell, "json": as_json, "shell": shlex.quote}
-        environment.filters |= {"grouped": "{:,}".format, "public_name": self._public_name}
-        return environment.get_template("model_card.md.jinja")
-
     def _card(self, facts: Mapping[str, Any], adapter_folder: str | None) -> bytes:
         """`adapter_folder` is where the adapter lies, seen from the card; None for the card of a whole model."""
         is_adapter = adapter_folder is not None
@@ -107,7 +96,7 @@ class Card:
         if self._source.revision:  # the hub refuses a base model that is not one of its ids
             relation = "adapter" if is_adapter else "finetune"
             front_matter |= {"base_model": self._source.name, "base_model_relation": relation}
-        text = self._template.render(
+        text = _template().render(
             facts, front_matter=front_matter, is_adapter=is_adapter, adapter_folder=adapter_folder
         )
         return sealed(text)
@@ -122,6 +111,7 @@ class Card:
             "model_class": model_class if model_class.isidentifier() else "AutoModelForCausalLM",
             "headings": {"scores": eval_scores.HEADING, "loss": _LOSS, "settings": card_settings.HEADING},
             "base": self._base,
+            "public_name": self._public_name,
             "revision": source.revision,
             "weights_hash": self._identity["weights"],
             "teacher": cfg.teacher and self._public_name(cfg.teacher.path),
@@ -162,3 +152,15 @@ def record_losses(export: Path, losses: Mapping[str, Any]) -> None:
 def _losses(losses: Mapping[str, Any]) -> str:
     rows = [[name, f"{losses[key]:.4f}"] for key, name in _LOSSES.items() if losses.get(key) is not None]
     return table(["loss", "value"], rows) if rows else "None was finite."
+
+
+@cache
+def _template() -> jinja2.Template:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("tuner.run.publish", "."),
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        keep_trailing_newline=True,
+    )
+    environment.filters |= {"code": code, "cell": cell, "json": as_json, "shell": shlex.quote, "grouped": "{:,}".format}
+    return environment.get_template("model_card.md.jinja")
