@@ -69,6 +69,7 @@ def test_a_finished_run_returns_its_result_and_refuses_other_rows(result, job):
     assert len(list(result.output_dir.glob("rows/*"))) == 1
 
 
+@pytest.mark.slow
 def test_a_refusal_on_the_ranks_is_a_user_error(job, tmp_path):
     broken = [*job["dataset"], {"messages": [{"role": "narrator", "content": "Hi"}]}]
     with pytest.raises(tuner.UserError, match=r"line 25.*narrator"):
@@ -102,6 +103,7 @@ def test_generate_answers_as_transformers_does(result):
         assert answer.tokens == [token for token in tokens.tolist() if token != tokenizer.eos_token_id]
 
 
+@pytest.mark.slow
 def test_a_hung_job_raises_here(job, tmp_path):
     text = bundled.recipes()["full_finetune_distributed"].read_text()
     (tmp_path / "hangs.py").write_text(text.replace("engine.update_weights()", "__import__('time').sleep(600)"))

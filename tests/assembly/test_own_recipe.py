@@ -91,6 +91,7 @@ def test_a_users_loss_and_parameters_match_a_plain_loop_on_every_layout(tiny_mod
         assert_same_training(training, expected)
 
 
+@pytest.mark.slow
 def test_dropout_and_new_embedding_rows_are_the_same_on_every_layout(tiny_model):
     options = {"change": add_dropout, "attention_dropout": 0.2, "vocab_size": 270}
     steps = make_steps(vocab_size=270)

@@ -51,6 +51,7 @@ def test_the_cache_grows(case):
     assert our_tokens(folder, prompts, [90, 90], [262]) == expected
 
 
+@pytest.mark.slow
 def test_no_layout_changes_an_answer(case):
     llama, drawn = case("llama")[0], our_tokens(case("llama")[0], PROMPTS, MOST, ENDS, *DRAWN)
     jobs = [(case(name)[0], PROMPTS, MOST, ENDS, "tensor_parallel_dim=2") for name in NATIVE]

@@ -11,6 +11,7 @@ from tests.run.harness import Job, assert_same_weights, edited_recipe
 from tests.support.live_generation import ENDS, PROMPTS, REQUESTS, assert_same_completions, sample, train
 from tests.support.parity import with_engine
 from tests.support.ranks import on_shared_ranks
+from tests.support.tiers import slow
 from tuner.core import ranks
 from tuner.errors import RunError, UserError
 from tuner.generation.request import Request
@@ -42,9 +43,10 @@ def with_and_without_sampling(jobs):
     return results
 
 
-def test_no_layout_changes_a_sample_and_no_sample_changes_the_training(llama, tmp_path):
+@pytest.mark.parametrize("layouts", [LAYOUTS[:1], *slow(LAYOUTS[1:])], ids=["pp2 tp2 sp", "the others"])
+def test_no_layout_changes_a_sample_and_no_sample_changes_the_training(layouts, llama, tmp_path):
     gpt2 = zoo.make(tmp_path, *zoo.FALLBACK["gpt2"])
-    cases = [*((llama, *each) for each in LAYOUTS), (gpt2, "", "")]
+    cases = [*((llama, *each) for each in layouts), (gpt2, "", "")]
     by_rank = on_shared_ranks(4, with_and_without_sampling, [(folder, f"{a} {b}") for folder, a, b in cases])
     assert all(each == by_rank[0] for each in by_rank)
     alone = {(folder, shared): None for folder, shared, _ in cases}

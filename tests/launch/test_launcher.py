@@ -49,6 +49,7 @@ def two_nodes(start, do, *on_second):
     return [start(do, *flags, "--node_rank", 0), start(do, *flags, "--node_rank", 1, *on_second)]
 
 
+@pytest.mark.slow
 def test_two_ranks_start_again_after_a_crash_and_speak_once(start, tmp_path):
     process = start(
         "crash_once", *TWO, "--max-restarts=1", "seed=7", "pipeline_schedule=gpipe", env={"OMP_NUM_THREADS": None}
@@ -69,18 +70,21 @@ def test_a_crash_shows_the_first_traceback_alone(start):
     assert stderr.endswith("ZeroDivisionError: planted\n")
 
 
+@pytest.mark.slow
 def test_a_rank_that_hangs_before_the_run_ends_the_job(start):
     stderr = finish(start("hang", *TWO, "step_timeout=0.25"), status=1).stderr
     assert "error: rank 0 has waited too long for another rank" in stderr
     assert "Traceback" not in stderr
 
 
+@pytest.mark.slow
 def test_one_ranks_refusal_is_the_message_on_every_node(start):
     first, second = (finish(process, status=2).stderr for process in two_nodes(start, "refuse"))
     assert first == "reached the end\nerror: the last rank says no\n"
     assert second == "error: the last rank says no\n"
 
 
+@pytest.mark.slow
 def test_a_dead_rank_ends_the_other_node(start, tmp_path):
     nodes = two_nodes(start, "wait")
     pids = worker_pids(tmp_path, nodes[0])
@@ -122,6 +126,7 @@ def test_a_closed_terminal_still_saves(start, tmp_path, ranks):
     assert len(list(tmp_path.glob("saved_*"))) == ranks
 
 
+@pytest.mark.slow
 def test_a_signal_before_the_run_ends_it_at_once(start, tmp_path):
     process = start("wait_in_a_collective", *TWO)
     pids = worker_pids(tmp_path, process)

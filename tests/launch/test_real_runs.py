@@ -25,6 +25,7 @@ def test_the_70b_config_trains_a_tiny_model(processes, layout, tiny_model, chats
     assert (tmp_path / "final/model.safetensors").exists()
 
 
+@pytest.mark.slow
 def test_a_second_node_needs_no_files_and_changes_nothing(tiny_model, chats, tmp_path, monkeypatch):
     first, second = tmp_path / "first", tmp_path / "second"
     shutil.copytree(tiny_model, first / "model")

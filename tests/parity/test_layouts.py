@@ -22,13 +22,12 @@ ON_UNEVEN_MODELS = [
     *("cp3", "pp3 interleaved"),
     *("ddp2 fsdp2", "ddp2 tp2", "ddp2 cp2", "fsdp2 cp2", "cp2 pp2"),
     *("tp2 sp fsdp2 ac", "tp2 sp pp2 interleaved ac", "pp2 fsdp2 zero2 gpipe"),
-    "pp2 fsdp2 tp2",
 ]
 # Each two kinds of parallelism also meet in a layout above, or in the quick cases of matrix.py.
 MORE_LAYOUTS = [
     *("ddp2 pp2", "fsdp2 pp2", "tp2 cp2", "tp2 pp2", "fsdp2 cp2 tp2 sp"),
     *("fsdp3 offload", "tp3 sp ac", "tp2 sp ddp2", "tp2 sp cp2", "pp2 fsdp2 interleaved ac", "pp4"),
-    "pp2 ddp2 fsdp2 zero2",
+    *("pp2 ddp2 fsdp2 zero2", "pp2 fsdp2 tp2"),
 ]
 QUICK = [
     *product(ON_EVERY_MODEL, ["tied-uneven"]),

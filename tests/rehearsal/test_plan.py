@@ -57,7 +57,7 @@ def test_the_70b_config_fits_in_72_gib_with_accumulation_and_no_offload(plan):
     ("processes", "rows", "settings"),
     [
         (1, 2, "enable_activation_checkpointing=selective"),
-        (2, 2, "context_parallel_dim=2 fsdp_reshard_after_forward=false"),
+        *slow((2, 2, "context_parallel_dim=2 fsdp_reshard_after_forward=false")),
         (2, 5, "pipeline_parallel_dim=2"),
     ],
 )
@@ -67,6 +67,7 @@ def test_the_plan_is_near_the_measured_peak(deep_model, tmp_path, processes, row
     assert plan_accuracy.planned(processes, overrides) == pytest.approx(measured, rel=0.05)
 
 
+@pytest.mark.slow
 def test_a_few_layers_give_what_all_of_them_give(plan, deep_model):
     job = ["--nproc_per_node=4", "--no-search", *small(deep_model, "tensor_parallel_dim=2", "global_batch_size=6")]
     job += ["batch_size=1", "enable_activation_checkpointing=true"]

@@ -39,7 +39,8 @@ def verify(capsys, tmp_path, monkeypatch):
     return run
 
 
-def test_the_70b_config_passes_offline_and_leaves_nothing_behind(tmp_path):
+def test_the_70b_config_passes_offline_and_leaves_nothing_behind(tmp_path_factory):
+    tmp_path = tmp_path_factory.mktemp("v")  # short enough for a socket's path
     for name in ("work", "tmp"):
         (tmp_path / name).mkdir()
     env = {"HF_HUB_OFFLINE": 1, "HF_TOKEN": None, "HF_HOME": tmp_path / "hf", "TUNE_CACHE_DIR": tmp_path / "cache"}
@@ -51,6 +52,13 @@ def test_the_70b_config_passes_offline_and_leaves_nothing_behind(tmp_path):
     assert not [*(tmp_path / "work").iterdir(), *tmp_path.glob("cache"), *tmp_path.glob("tmp/tune-*")]
 
 
+def test_a_temporary_folder_that_is_too_long_for_a_socket_is_named(tmp_path):
+    (folder := tmp_path / ("long" * 30)).mkdir()
+    done = tune("verify", "--nproc_per_node", 2, "--config", "llama70b_tp2", env={"TMPDIR": folder}, status=2)
+    assert "Set TMPDIR" in done.stderr and "Traceback" not in done.stderr
+
+
+@pytest.mark.slow
 def test_a_pipeline_passes_with_uneven_tied_shapes_packs_and_validation(verify):
     status, out, err = verify(
         4,
@@ -81,7 +89,7 @@ def test_a_family_with_sizes_of_its_own_passes(family, layout, verify, tmp_path)
 
 @pytest.mark.parametrize(
     "method",
-    ["dpo.beta=0.2 lora.use_dora=true lora.quantize_base=true", "teacher.path=meta-llama/Llama-3.2-1B-Instruct"],
+    ["dpo.beta=0.2 lora.use_dora=true lora.quantize_base=true", *slow("teacher.path=meta-llama/Llama-3.2-1B-Instruct")],
 )
 def test_other_methods_pass_with_the_recipe_that_they_imply(method, capsys):
     start_fork_server()
@@ -96,6 +104,7 @@ def test_ranks_that_read_the_same_rows_fail_at_the_first_parameter(verify):
     assert "DIFFERS" in out and "Passed" not in out
 
 
+@pytest.mark.slow
 def test_ranks_that_all_read_every_row_fail_though_the_mean_is_right(verify):
     status, out, err = verify(2, change=(SAMPLER, "dp_rank=0, dp_size=1"))
     found, expected = map(int, re.search(r"trained tokens: (\d+), where one process has (\d+)", err).groups())

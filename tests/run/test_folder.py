@@ -117,7 +117,7 @@ def _limit_files(size):
 def test_a_full_disk_fails_every_rank_and_leaves_earlier_checkpoints_whole(stopped, rank, step, settings, place):
     before = [contents(stopped.checkpoint(saved)) for saved in (2, 3)]
     full = at_step(step, partial(_limit_files, 30_000), rank)
-    outcome = stopped.attempt(*settings, "keep_last_n_checkpoints=1", ranks=2, faults=[full])
+    outcome = stopped.attempt(*settings, "keep_last_n_checkpoints=1", ranks=2, faults=[full], fork=True)
     outcome.ended(RunError, "could not write", place, "Free some space")
     assert [contents(stopped.checkpoint(saved)) for saved in (2, 3)] == before
     assert stopped.saved_steps() == [2, 3] and not list(stopped.out.rglob("*.partial"))
@@ -171,7 +171,7 @@ def test_free_memory_is_within_the_limit_of_any_enclosing_cgroup(tmp_path, line,
 
 
 def test_without_memory_to_stage_a_save_training_waits_for_it(job, unbroken, monkeypatch):
-    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=100_000))
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=100_000, total=2**33))
     monkeypatch.setattr("tuner.checkpoint.async_writer.AsyncWriter._stage", lambda *_: pytest.fail("a copy was staged"))
     assert "training will wait for each save" in job.train("save_every_n_steps=2").log
     assert job.saved_steps() == [4, 6]

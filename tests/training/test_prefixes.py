@@ -12,6 +12,7 @@ from tests.models import zoo
 from tests.support.parity import assert_same_training, our_trainings, plain_training, with_engine
 from tests.support.prefixes import alike, branching_steps
 from tests.support.ranks import on_shared_ranks
+from tests.support.tiers import slow
 from tests.support.tiny import make_model
 from tuner.core.batch import Batch, Row, TokenSequence
 from tuner.core.prefixes import Sharing
@@ -85,12 +86,12 @@ LAYOUTS = {
 }
 
 
-@pytest.mark.parametrize("ranks", LAYOUTS)
-def test_gradients_are_those_of_transformers_on_each_row_alone(tiny_model, ranks):
+@pytest.mark.parametrize(("ranks", "size"), [(1, 2), (1, 7), (2, 7), *slow((2, 2))])
+def test_gradients_are_those_of_transformers_on_each_row_alone(tiny_model, ranks, size):
     steps = branching_steps()
     assert len(Batch.from_rows(steps[0][:2], Sharing()).tokens) < len(Batch.from_rows(steps[0][:2]).tokens) - 20
     expected = plain_training(tiny_model, steps)
-    jobs = [(tiny_model, settings, steps, None, size) for settings in LAYOUTS[ranks] for size in (2, 7)]
+    jobs = [(tiny_model, settings, steps, None, size) for settings in LAYOUTS[ranks]]
     for ours in on_shared_ranks(ranks, our_trainings, jobs)[0]:
         assert_same_training(ours, expected)
 

@@ -15,7 +15,7 @@ from tuner.parallel.host import cpu_training_settings
 
 @pytest.mark.parametrize("interrupted", [False, True])
 def test_generators_groups_and_logging_are_put_back(tmp_path, interrupted):
-    """transformers runs GPT-2 and reseeds torch for its dropout, and `mixed` opens a process group."""
+    """transformers runs GPT-2 and reseeds torch for its dropout, and offloading opens a process group."""
 
     def train(engine):
         engine.begin_step(1, 1)
@@ -30,7 +30,7 @@ def test_generators_groups_and_logging_are_put_back(tmp_path, interrupted):
     model = zoo.make(tmp_path, "gpt2", zoo.GPT2)
     before = state()
     with suppress(KeyboardInterrupt):
-        with_engine(model, "dtype=mixed", train)
+        with_engine(model, "fsdp_cpu_offload=true", train)
     assert state() == before
 
 

@@ -43,8 +43,8 @@ METHODS = {
 CASES = [
     *product(["one"], METHODS),
     *product(["pp2"], ["lora", "dora", "qat"]),
-    *product(["tp2 fsdp2"], ["lora", "qlora", "qat-lora"]),
-    *[("cp2 ac", "qdora"), ("tp2 sp ac", "dora"), ("ddp2", "lora"), ("fsdp2 offload", "qdora")],
+    *[("tp2 fsdp2", "qlora"), ("ddp2", "lora"), ("fsdp2 offload", "qdora")],
+    *slow(*product(["tp2 fsdp2"], ["lora", "qat-lora"]), ("cp2 ac", "qdora"), ("tp2 sp ac", "dora")),
     *slow(*product(["pp2"], ["qlora", "qat-lora"])),
     *slow(*product(["tp2 fsdp2"], ["dora", "qat", "lora-some", "qdora"]), *product(["cp2 ac"], ["lora", "qat"])),
     *slow(*product(["tp2 sp ac"], ["lora", "qlora"]), ("pp2 fsdp2 interleaved", "lora")),
@@ -93,13 +93,13 @@ def test_method(layout, method, trained, oracle):
     assert_same_training(trained(layout, method), oracle(method))
 
 
-@pytest.mark.parametrize("layout", ["pp2", "tp2 fsdp2"])
+@pytest.mark.parametrize("layout", ["pp2", *slow("tp2 fsdp2")])
 def test_new_adapters_and_their_dropout_are_those_of_one_process(layout, trained):
     ours, one = trained(layout, DROPOUT), trained("one", DROPOUT)
     assert_same_training(ours, one)
 
 
-@pytest.mark.parametrize("layout", ["one", "pp2", "tp2 fsdp2"])
+@pytest.mark.parametrize("layout", ["one", "pp2", *slow("tp2 fsdp2")])
 def test_rounded_inputs(layout, trained, models):
     rounding = partial(fake_quantise, bits=4, group=24, activations=True)
     (wanted,), found = (

@@ -26,7 +26,7 @@ METHODS = {
 }
 ADAPTED = [name for name in METHODS if name != "qat"]
 RANKS = {"tp2 fsdp2": 4, "pp2": 2}
-QUICK = [*product(["pp2"], ["lora", "qlora", "qat", "qat-lora"]), *product(["tp2 fsdp2"], ["dora", "qat-lora"])]
+QUICK = [*product(["pp2"], ["lora", "qlora", "qat"]), ("tp2 fsdp2", "dora")]
 SHORT = ("max_steps=3", "optimizer.lr=1e-2")
 
 

@@ -13,6 +13,7 @@ from datetime import timedelta
 from multiprocessing import forkserver
 from multiprocessing.connection import wait
 from pathlib import Path
+from tempfile import gettempdir
 from types import ModuleType
 from typing import Any
 
@@ -35,7 +36,13 @@ class GroupJob:
 def warm_up() -> None:
     """Let the server import torch while this process does."""
     multiprocessing.set_forkserver_preload(_PRELOAD)
-    forkserver.ensure_running()
+    try:
+        forkserver.ensure_running()
+    except OSError as error:  # its socket lies in the temporary folder, and a socket's path has 107 bytes at most
+        raise UserError(
+            f"tune verify could not start its processes from the temporary folder {gettempdir()}: {error}.\n"
+            "Set TMPDIR to a writable folder with a short path."
+        ) from error
 
 
 def run_jobs(jobs: Sequence[GroupJob]) -> list[Any]:

@@ -129,6 +129,17 @@ def differences(saved: Identity, current: Identity, cfg: Config) -> list[str]:
     return found + list(_changed_settings(saved, current, cfg))
 
 
+def restated(saved: Identity, current: Identity) -> Identity:
+    """An unchanged run's identity, with its settings as this release stores them.
+
+    An older record may spell out values from the environment, which every new checkpoint would copy. It also lacks the
+    keys that were added since.
+    """
+    added = [key for key in current["at_default"] if key not in saved["settings"]]
+    settings = {key: current[key] for key in ("settings", "from_environment")}
+    return saved | settings | {"at_default": saved["at_default"] + added}
+
+
 def _changed_settings(saved: Identity, current: Identity, cfg: Config) -> Iterator[str]:
     was, now = saved["settings"], current["settings"]
     before, after = setting_digests(saved), setting_digests(current)

@@ -15,7 +15,7 @@ from tuner.config.environment import reveal
 from tuner.core import atomic_files, ranks
 from tuner.data import Data
 from tuner.errors import Finished, UserError
-from tuner.run.output.fingerprint import Identity, differences
+from tuner.run.output.fingerprint import Identity, differences, restated
 from tuner.run.output.run_folder import RECORD_KEY, RunFolder
 
 log = logging.getLogger("tuner")
@@ -111,9 +111,7 @@ def choose_start(cfg: Config, folder: RunFolder, identity: Identity, total_steps
     if named and not (unchanged and ranks.on_rank_zero(lambda: _leads_to_newest(named, folder, record))):
         start = _branch(cfg, folder, identity, named, record, saved)
     elif unchanged:
-        # An older record may spell out values from the environment, and every new checkpoint copies it.
-        settings = {key: identity[key] for key in ("settings", "from_environment")}
-        start = _carry_on(cfg, folder, named, record | {"identity": record["identity"] | settings}, saved)
+        start = _carry_on(cfg, folder, named, record | {"identity": restated(record["identity"], identity)}, saved)
     else:
         start = Start(record=_new_record(identity), checkpoint=None, diverges=True)
     if start.checkpoint is None:
