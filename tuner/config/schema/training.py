@@ -59,12 +59,31 @@ class MoEConfig(Settings):
 
 
 @section
+class VisionConfig(Settings):
+    config_key: str = found_at("vision")
+    train: Literal["none", "projector", "all"] = setting(
+        "none", doc="What trains besides the language model: nothing, the projector, or the vision tower too."
+    )
+    processor: dict[str, Any] = setting(
+        factory=dict,
+        doc="Settings of the checkpoint's image processor to override, such as `{do_image_splitting: false}`.",
+    )
+    cache_gib: float = setting(
+        20.0,
+        doc="Most disk space for the features of a frozen tower, which are computed once for each image. 0 keeps none.",
+        minimum=0,
+        trains=False,
+    )
+
+
+@section
 class TrainingKeys:
     model: ModelConfig = setting(doc="The model to start from.")
     seed: int = setting(0, doc="Seeds the order of rows, dropout, rounding and new weights.", minimum=0)
     optimizer: OptimizerConfig = setting(factory=OptimizerConfig, doc="The optimizer.")
     lr_scheduler: ScheduleConfig = setting(factory=ScheduleConfig, doc="The learning-rate schedule.")
     moe: MoEConfig = setting(factory=MoEConfig, doc="Routing, in a mixture of experts.")
+    vision: VisionConfig = setting(factory=VisionConfig, doc="Images, in a model with a vision tower.")
     clip_grad_norm: float | None = setting(
         1.0, doc="Clip each step's gradient to this norm; null turns clipping off.", above=0
     )
