@@ -8,6 +8,7 @@ from tuner.config.keys import Key, all_keys, either, keys_of, kinds_of, section_
 from tuner.config.schema import Config
 from tuner.config.schema.data import DataKeys
 from tuner.config.schema.generation import GenerationKeys
+from tuner.config.schema.grpo import GRPOKeys
 from tuner.config.schema.objectives import ObjectiveKeys
 from tuner.config.schema.run import RunKeys
 from tuner.config.schema.training import ParallelKeys, TrainingKeys
@@ -19,6 +20,7 @@ _GROUPS = {
     "Data and batches": DataKeys,
     "Adapters and quantisation": TransformKeys,
     "DPO and distillation": ObjectiveKeys,
+    "Reinforcement learning": GRPOKeys,
     "Parallelism": ParallelKeys,
     "Saving, validation and reporting": RunKeys,
     "Generating and scoring": GenerationKeys,

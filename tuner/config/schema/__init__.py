@@ -8,6 +8,7 @@ from tuner.config.environment import Environment
 from tuner.config.schema.data import DataKeys
 from tuner.config.schema.fields import setting
 from tuner.config.schema.generation import GenerationKeys
+from tuner.config.schema.grpo import GRPOKeys
 from tuner.config.schema.objectives import ObjectiveKeys
 from tuner.config.schema.run import RunKeys
 from tuner.config.schema.settings import Settings, section
@@ -25,7 +26,9 @@ class Recipe:
 
 
 @section
-class Config(GenerationKeys, RunKeys, ParallelKeys, ObjectiveKeys, TransformKeys, DataKeys, TrainingKeys, Settings):
+class Config(
+    GenerationKeys, RunKeys, ParallelKeys, GRPOKeys, ObjectiveKeys, TransformKeys, DataKeys, TrainingKeys, Settings
+):
     """A checked config, as a recipe's `main` receives it.
 
     Every key is an attribute, as in `cfg.optimizer.lr`, and `cfg.custom` holds the recipe's own keys. A config is
