@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
+from tuner.core.images import VisionSpec
 from tuner.core.layer_spec import Feature, LayerSpec, Routing, Shrinker, SublayerSpec
 
 
@@ -26,6 +27,7 @@ class Architecture:
     # What stands for "model." and "lm_head." in the class that config.json names, which may also have a vision tower.
     module_prefixes: tuple[str, str] = ("model.", "lm_head.")
     quantization: Quantization | None = None
+    vision: VisionSpec | None = None  # None: tune can't give this model pictures
 
     @property
     def num_layers(self) -> int:

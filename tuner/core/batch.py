@@ -9,7 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tuner.core.prefixes import Paths, Sharing, unshared_paths
+from tuner.core.images import ImageSpan, multi_axis_positions, token_identities
+from tuner.core.prefixes import Paths, Sharing, Stretch, unshared_paths
 
 
 class TokenSequence(NamedTuple):
@@ -18,12 +19,26 @@ class TokenSequence(NamedTuple):
     id: int
     tokens: np.ndarray
     loss_mask: np.ndarray  # true where the model learns to produce that token
+    images: Sequence[ImageSpan] = ()  # in order, by their places in `tokens`
 
     @property
     def inputs(self) -> np.ndarray:
         """The tokens before the last trained one. What follows them reaches no loss."""
         loss_mask = np.flatnonzero(self.loss_mask)
         return self.tokens[: loss_mask[-1] if len(loss_mask) else 0]
+
+    @property
+    def input_images(self) -> list[ImageSpan]:
+        """The pictures among `inputs`."""
+        length = len(self.inputs) if self.images else 0
+        return [span for span in self.images if span.stop <= length]
+
+
+def shared_paths(sequences: Sequence[TokenSequence], sharing: Sharing | None) -> Paths | None:
+    """What the sequences' inputs have in common. Placeholders are the same tokens only for the same picture."""
+    if sharing is None:
+        return None
+    return sharing.paths(token_identities([s.inputs for s in sequences], [s.input_images for s in sequences]))
 
 
 class Row(NamedTuple):
@@ -71,6 +86,8 @@ class Batch:
     columns: Mapping[str, Tensor] = field(default_factory=dict)  # extra values, for each target or sequence
     teacher_logits: Callable[[Tensor], Tensor] | None = None  # from n targets' indices to [n, vocabulary]
     token_uses: Tensor | None = None  # [tokens], how many sequences have each. None: one, since none is shared
+    images: tuple[ImageSpan, ...] = ()  # in order, by their places in `tokens`; one in a shared prefix only once
+    rope_positions: Tensor | None = None  # [tokens, 3], M-RoPE's, where a picture makes them differ from position_ids
 
     @property
     def target_count(self) -> int:
@@ -81,8 +98,8 @@ class Batch:
         """Lay rows end to end; with `sharing`, a common beginning only once. No rows give an empty batch."""
         sequences = [sequence for row in rows for sequence in row.sequences]
         inputs = [sequence.inputs for sequence in sequences]
-        shared_paths = sharing.paths(inputs) if sharing else None
-        paths = shared_paths or unshared_paths(inputs)
+        shared = shared_paths(sequences, sharing)
+        paths = shared or unshared_paths(inputs)
         segments, slots = _laid_out(paths, [int(sequence.id) for sequence in sequences])
         own = [path[-1] for path in paths.values()]
         predictors = [np.flatnonzero(sequence.loss_mask[1:]) for sequence in sequences]
@@ -97,8 +114,29 @@ class Batch:
             target_rows=_joined([np.full(len(each), row) for row, each in zip(row_of, predictors, strict=True)]),
             row_ids=tuple(int(row.id) for row in rows),
             sequence_count=len(sequences),
-            token_uses=_joined(list(slots.values())).bincount() if shared_paths else None,
+            token_uses=_joined(list(slots.values())).bincount() if shared else None,
+            images=_own_images(sequences, own, slots),
+            rope_positions=_rope_positions(sequences, own),
         )
+
+
+def _own_images(
+    sequences: Sequence[TokenSequence], own: Sequence[Stretch], slots: Mapping[int, np.ndarray]
+) -> tuple[ImageSpan, ...]:
+    """Sequences share all of a picture's tokens or none, so each span lies within one sequence's own stretch."""
+    return tuple(
+        span.shifted(int(slots[owner][span.start]) - span.start)
+        for owner, start, _ in own
+        for span in sequences[owner].input_images
+        if span.start >= start
+    )
+
+
+def _rope_positions(sequences: Sequence[TokenSequence], own: Sequence[Stretch]) -> Tensor | None:
+    if not any(span.picture.grid for sequence in sequences for span in sequence.images):
+        return None
+    parts = [multi_axis_positions(stop, sequences[owner].input_images)[start:] for owner, start, stop in own]
+    return torch.from_numpy(np.concatenate(parts))
 
 
 def _laid_out(paths: Paths, ids: Sequence[int]) -> tuple[tuple[Segment, ...], dict[int, np.ndarray]]:

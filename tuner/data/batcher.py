@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 from tuner.config.schema import Config
 from tuner.core.architecture import Architecture
-from tuner.core.batch import Batch, Row
+from tuner.core.batch import Batch, Row, shared_paths
 from tuner.core.devices import auto_micro_batch_tokens, cpu_micro_batch_tokens
 from tuner.core.layer_spec import Feature
 from tuner.core.prefixes import Paths, Sharing, Stretch, common_length
@@ -80,9 +80,7 @@ class Batcher:
         return shared > _MUCH_SHARED * sum(map(_length, rows))
 
     def _paths(self, rows: Sequence[Row]) -> Paths | None:
-        if self._sharing is None:
-            return None
-        return self._sharing.paths([sequence.inputs for row in rows for sequence in row.sequences])
+        return shared_paths([sequence for row in rows for sequence in row.sequences], self._sharing)
 
     def _parts(self, row: Row, most_tokens: int) -> list[Row]:
         """The row; or if it is divisible and too large for a micro-batch, parts of it that fit, under its id."""
