@@ -58,5 +58,5 @@ def test_rows_that_cannot_be_read_are_not_left_out(model, folder):
     path = folder(["may"])
     (path / "may.xlsx").write_bytes(b"PK\x03\x04")
     assert answers(prepare(model, path)) == ["may<|im_end|>"]
-    (path / "june.jsonl.zst").write_bytes(b"\x28\xb5\x2f\xfd")
-    assert "june.jsonl.zst: It is compressed with zstd" in refusal(model, path)
+    (path / "june.jsonl.xz").write_bytes(b"\xfd7zXZ")
+    assert "june.jsonl.xz: It is compressed with xz" in refusal(model, path)

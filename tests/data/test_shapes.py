@@ -136,11 +136,6 @@ def test_format_text_settles_a_labelled_text_and_reports_the_label(model, rows, 
     assert "columns not used" in said.text and "'label'" in said.text
 
 
-def test_tokenised_rows_are_refused_without_a_map_that_would_train_their_digits(model, rows):
-    message = refusal(model, rows({"input_ids": [1, 2], "labels": [-100, 2]}))
-    assert "already tokenised" in message and "column_map" not in message
-
-
 @pytest.mark.parametrize(
     ("override", "named"),
     [

@@ -29,6 +29,7 @@ _FORMAT_COLUMNS = {
     "prompt_completion": set(COLUMNS) - {"messages", "text", *SIDES},
     "text": {"text"},
     "preference": set(PAIR_COLUMNS),
+    "tokenized": set(),
 }
 
 

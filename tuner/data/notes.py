@@ -39,6 +39,8 @@ _WORDING = {
     "tools_not_shown": "the chat template shows tool calls, but not the list of tools",
     "filtered": "left out by KEY.transform",
     "title": "above the table's header, so left out",
+    "local_date": "a date in the format that follows each computer's settings, read as year-month-day",
+    "no_end_token": "the tokens that are trained include no end token, so these rows don't teach the model to stop",
     "repeated_header": "the table's header again, so left out",
     "system_replaced": "system message replaced by KEY.system_prompt",
     "reasoning_dropped": "reasoning left out by KEY.drop_reasoning",
@@ -49,6 +51,7 @@ _WORDING = {
 _HARMLESS = {
     END_WRITTEN_TWICE,
     "title",
+    "local_date",
     "reasoning_dropped",
     "split_turns",
     "split_text",

@@ -8,7 +8,7 @@ import numpy as np
 from tuner.data.held_out import RowHashes
 from tuner.data.notes import SKIPPED, Notes, Place, RowError, counted, describe_places, in_section
 from tuner.data.readers.examples import Example, ExampleReader
-from tuner.data.readers.identity import IDENTITY_FIELDS, TURN, is_trained
+from tuner.data.readers.identity import IDENTITY_FIELDS, TURN
 from tuner.data.readers.pairs import Pair, PairReader
 from tuner.data.readers.sources import Section, open_rows
 from tuner.errors import UserError
@@ -50,7 +50,7 @@ class SectionReader:
         numbers = []
         for number, (place, _, example) in enumerate(self.examples()):
             sides = example.sides if isinstance(example, Pair) else [example]
-            if all(side.text or any(map(is_trained, side.messages)) for side in sides):
+            if all(side.has_target for side in sides):
                 turns += [(len(rows), *turn) for turn in example.turns]
                 rows.append((*place, *example.identity))
                 numbers.append(number)

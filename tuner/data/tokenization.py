@@ -3,7 +3,7 @@
 import gc
 from bisect import bisect_left, bisect_right
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
@@ -32,6 +32,7 @@ from tuner.data.packing import pack_length
 from tuner.data.readers.examples import Example, ExampleReader
 from tuner.data.readers.identity import IDENTITY_FIELDS, TURN, Identity, TurnIdentity, is_trained
 from tuner.data.readers.sources import RowSource, Section
+from tuner.data.readers.tokenized_rows import TokenDocument
 from tuner.data.system_prompt import with_default_system
 from tuner.data.tokenizer import Tokenizer
 from tuner.errors import UserError
@@ -49,6 +50,7 @@ class Rendered(NamedTuple):
     sequences: list[Marked]
     is_text: bool
     turns: list[TurnIdentity]
+    documents: Sequence[TokenDocument] = ()
 
 
 class RowTokenizer:
@@ -84,7 +86,10 @@ class RowTokenizer:
             files = {name: stack.enter_context((folder / name).open("wb")) for name in self._arrays}
             for batch, encodings in self._encoded_batches():
                 for row in batch:
-                    (self._add_text if row.is_text else self._add_conversation)(row, encodings)
+                    if row.documents:
+                        self._add_tokenized(row)
+                    else:
+                        (self._add_text if row.is_text else self._add_conversation)(row, encodings)
                 files["tokens"].write(b"".join(self._arrays["tokens"]))
                 files["trained"].write(b"".join(self._arrays["trained"]))
                 files["sequences"].write(np.array(self._arrays["sequences"], SEQUENCE).data)
@@ -134,17 +139,20 @@ class RowTokenizer:
                 example = self._examples.read(place, row)
                 if (system := self._tokenizer.default_system_prompt) is not None:
                     example = with_default_system(example, system)
-                sequences = self._render(example, place)
+                documents = self._checked(example.documents) if isinstance(example, Example) else ()
+                sequences = [] if documents else self._render(example, place)
             except RowError as error:
                 self._skip(place, error)
                 continue
             self._formats[example.shape.description] += 1
             self._parts.update(example.shape.columns)
-            if not sequences:
+            if not (sequences or documents):
                 self._notes.add(EMPTY, place)
                 continue
-            batch.append(Rendered(place, example.identity, sequences, example.text is not None, example.turns))
+            is_text = example.text is not None
+            batch.append(Rendered(place, example.identity, sequences, is_text, example.turns, documents))
             characters += sum(len(sequence.text) for sequence in sequences)
+            characters += sum(len(document.tokens) for document in documents) if documents else 0
             if characters > _BATCH_CHARACTERS or len(batch) == _BATCH_ROWS:
                 yield batch
                 batch, characters = [], 0
@@ -183,6 +191,29 @@ class RowTokenizer:
             self._notes.add("special_token", place, *sorted(spelt))
         return sequences
 
+    def _checked(self, documents: Sequence[TokenDocument]) -> Sequence[TokenDocument]:
+        for tokens, _ in documents:
+            size = self._tokenizer.vocab_size
+            if len(unknown := tokens[(tokens < 0) | (tokens >= size)]):
+                raise RowError(
+                    f"The row has the token {unknown[0]}, but the tokenizer's ids go from 0 to {size - 1}. "
+                    "Tokenise the rows with this model's tokenizer."
+                )
+        return documents
+
+    def _add_tokenized(self, row: Rendered) -> None:
+        sequences = []
+        for tokens, loss_mask in row.documents:
+            loss_mask = (loss_mask | self._section.keys.train_on_input) & (np.arange(len(tokens)) > 0)
+            sequences.append((tokens.astype(TOKEN), loss_mask))
+        trained = np.concatenate([tokens[loss_mask] for tokens, loss_mask in sequences])
+        # A template may put a line break after the token that ends the turn.
+        end = next((token for token in trained[:-3:-1].tolist() if token in self._added), None)
+        self._text_ends[self._tokenizer.end_of_text() if end is None else end] += 1
+        if end is None and len(trained) and self._added.isdisjoint(trained.tolist()):
+            self._notes.add("no_end_token", row.place)
+        self._add_truncated(row, sequences)
+
     def _add_text(self, row: Rendered, encodings: Iterator[Encoded]) -> None:
         opening, end = self._tokenizer.opening, self._tokenizer.end_of_text()
         ids = next(encodings).tokens.tolist()
@@ -202,11 +233,13 @@ class RowTokenizer:
             self._notes.add("split_text" if starts else EMPTY, row.place)
 
     def _add_conversation(self, row: Rendered, encodings: Iterator[Encoded]) -> None:
+        # The last sequence is the one with all the input.
+        with_input = row.sequences[-1] if self._section.keys.train_on_input else None
+        self._add_truncated(row, [self._masked(each, next(encodings), each is with_input) for each in row.sequences])
+
+    def _add_truncated(self, row: Rendered, sequences: list[tuple[np.ndarray, np.ndarray]]) -> None:
         kept, truncated = [], False
-        for sequence in row.sequences:
-            # The last sequence is the one with all the input.
-            with_input = self._section.keys.train_on_input and sequence is row.sequences[-1]
-            tokens, trained = self._masked(sequence, next(encodings), with_input)
+        for tokens, trained in sequences:
             truncated |= len(tokens) > self._max_length
             if np.count_nonzero(trained := trained[: self._max_length]):  # several times quicker than `any`
                 kept.append((tokens[: self._max_length], trained))

@@ -60,8 +60,8 @@ class RowsConfig(Settings):
         None, doc="Which subset of a hub data set, or of a folder that has several.", trains=False
     )
     revision: str | None = setting(None, doc="Branch, tag or commit of a hub data set.", trains=False)
-    format: Literal["messages", "sharegpt", "alpaca", "prompt_completion", "text", "preference"] | None = setting(
-        None, doc="The shape of a row. Unset: detected from its columns.", trains=False
+    format: Literal["messages", "sharegpt", "alpaca", "prompt_completion", "text", "preference", "tokenized"] | None = (
+        setting(None, doc="The shape of a row. Unset: detected from its columns.", trains=False)
     )
     column_map: dict[str, str] = setting(
         factory=dict, doc=f"`{{our_name: your_column}}`. Our names are {', '.join(COLUMNS)}.", trains=False
@@ -81,6 +81,7 @@ class RowsConfig(Settings):
         doc="Whether quotes surround a table's cells, or are part of the text. Unset: true, and detected with tabs.",
         trains=False,
     )
+    sheet: str | None = setting(None, doc="Which sheet of a workbook. Unset: the only one with rows.", trains=False)
     text_unit: Literal["file", "paragraph", "line"] = setting(
         "file", doc="What one document is, in a plain text file.", trains=False
     )

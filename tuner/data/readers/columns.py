@@ -31,6 +31,11 @@ _LABEL = re.compile(
     r".*(label|category|class|sentiment|intent|summary|translation|emotion|polarity)(s|name|text)?"
     r"|tags?|topic|rating|stars|(is)?(spam|toxic)"
 )
+# Of rows that are already tokenised. Programs write these, so their names are exact.
+_TOKEN_COLUMNS = {
+    **{name: name for name in ("input_ids", "labels", "attention_mask", "position_ids", "seq_lengths")},
+    **dict.fromkeys(("completion_mask", "assistant_masks", "loss_mask", "trained"), "mask"),
+}
 _PARTS = {
     "messages": (["messages"], ["system", "tools"]),
     "prompt_completion": (["prompt", "completion"], ["input", "reasoning", "system", "history", "tools"]),
@@ -41,7 +46,7 @@ _SHAPES_KEPT = 1000
 
 
 class RowFormat(NamedTuple):
-    family: str  # messages, prompt_completion or text
+    family: str  # messages, prompt_completion, text or tokenized
     columns: Mapping[str, str]  # by part
     unused: tuple[str, ...]
     description: str
@@ -114,6 +119,8 @@ class Columns:
         found["tools"] = without_tool_settings(found["tools"])
         found["input"] = [name for name in found["input"] if name not in found["prompt"]]
 
+        if self._is_tokenized(found, free):
+            return self._tokenized(free, names)
         family = self._family(found, row)
         required, optional = _PARTS[family]
         columns = {}
@@ -128,6 +135,23 @@ class Columns:
         grouping = find_column(self._group_by, names) if self._group_by else None
         unused = tuple(name for name in names if name not in (*columns.values(), grouping))
         return RowFormat(family, columns, unused, self._describe(family, columns))
+
+    def _is_tokenized(self, found: dict[str, list[str]], names: list[str]) -> bool:
+        """A row that still has its text is read from that, unless only the tokens say what is trained."""
+        if self._format or self._mapped or "input_ids" not in names:
+            return self._format == "tokenized"
+        has_turns = found["messages"] or (found["prompt"] and found["completion"])
+        return not has_turns and ("labels" in names or not found["text"])
+
+    def _tokenized(self, free: list[str], names: tuple[str, ...]) -> RowFormat:
+        if "input_ids" not in free:
+            raise RowError(f"KEY.format is tokenized, but the row has no 'input_ids'. It has {listed(names)}.")
+        columns: dict[str, str] = {}
+        for name, part in _TOKEN_COLUMNS.items():
+            if name in free and columns.setdefault(part, name) != name:
+                raise RowError(f"Both {columns[part]!r} and {name!r} could be the loss mask. Choose with KEY.columns.")
+        unused = tuple(name for name in names if name not in (*columns.values(), self._group_by))
+        return RowFormat("tokenized", columns, unused, f"tokenized ({', '.join(columns.values())})")
 
     def _find_mapped(self, names: tuple[str, ...]) -> dict[str, str]:
         mapped = {}
@@ -186,14 +210,11 @@ class Columns:
     def _unrecognised(self, found: dict[str, list[str]], row: Mapping[str, Any]) -> RowError:
         names = tuple(row)
         for earlier in self._shapes.values():
-            for part in _PARTS[earlier.family][0]:
+            for part in ["input_ids"] if earlier.family == "tokenized" else _PARTS[earlier.family][0]:
                 if earlier.columns[part] not in names:
                     return RowError(f"The row has no {earlier.columns[part]!r}, as earlier rows do: {listed(names)}.")
         if "input_ids" in names:  # the map below would train their digits
-            return RowError(
-                "The row is already tokenised (input_ids), and tune reads text. "
-                "Give it the text or the messages that these tokens were made from."
-            )
+            return RowError("The row is already tokenised (input_ids). Remove KEY.format and KEY.column_map.")
         for name, value in row.items():
             inner = value[0] if isinstance(value, list) and value else value
             if isinstance(inner, dict) and not is_message(inner) and self.recognises(inner):

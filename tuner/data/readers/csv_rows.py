@@ -3,8 +3,8 @@
 import csv
 import io
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
-from itertools import islice
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from itertools import islice, zip_longest
 from typing import IO, Any, NamedTuple
 
 from tuner.data.notes import RowError, counted
@@ -13,7 +13,7 @@ from tuner.data.readers.file_errors import UnreadableFile
 from tuner.data.readers.text import Rows, lines
 
 _DELIMITERS = ",;\t|"
-_SAMPLE_ROWS = 40
+SAMPLE_ROWS = 40
 _LINES_AFTER_STRAY_QUOTE = 100_000  # in which a quoted cell is still looked for
 _UNCLOSED = 'A cell opens with a quote and does not end with one. Inside a quoted cell, write " as "".'
 
@@ -32,15 +32,26 @@ class Record(NamedTuple):
 
 
 def find_header(head: str, delimiters: str | None, recognises: Callable[[Iterable[str]], bool]) -> Header | None:
-    """The first row that names columns we know; failing that, the first that is as wide as most rows."""
-    candidates = []
+    samples: dict[str, list[tuple[int, list[str]]]] = {}
     for delimiter in delimiters or _DELIMITERS:
-        rows = []
-        for line, cells, written in islice(_records(io.StringIO(head), delimiter), _SAMPLE_ROWS):
+        rows = samples[delimiter] = []
+        for line, cells, written in islice(_records(io.StringIO(head), delimiter), SAMPLE_ROWS):
             if isinstance(cells, list):
                 rows.append((line, cells))
             elif delimiter == "\t":  # it may have no quoting
-                rows.append((line, _trimmed(str(written[0][1]).split("\t"))))
+                rows.append((line, trimmed(str(written[0][1]).split("\t"))))
+    return choose_header(samples, recognises)
+
+
+def choose_header(
+    samples: Mapping[str, list[tuple[int, list[str]]]], recognises: Callable[[Iterable[str]], bool]
+) -> Header | None:
+    """The first row that names columns we know; failing that, the first that is as wide as most rows.
+
+    `samples` has a table's first numbered rows, as each possible delimiter splits them.
+    """
+    candidates = []
+    for delimiter, rows in samples.items():
         if not rows:
             continue
         widths = Counter(_filled(cells) for _, cells in rows)
@@ -67,15 +78,33 @@ def read_table(
     recognises: Callable[[Iterable[str]], bool],
     note: Callable[[str, int], None],
 ) -> Rows:
-    names = header.names
-    if len(names) > limits.MAX_COLUMNS:
+    if len(header.names) > limits.MAX_COLUMNS:
         raise UnreadableFile(str(limits.too_wide()), header.line)
-    if quoting is None:
-        quoting = header.delimiter != "\t" or _quotes_cells(text, len(names))
+    is_quoted = (header.delimiter != "\t" or _quotes_cells(text, len(header.names))) if quoting is None else quoting
+
+    def misfit(cells: list[str], names: list[str]) -> RowError | None:
+        if any(cells[len(names) :]):
+            return _ragged(cells, header, repr(header.delimiter), is_quoted)
+        if len(cells) < len(names) and not recognises(names[: len(cells)]) and recognises(names):
+            return _ragged(cells, header, "a line break", is_quoted)
+        return None
+
+    records = ((line, cells) for line, cells, _ in _records(text, header.delimiter, is_quoted))
+    yield from named_rows(records, header, note, misfit)
+
+
+def named_rows(
+    records: Iterable[tuple[int, list[str] | RowError]],
+    header: Header,
+    note: Callable[[str, int], None],
+    misfit: Callable[[list[str], list[str]], RowError | None] = lambda cells, names: None,
+) -> Rows:
+    """The rows below the header, by column. `misfit` refuses cells that do not line up with the names."""
+    names = header.names
     repeated = [name for name, count in Counter(names).items() if name and count > 1]
     spellings = sorted(name.casefold() for name in names)
     opening = set(spellings)
-    for line, cells, _ in _records(text, header.delimiter, quoting):
+    for line, cells in records:
         if line <= header.line:
             if line < header.line:
                 note("title", line)
@@ -88,12 +117,10 @@ def read_table(
             note("repeated_header", line)
         elif repeated:
             yield line, RowError(f"The header (line {header.line}) has two columns named {repeated[0]!r}. Rename one.")
-        elif any(cells[len(names) :]):
-            yield line, _ragged(cells, header, repr(header.delimiter), quoting)
-        elif len(cells) < len(names) and not recognises(names[: len(cells)]) and recognises(names):
-            yield line, _ragged(cells, header, "a line break", quoting)
+        elif fault := misfit(cells, names):
+            yield line, fault
         else:
-            columns = enumerate(zip(names, cells, strict=False), 1)
+            columns = enumerate(zip_longest(names[: len(cells)], cells), 1)
             yield line, {name or f"column {number}": cell for number, (name, cell) in columns if name or cell}
 
 
@@ -186,7 +213,7 @@ def _records(text: IO[str], delimiter: str, quoting: bool = True) -> Iterator[Re
         reader = csv.reader(iter(take, None), delimiter=delimiter, quoting=quotes, strict=True, skipinitialspace=True)
         try:
             for cells in reader:
-                if any(cells := _trimmed(cells)):
+                if any(cells := trimmed(cells)):
                     yield Record(taken[0][0], cells, taken)
                 taken, characters = [], 0
             return
@@ -203,6 +230,6 @@ def _records(text: IO[str], delimiter: str, quoting: bool = True) -> Iterator[Re
             yield Record(number, fault, [(number, first if isinstance(first, str) else "")])
 
 
-def _trimmed(cells: list[str]) -> list[str]:
+def trimmed(cells: list[str]) -> list[str]:
     """Padding is invisible in a spreadsheet; the indentation of a cell with several lines is not."""
     return [cell if "\n" in cell.strip() else cell.strip() for cell in cells]

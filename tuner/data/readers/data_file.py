@@ -1,7 +1,6 @@
 """One data file as numbered rows, by whichever reader suits it."""
 
 import codecs
-import zlib
 from collections.abc import Callable, Iterable
 from itertools import islice
 from pathlib import Path
@@ -15,15 +14,13 @@ from tuner.data.readers.csv_rows import find_header, read_table
 from tuner.data.readers.file_discovery import KINDS, suffix_of
 from tuner.data.readers.file_errors import UnreadableFile
 from tuner.data.readers.json_rows import parse_json, read_json
-from tuner.data.readers.text import Rows, detect_encoding, lines, open_text, read_documents, unzipped
+from tuner.data.readers.text import UNPACKING_ERRORS, Rows, detect_encoding, lines, open_text, read_documents, unzipped
 
 _HEAD_CHARACTERS = 1 << 18
 _OTHER_PROGRAMS = {
-    b"PK\x03\x04": "It is a workbook or a zip archive. Save the sheet as CSV, or unpack the archive.",
-    b"\xd0\xcf\x11\xe0": "It is an Excel workbook. Save the sheet as CSV.",
-    b"\x28\xb5\x2f\xfd": "It is compressed with zstd. Unpack it, or use gzip.",
-    b"\xfd7zXZ": "It is compressed with xz. Unpack it, or use gzip.",
-    b"BZh91AY": "It is compressed with bzip2. Unpack it, or use gzip.",
+    b"\xd0\xcf\x11\xe0": "It is an .xls workbook, or one with a password. Save it as .xlsx, without a password.",
+    b"\xfd7zXZ": "It is compressed with xz. Unpack it, or use gzip or zstd.",
+    b"BZh91AY": "It is compressed with bzip2. Unpack it, or use gzip or zstd.",
     b"%PDF-": "It is a PDF. Save its text as a .txt file.",
     b"version https://git-lfs": "It is a Git LFS pointer, not the data. Run `git lfs pull`.",
 }
@@ -52,15 +49,20 @@ class DataFile:
                 for magic, cause in _OTHER_PROGRAMS.items():
                     if start.startswith(magic):
                         raise UnreadableFile(cause)
-                _check_gzip(raw)
-                if self.kind == "parquet" or start.startswith(b"PAR1\x15"):
+                _check_compression(raw)
+                if self.kind == "workbook" or start.startswith(b"PK\x03\x04"):
+                    from tuner.data.readers.workbook_rows import read_workbook  # openpyxl is slow to import
+
+                    self.unit = "row"
+                    yield from read_workbook(raw, self._section, self._recognises, note)
+                elif self.kind == "parquet" or start.startswith(b"PAR1\x15"):
                     self.unit = "row"
                     yield from read_parquet(unzipped(raw))
                 else:
                     yield from self._read_text(raw, note)
         except UnicodeError as error:
             raise UnreadableFile(f"It does not decode ({error}). Set KEY.encoding to its encoding.") from None
-        except (OSError, EOFError, zlib.error) as error:
+        except (OSError, *UNPACKING_ERRORS) as error:
             raise UnreadableFile(f"It cannot be read: {getattr(error, 'strerror', None) or error}.") from None
 
     def _read_text(self, raw: IO[bytes], note: Callable[[str, int], None]) -> Rows:
@@ -95,7 +97,7 @@ class DataFile:
             )
 
 
-def _check_gzip(raw: IO[bytes]) -> None:
+def _check_compression(raw: IO[bytes]) -> None:
     """Unpacking is far quicker than reading rows, so a file that unpacks without end is found before its first row."""
     stream = unzipped(raw)
     if stream is raw:

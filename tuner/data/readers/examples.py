@@ -1,6 +1,7 @@
-"""A row of any shape into one example: a conversation, or a document of plain text."""
+"""A row of any shape into one example: a conversation, a document of plain text, or tokens."""
 
 import re
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from tuner.config.schema.data import RowsConfig
@@ -20,6 +21,7 @@ from tuner.data.readers.identity import (
 )
 from tuner.data.readers.messages import Message, read_messages, read_system, read_tools
 from tuner.data.readers.roles import is_message
+from tuner.data.readers.tokenized_rows import TokenDocument, prompt_and_answer, read_documents
 from tuner.data.readers.unread_columns import maps_the_answer, refuse_bad_answer, refuse_media
 from tuner.data.readers.values import as_list, as_text, is_missing
 
@@ -36,10 +38,16 @@ _ALPACA = (
 class Example(NamedTuple):
     identity: Identity
     shape: RowFormat
-    text: str | None  # None for a conversation
+    text: str | None  # None for a conversation, and for tokens
     messages: list[Message]
     tools: list[dict[str, Any]]
     turns: list[TurnIdentity]  # its other answers, in order
+    documents: Sequence[TokenDocument] = ()  # of a row that is already tokenised
+
+    @property
+    def has_target(self) -> bool:
+        is_tokenized = any(document.loss_mask[1:].any() for document in self.documents)
+        return bool(self.text) or is_tokenized or any(map(is_trained, self.messages))
 
 
 class ExampleReader:
@@ -65,6 +73,8 @@ class ExampleReader:
                 refuse_bad_answer(row, shape, self._keys)
             self._notes.add("unused_columns", place, *(excerpt(name, 40) for name in shape.unused))
         values = {part: row[column] for part, column in shape.columns.items()}
+        if shape.family == "tokenized":
+            return self._tokenized(values, row, shape)
         if self._keys.prompt_style:
             values = in_alpaca_style(values)
         if shape.family == "text":
@@ -126,6 +136,15 @@ class ExampleReader:
         prompt = hash_prompt(text)
         group = prompt if self._group_by is None else group_of(row, self._group_by)
         return Example(Identity(prompt, hash_text(""), group, prompt), shape, text, [], [], [])
+
+    def _tokenized(self, values: dict[str, Any], row: dict[str, Any], shape: RowFormat) -> Example:
+        for name in ("system_prompt", "prompt_style", "drop_reasoning"):
+            if getattr(self._keys, name):
+                raise RowError(f"The row is already tokenised, so KEY.{name} cannot change it. Remove that key.")
+        documents = read_documents(values, shape.columns)
+        prompt, answer = map(hash_text, prompt_and_answer(documents))
+        group = prompt if self._group_by is None else group_of(row, self._group_by)
+        return Example(Identity(prompt, answer, group, prompt), shape, None, [], [], [], documents)
 
     def _apply_settings(self, messages: list[Message], place: Place) -> None:
         if self._keys.system_prompt is not None:

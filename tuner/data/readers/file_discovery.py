@@ -21,6 +21,8 @@ KINDS = {
     ".tsv": "table",
     ".tab": "table",
     ".parquet": "parquet",
+    ".xlsx": "workbook",
+    ".xlsm": "workbook",
     ".txt": "text",
     ".text": "text",
     ".md": "text",
@@ -38,7 +40,8 @@ _SPLIT_WORDS = {
 _NOT_DATA = re.compile(r"(readme|licen[sc]e|dataset_infos?)(\..*)?|[.~].*|__macosx", re.IGNORECASE)
 _HUB_ID = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
 # Rows that cannot be read. In a folder they are refused, since leaving them out would lose them.
-_UNREADABLE = {".xlsx", ".xls", ".zst", ".xz", ".bz2"}
+_UNREADABLE = {".xls", ".xz", ".bz2"}
+_COMPRESSED = re.compile(r"\.(gz|zstd?)$")
 _SHARD = re.compile(r"(?:[-_. ]?(?:part|shard)?[-_. ]?\d+)(?:[-_]of[-_]\d+)?(?:-[0-9a-f]{8,})?$")
 _HUB_SHARD = re.compile(r"-0\d+(?:-of-\d+)?(?:-[0-9a-f]{8,})?$")  # as in train_sft-00000-of-00003
 
@@ -58,15 +61,13 @@ def kind_of(path: Path) -> str | None:
 
 
 def suffix_of(path: Path) -> str:
-    return Path(path.name.lower().removesuffix(".gz")).suffix
+    return Path(_COMPRESSED.sub("", path.name.lower())).suffix
 
 
 def is_hub_id(path: str) -> bool:
     local = Path(path)
     return (
-        bool(_HUB_ID.fullmatch(path))
-        and not Path(local.parts[0]).exists()
-        and suffix_of(local) not in {*KINDS, ".xlsx", ".xls"}
+        bool(_HUB_ID.fullmatch(path)) and not Path(local.parts[0]).exists() and suffix_of(local) not in {*KINDS, ".xls"}
     )
 
 
@@ -79,7 +80,7 @@ def find_files(path: str, wanted: Wanted) -> list[Path]:
     if local.exists() and not local.is_file():
         raise UserError(f"{described}, which is a pipe or device, and rows are read twice. Save them to a file.")
     matches = [local] if local.exists() else map(Path, glob.glob(str(local), recursive=True))  # noqa: PTH207
-    files = sorted(match for match in matches if match.is_file())
+    files = sorted(match for match in matches if match.is_file() and not match.name.startswith("~$"))  # Excel's locks
     if not files:
         beside = [str(other) for other in local.parent.iterdir()] if local.parent.is_dir() else []
         where = "" if local.is_absolute() else f" (looked from {Path.cwd()})"
@@ -98,11 +99,16 @@ def _in_folder(folder: Path, wanted: Wanted) -> list[Path]:
     ]
     readable = [file for file in files if kind_of(file)]
     if not readable:
-        raise UserError(f"{described}, a folder with no data file. These are read, also as .gz: {', '.join(KINDS)}.")
+        raise UserError(
+            f"{described}, a folder with no data file. These are read, also as .gz or .zst: {', '.join(KINDS)}."
+        )
     # Text beside tables of rows is most likely someone's notes.
     chosen = [file for file in readable if kind_of(file) != "text"] or readable
-    converted = {(file.parent, _stem(file)) for file in chosen}
-    chosen += [file for file in files if suffix_of(file) in _UNREADABLE and (file.parent, _stem(file)) not in converted]
+    chosen += [
+        file for file in files if suffix_of(file) in _UNREADABLE or (_may_be_converted(file) and not kind_of(file))
+    ]
+    converted = {(file.parent, _stem(file)) for file in chosen if not _may_be_converted(file)}
+    chosen = [file for file in chosen if not (_may_be_converted(file) and (file.parent, _stem(file)) in converted)]
     relative = {file: file.relative_to(folder) for file in sorted(chosen)}
     if wanted.subset is not None:
         relative = _of_subset(relative, wanted)
@@ -120,6 +126,11 @@ def _in_folder(folder: Path, wanted: Wanted) -> list[Path]:
         more = f" and {len(left) - 5:,} more" if len(left) > 5 else ""
         log.info("%s", printable(f"{key}: not reading {names}{more} in {folder}. A glob chooses files exactly."))
     return chosen
+
+
+def _may_be_converted(file: Path) -> bool:
+    """Beside may.xlsx or may.csv.zst, a may.csv holds the same rows."""
+    return kind_of(file) == "workbook" or file.suffix.lower() in (*_UNREADABLE, ".zst", ".zstd")
 
 
 def _of_subset(relative: dict[Path, Path], wanted: Wanted) -> dict[Path, Path]:
@@ -144,7 +155,7 @@ def _with_a_split(files: list[Path], relative: dict[Path, Path]) -> list[Path]:
 
 
 def _stem(path: Path) -> str:
-    name = path.name.lower().removesuffix(".gz")
+    name = _COMPRESSED.sub("", path.name.lower())
     while (suffix := Path(name).suffix) in KINDS or suffix in _UNREADABLE:
         name = name.removesuffix(suffix)
     return name

@@ -81,6 +81,8 @@ def _rows_inside(whole: Any, recognises: Callable[[Iterable[str]], bool]) -> lis
 
     if not isinstance(whole, dict):
         return []
+    if isinstance(tokens := whole.get("input_ids"), list) and not any(isinstance(each, list) for each in tokens):
+        return []  # one row, which is already tokenised
     if not recognises(whole):
         for name in _WRAPPERS:
             if are_rows(whole.get(name)) and isinstance(whole[name][0], dict | list) and "columns" not in whole:

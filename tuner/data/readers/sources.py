@@ -128,12 +128,14 @@ def _from_files(section: Section, splits: list[_SplitFiles], classes: ClassNames
         hashed = HashedFiles(file.path for file in files)
         size = max(1, sum(file.path.stat().st_size for file in files))
     kinds = [file.kind for file in files]
-    if {"json", "parquet"}.issuperset(kinds):
+    if "workbook" not in kinds:
+        section.refuse_set(("sheet",), "no file is an Excel workbook")
+    if {"json", "parquet", "workbook"}.issuperset(kinds):
         section.refuse_set(("delimiter", "quoting"), "no file is a CSV or TSV table")
     if not {"text", None}.intersection(kinds):
         section.refuse_set(("text_unit",), "no file is plain text")
-    if set(kinds) == {"parquet"}:
-        section.refuse_set(("encoding",), "Parquet files are always UTF-8")
+    if {"parquet", "workbook"}.issuperset(kinds):
+        section.refuse_set(("encoding",), "Parquet files and workbooks are always Unicode")
 
     def read_files(indices: range, notes: Notes) -> Records:
         for index in indices:
@@ -161,10 +163,17 @@ def _from_files(section: Section, splits: list[_SplitFiles], classes: ClassNames
                 yield from read_files(indices, notes)
         hashed.check_unchanged()
 
-    content = [hashed.hashes, kinds, "+".join(each.split.partition("[")[2] for each in splits)]
+    # A row is known by its file's hash and its number, which two sheets of one workbook would share.
+    hashes = [
+        xxhash.xxh3_128_hexdigest(f"{digest} {keys.sheet.casefold()}".encode())
+        if keys.sheet and kind == "workbook"
+        else digest
+        for digest, kind in zip(hashed.hashes, kinds, strict=True)
+    ]
+    content = [hashes, kinds, "+".join(each.split.partition("[")[2] for each in splits)]
     if classes or keys.quoting is not None:
         content += [classes, keys.quoting]
-    source = RowSource(names, hashed.hashes, content, read, lambda: sum(file.bytes_read() for file in files) / size)
+    source = RowSource(names, hashes, content, read, lambda: sum(file.bytes_read() for file in files) / size)
     return source
 
 
@@ -228,7 +237,9 @@ def _hub_split(repository: str, downloaded: HubFiles, split: str) -> _SplitFiles
 
 
 def _from_table(section: Section, table: Any, split: str) -> RowSource:
-    section.refuse_set(("encoding", "delimiter", "quoting", "text_unit"), "the datasets library reads these rows")
+    section.refuse_set(
+        ("encoding", "delimiter", "quoting", "sheet", "text_unit"), "the datasets library reads these rows"
+    )
     hashed = HashedFiles(Path(file["filename"]) for file in table.cache_files)
     done = 0
 
@@ -249,7 +260,7 @@ def _from_table(section: Section, table: Any, split: str) -> RowSource:
 
 def _from_component(section: Section) -> RowSource:
     keys, described = section.keys, section.describe("_component_")
-    section.refuse_set(("delimiter", "quoting", "text_unit"), f"{section.key}._component_ reads the rows")
+    section.refuse_set(("delimiter", "quoting", "sheet", "text_unit"), f"{section.key}._component_ reads the rows")
     function = resolve(keys._component_ or "", described)
     given = {name: getattr(keys, name) for name in ("path", "split", "name", "revision", "encoding")}
     arguments = {name: value for name, value in given.items() if value is not None} | keys.arguments

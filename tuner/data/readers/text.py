@@ -2,6 +2,8 @@
 
 import gzip
 import io
+import sys
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any, cast
@@ -9,6 +11,12 @@ from typing import IO, Any, cast
 from tuner.data.notes import RowError
 from tuner.data.readers import limits
 
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
+UNPACKING_ERRORS = (EOFError, zlib.error, zstd.ZstdError)
 Rows = Iterator[tuple[int, Any]]  # a line number, with a row or the RowError in its place
 
 # What spreadsheets and editors save. With every encoding that chardet knows, a short file often fits a rare one best.
@@ -17,14 +25,19 @@ _ENCODINGS = (
     *("cp1250", "cp1251", "cp1252", "cp1253", "cp1254", "cp1255", "cp1256", "cp1257", "cp1258", "cp874"),
     *("cp932", "euc-jp", "gb18030", "big5", "cp949", "koi8-r", "iso8859-2", "mac-roman"),
 )
+_ZSTD_STARTS = (b"\x28\xb5\x2f\xfd", b"\x50\x2a\x4d\x18")  # the second is that of pzstd
 _SAMPLE_BYTES = 4 << 20
 _DOCUMENT_CHARACTERS = 1_000_000  # a longer text is read as several documents, so that memory stays small
 
 
 def unzipped(raw: IO[bytes]) -> IO[bytes]:
-    zipped = raw.read(2) == b"\x1f\x8b"
+    start = raw.read(4)
     raw.seek(0)
-    return cast(IO[bytes], gzip.GzipFile(fileobj=raw)) if zipped else raw
+    if start.startswith(b"\x1f\x8b"):
+        return cast(IO[bytes], gzip.GzipFile(fileobj=raw))
+    if start in _ZSTD_STARTS:
+        return cast(IO[bytes], zstd.ZstdFile(raw))
+    return raw
 
 
 def detect_encoding(path: Path) -> str:
