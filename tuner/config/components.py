@@ -30,6 +30,13 @@ def resolve(dotted_name: str, described_key: str) -> Any:
     return found
 
 
+def name_of(function: Any) -> str:
+    """As TRL names a reward: a partial by its function, and an object by its class."""
+    while not hasattr(function, "__name__") and hasattr(function, "func"):
+        function = function.func
+    return str(getattr(function, "__name__", type(function).__name__))
+
+
 def import_user_module(name: str, described_key: str) -> ModuleType:
     """A missing module is refused. Any other failure is a bug in that module, and keeps its traceback."""
     see_working_folder()

@@ -27,5 +27,8 @@ class Episode:
     token_ids: list[int]  # all that follows the prompt, with the end token if one was drawn
     drawn: list[bool]  # for each of `token_ids`, whether the model drew it. Only those are trained
     log_probs: list[float]  # for each of `token_ids`, in the distribution that it was drawn from; 0 if not drawn
-    completion: str | list[Message]  # as reward functions get it: text if `prompt.prompt` is text, else messages
-    truncated: bool  # it was cut off, at `grpo.max_new_tokens` or the model's length
+    completion: str | list[Message]  # as reward functions get it: text for a text prompt without tools, else messages
+    truncated: bool  # it was cut off, at `grpo.max_new_tokens`, `grpo.max_turns` or the model's length
+    answer: str = ""  # the model's last turn without its reasoning, which `tune eval`'s scores compare
+    tool_calls: int = 0  # that were answered, malformed ones too
+    tool_errors: int = 0  # of those, how many got an error for a result

@@ -49,8 +49,12 @@ class GRPOConfig(Settings):
     )
     timeout: float | str | None = setting(
         "5m",
-        doc="How long one call of a reward function or a tool may take. Written like `max_time`; null waits for ever.",
+        doc="Stop the run when a reward function takes this long to score a step's completions. Written like "
+        "`max_time`; null waits for ever.",
         trains=False,
+    )
+    tool_timeout: float | str | None = setting(
+        "30s", doc="Give the model an error when one call of a tool takes this long. Written likewise.", trains=False
     )
     log_rollouts: int | Literal["all"] = setting(
         8, doc="How many of a step's completions go to logs/rollouts.jsonl.", minimum=0, trains=False
