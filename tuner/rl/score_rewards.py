@@ -8,7 +8,7 @@ from tuner.evaluation import answer_parser
 from tuner.evaluation.answer_parser import NOT_JSON, parse_json, same_json
 from tuner.evaluation.math_answers import MathComparer, final_result
 from tuner.evaluation.questions import Question
-from tuner.evaluation.scorers import _fields, _tool_scores
+from tuner.evaluation.scorers import _tool_scores
 from tuner.generation.prompt import Prompt
 from tuner.rl.rollout import Episode, PromptRow
 
@@ -79,7 +79,9 @@ class ScoreReward:
         return same_json(given if self.name == "json_match" else self._field_of(given), expected)
 
     def _field_of(self, value: Any) -> Any:
-        return dict(_fields(value)).get(self.name.removeprefix(_FIELD), NOT_JSON)
+        for key in self.name.removeprefix(_FIELD).split("."):
+            value = value.get(key, NOT_JSON) if isinstance(value, dict) else NOT_JSON
+        return value
 
 
 def _first_calls(episode: Episode) -> str:
