@@ -3,6 +3,7 @@
 import argparse
 import io
 import logging
+import os
 import signal
 import sys
 from collections.abc import Sequence
@@ -29,6 +30,7 @@ COMMANDS = {
     "eval": "score generated answers on the held-out rows",
     "export": "make a Hugging Face folder from a checkpoint",
     "report": "write a page that compares runs",
+    "completion": "print the script that completes commands, configs and keys in a shell",
 }
 
 
@@ -37,6 +39,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     set_up_logging()
     if argv is not None:
         return _status_of(list(argv))
+    if "_ARGCOMPLETE" in os.environ:  # a shell asks what may come next
+        from tuner.cli.completion import answer_shell
+
+        answer_shell(COMMANDS, lambda name, parser: import_module(f"tuner.cli.{name}").add_arguments(parser))
     logging.getLogger("tuner").propagate = False  # or a handler that some library adds would repeat each message
     if isinstance(sys.stdout, io.TextIOWrapper):  # results go into files and pipes, whatever the locale
         sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
@@ -85,7 +91,7 @@ def _dispatch(argv: list[str]) -> int:
 
 
 def _help() -> str:
-    commands = "\n".join(f"  {name:<10}{summary}" for name, summary in COMMANDS.items())
+    commands = "\n".join(f"  {name:<12}{summary}" for name, summary in COMMANDS.items())
     return (
         f"usage: tune COMMAND [arguments]\n\nFinetune language models from YAML configs.\n\ncommands:\n{commands}\n\n"
         "`tune COMMAND --help` describes one. A whole run can be one line:\n"
@@ -102,8 +108,11 @@ class _Parser(argparse.ArgumentParser):
         advice = did_you_mean(flag, self._option_string_actions)
         if any(action.dest == "overrides" for action in self._actions):
             from tuner.config.keys import all_keys
+            from tuner.config.other_trainers import advice_for, is_theirs
 
             key = flag.lstrip("-").replace("-", "_")
-            if key in all_keys() or not advice:
+            if is_theirs(key):
+                advice = f" {advice_for(key)} Settings take no dashes: write KEY=VALUE."
+            elif key in all_keys() or not advice:
                 advice = f" Settings take no dashes: write {key}=VALUE."
         raise UserError(f"{self.prog} does not take {flag}.{advice}\nSee `{self.prog} --help`.")

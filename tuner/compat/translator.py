@@ -15,16 +15,23 @@ from tuner.compat import (
 )
 from tuner.compat.recipe_names import check_method, refuse_missing_kinds
 from tuner.compat.sections import COMPONENT, TorchtuneSection, Translation
-from tuner.config.builder import OTHER_NAMES
 from tuner.config.environment import Environment, KeyPath
 from tuner.config.interpolation import escape, interpolate
 from tuner.config.keys import all_keys, keys_of
 from tuner.config.layers import merge
+from tuner.config.other_trainers import OUR_KEYS
 from tuner.config.schema import Config
 from tuner.config.tree import OVERRIDES, Node, read_scalar
 from tuner.errors import UserError, did_you_mean
 
 log = logging.getLogger("tuner")
+
+
+# Other trainers' keys that are refused even in a file, where torchtune would ignore them.
+_DECIDE_THE_TRAINING = (
+    *("learning_rate", "weight_decay", "num_train_epochs", "max_grad_norm", "max_length", "model_name_or_path"),
+    *("per_device_train_batch_size", "gradient_checkpointing"),
+)
 
 
 def is_torchtune_config(tree: Node) -> bool:
@@ -83,7 +90,9 @@ def _pass_on_native_keys(top: TorchtuneSection, variables: set[str]) -> None:
             top.out.tree.value[key] = merge(top.out.tree.value.get(key), node, key)
         elif key not in variables:
             elsewhere = [dotted for dotted, each in all_keys().items() if each.name == key]
-            known = OTHER_NAMES.get(key) or next(iter(elsewhere), None)
+            known = (OUR_KEYS.get(key) if key in _DECIDE_THE_TRAINING or node.origin in OVERRIDES else None) or next(
+                iter(elsewhere), None
+            )
             nearest = f" Did you mean {known}?" if known else did_you_mean(key, [*top.asked, *keys_of(Config)], 0.8)
             if nearest or node.origin in OVERRIDES:
                 raise UserError(f"{key} ({node.origin}) is not a setting.{nearest}")

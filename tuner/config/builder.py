@@ -7,6 +7,7 @@ from pathlib import Path
 from types import NoneType
 from typing import Any, Literal, get_args, get_origin
 
+from tuner.config import other_trainers
 from tuner.config.custom import Custom
 from tuner.config.keys import Key, all_keys, alternatives, either, keys_of, kinds_of, section_in, words_of
 from tuner.config.schema import Config
@@ -14,17 +15,6 @@ from tuner.config.tree import NO_BREAK_SPACE, OVERRIDES, REQUIRED, Node, read_sc
 from tuner.errors import UserError, did_you_mean
 
 _AUTO_MEANS_UNSET = {"batch_size", "micro_batch_tokens"}
-# Names from other trainers, which no spelling distance would find.
-OTHER_NAMES = {
-    "learning_rate": "optimizer.lr",
-    "weight_decay": "optimizer.weight_decay",
-    "num_train_epochs": "epochs",
-    "max_grad_norm": "clip_grad_norm",
-    "max_length": "tokenizer.max_seq_len",
-    "model_name_or_path": "model.path",
-    "per_device_train_batch_size": "batch_size",
-    "gradient_checkpointing": "enable_activation_checkpointing",
-}
 _NO_FIT = object()
 
 
@@ -56,8 +46,11 @@ def _section(section: Any, node: Node, prefix: str) -> Any:
     given: dict[str, Node] = node.value
     others = {name: child for name, child in given.items() if name not in keys}
     if others and not (rest and _takes_arguments(keys, given)):
-        name, child = next(iter(others.items()))
-        raise UserError(_unknown_key(prefix, name, child, keys))
+        name, *more = others
+        message = _unknown_key(prefix, name, others[name], keys)
+        if theirs := list(filter(other_trainers.is_theirs, more)):
+            message += "\n" + other_trainers.describe_all(theirs)
+        raise UserError(message)
 
     values = {name: _setting(keys[name], child, prefix + name) for name, child in given.items() if name in keys}
     if rest:
@@ -169,8 +162,10 @@ def _unknown_key(prefix: str, name: str, node: Node, siblings: dict[str, Key]) -
     if ":" in name or "=" in name:
         return f"{opening} Write `key: value`, with a colon and a space."
     elsewhere = [dotted for dotted, key in everywhere.items() if key.name == name]
-    if name in OTHER_NAMES or elsewhere:
-        return f"{opening} Did you mean {OTHER_NAMES.get(name) or min(elsewhere, key=len)}?"
+    if other_trainers.is_theirs(name):
+        return f"{opening} {other_trainers.advice_for(name)}"
+    if elsewhere:
+        return f"{opening} Did you mean {min(elsewhere, key=len)}?"
     if did_you_mean(name, siblings):
         return opening + did_you_mean(prefix + name, [prefix + sibling for sibling in siblings])
     if prefix:
