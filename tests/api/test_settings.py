@@ -64,7 +64,6 @@ def test_a_config_is_derived_from_another(monkeypatch):
         ([None, ["epochs=2"]], {}, "An override is a list"),
         ([{"epochs": 2}], {}, "The config is a dict"),
         ([], {"seed": {1, 2}}, "seed is a set"),
-        ([], {"dataset": {"path": "d", "transform": lambda row: row}}, "processes cannot import"),
         ([], {"dataset": ROWS}, "output_dir is not set"),
         ([], {"dataset": [], "output_dir": "run"}, "dataset has no rows"),
         ([], {"dataset": iter(ROWS), "output_dir": "run"}, "must be a list of rows"),

@@ -19,6 +19,7 @@ from typing import Any
 
 from tqdm import tqdm
 
+from tuner.config import given_functions
 from tuner.errors import RunError, UserError
 from tuner.launch import events
 from tuner.launch.console import prefix_for
@@ -37,7 +38,7 @@ def run_job(request: JobRequest) -> Any:
     with tempfile.TemporaryDirectory(prefix="tune-", ignore_cleanup_errors=True) as path:
         folder = JobFolder(Path(path))
         folder.write_request(request)
-        with _start(folder) as child, _Output(child) as output:
+        with _start(folder, given_functions.pack(request.tree)) as child, _Output(child) as output:
             interruption = _wait(child, output)
         ending = output.ending
         if isinstance(interruption, KeyboardInterrupt) and ending and ending.kind != Kind.DONE:
@@ -55,12 +56,15 @@ def run_job(request: JobRequest) -> Any:
         return folder.read_result()
 
 
-def _start(folder: JobFolder) -> "subprocess.Popen[bytes]":
+def _start(folder: JobFolder, functions: bytes) -> "subprocess.Popen[bytes]":
     variables = {
         "PYTHONPATH": os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path),  # the caller's modules
         "PYTHONIOENCODING": "utf-8:backslashreplace",
         events.CALLER_FOLDER: str(folder.path),
     }
+    if functions:
+        (folder.path / "functions").write_bytes(functions)
+        variables[given_functions.FILE_VARIABLE] = str(folder.path / "functions")
     return subprocess.Popen(
         [sys.executable, "-u", "-P", "-m", "tuner.launch.child", str(os.getpid())],
         env=os.environ | variables,

@@ -46,6 +46,7 @@ def run(args: argparse.Namespace) -> None:
     # Only now, so that a mistake in the config is refused without waiting for torch.
     from tuner.models.families import architecture_of
     from tuner.optim.optimizer import check_optimizer
+    from tuner.run.output.function_sources import function_sources
     from tuner.training.teacher import check_teacher_plan
 
     import_recipe(recipe)
@@ -54,6 +55,7 @@ def run(args: argparse.Namespace) -> None:
         for name in ["_component_", "transform"]:
             if dotted_name := getattr(section, name):
                 resolve(dotted_name, cfg.describe(f"{key}.{name}"))
+    list(function_sources(cfg))  # imports the rewards and the tools
     if description := _description(cfg.model):
         tuner.check_tp_plan(cfg, architecture_of(description, f"{cfg.model.path}/config.json"), layout)
     else:

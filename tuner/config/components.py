@@ -6,11 +6,19 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from tuner.config import given_functions
 from tuner.errors import UserError, did_you_mean
 
 
 def resolve(dotted_name: str, described_key: str) -> Any:
     """Import `package.module.name`, from the working folder too. `described_key` is `cfg.describe(key)`."""
+    if given := given_functions.find(dotted_name):
+        return given.function
+    if dotted_name.startswith("__main__."):
+        raise UserError(
+            f"{described_key}, a function of the notebook or script that called tuner.train, and no file holds it.\n"
+            "Define it again and pass it in a Python call, or move it to my_code.py and name it as my_code.NAME."
+        )
     parts = dotted_name.replace(":", ".").split(".")
     if len(parts) < 2 or not all(part.isidentifier() for part in parts) or parts[-2] == "py" or parts[-1] == "py":
         raise UserError(

@@ -1,13 +1,14 @@
 """Settings that are given as Python values: the keywords of a call, or a `Config` to start from."""
 
 import os
-import sys
 from collections.abc import Iterator, Mapping
 from copy import deepcopy
 from dataclasses import replace
 from typing import Any
 
+from tuner.config.components import name_of
 from tuner.config.custom import Custom
+from tuner.config.given_functions import dotted_name
 from tuner.config.interpolation import escape
 from tuner.config.keys import keys_of
 from tuner.config.layers import apply_value
@@ -88,15 +89,5 @@ def _plain(value: Any, key: str, size: Size, depth: int = 0) -> Any:
     if value is None or isinstance(value, bool | int | float):
         return value
     if callable(value):
-        return _dotted_name(value, key)
+        return dotted_name(value, key, name_of(value))
     raise UserError(f"{key} is a {type(value).__name__}, but must be text, a number, a path, a list or a dict.")
-
-
-def _dotted_name(function: Any, key: str) -> str:
-    module, name = getattr(function, "__module__", ""), getattr(function, "__qualname__", "")
-    if module == "__main__" or getattr(sys.modules.get(module), name, None) is not function:
-        raise UserError(
-            f"{key} is {name or 'a function'}, which the job's processes cannot import.\n"
-            "Define it at the top level of a module of its own, such as my_code.py, and import it from there."
-        )
-    return f"{module}.{name}"

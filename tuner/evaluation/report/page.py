@@ -9,7 +9,16 @@ from tqdm import tqdm
 
 from tuner.evaluation.report.charts import chart, look_of
 
+_REWARDS = {"reward": "Reward", "val_reward": "Validation reward"}
 _FROM_ZERO = {
+    "completion_length": "Tokens in a completion",
+    "cut_off_share": "Share of completions cut off",
+    "no_signal_share": "Share of groups with no signal (equal rewards)",
+    "reward_std": "Standard deviation of the rewards",
+    "entropy": "Entropy of a token, in nats",
+    "kl": "KL divergence from the starting model",
+    "tool_calls": "Tool calls in an episode",
+    "tool_error_share": "Share of tool calls that failed",
     "lr": "Learning rate",
     "tokens_per_second_per_gpu": "Tokens a second, per process",
     "mfu": "Model FLOPs utilisation",
@@ -20,6 +29,10 @@ _FROM_ZERO = {
 }
 _TITLES = {"loss": "Training loss", "val_loss": "Validation loss", "grad_norm": "Gradient norm", **_FROM_ZERO}
 _LOSSES = {
+    "initial_val_reward": "Validation reward, before",
+    "val_reward": "Validation reward",
+    "best_val_reward": "Best validation reward",
+    "test_reward": "Test reward",
     "loss": "Training, latest",
     "initial_val_loss": "Validation, before",
     "val_loss": "Validation",
@@ -57,7 +70,14 @@ def _titled(by_run: Sequence[Mapping[str, Any]], titles: Mapping[str, str]) -> d
 
 
 def _charts(runs: Sequence[Mapping[str, Any]]) -> Iterator[tuple[str, str]]:
-    for name, title in _titled([run["curves"] for run in runs], _TITLES).items():
+    each_reward = {
+        name: f"{title}: {name.removeprefix(f'{kind}/')}"
+        for kind, title in _REWARDS.items()
+        for run in runs
+        for name in run["curves"]
+        if name.startswith(f"{kind}/")
+    }
+    for name, title in _titled([run["curves"] for run in runs], _REWARDS | each_reward | _TITLES).items():
         curves = {index: run["curves"][name] for index, run in enumerate(runs) if name in run["curves"]}
         yield title, chart(curves, from_zero=name in _FROM_ZERO)
 

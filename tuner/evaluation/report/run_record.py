@@ -13,6 +13,7 @@ import yaml
 
 from tuner.config.writer import without_undeclared_text
 from tuner.errors import UserError
+from tuner.evaluation.report.rollouts import Rollout, read_rollouts
 from tuner.run.output.run_folder import RunFolder
 
 _NOT_CURVES = {"step", "epoch", "tokens", "input_tokens", "step_time_s", "tflops_per_gpu"}
@@ -37,6 +38,7 @@ class RunRecord:
     settings: dict[str, Any] = field(default_factory=dict)
     inputs: dict[str, Any] = field(default_factory=dict)
     curves: dict[str, dict[int, float]] = field(default_factory=dict)  # by metric, then by step
+    rollouts: dict[str, list[Rollout]] = field(default_factory=dict)  # the `best` and the `worst`
 
 
 def read_run(path: Path, name: str) -> RunRecord:
@@ -54,6 +56,9 @@ def read_run(path: Path, name: str) -> RunRecord:
         with noting(run, folder.config):
             run.settings = _flattened(without_undeclared_text(dict(yaml.safe_load(folder.config.read_bytes()))))
             run.settings.pop("output_dir", None)
+    if (rollouts := folder.logs / "rollouts.jsonl").exists():
+        with noting(run, rollouts):
+            run.rollouts = read_rollouts(rollouts, run.problems)
     if evaluation:
         with noting(run, folder.summary):
             run.evaluation = _checked(evaluation, only_base=False)
@@ -108,8 +113,9 @@ def _take_summary(run: RunRecord, summary: dict[str, Any]) -> None:
 def _take_metrics(run: RunRecord, path: Path) -> None:
     """The lines outrank the summary, which a launch that was killed wrote before its first step."""
     series: dict[str, dict[int, float]] = {}
-    if (initial := run.losses.get("initial_val_loss")) is not None:
-        series["val_loss"] = {0: initial}
+    for name in ("val_loss", "val_reward"):
+        if (initial := run.losses.get(f"initial_{name}")) is not None:
+            series[name] = {0: initial}
     broken = []
     for number, text in enumerate(path.read_bytes().splitlines(), 1):
         try:

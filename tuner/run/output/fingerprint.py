@@ -17,6 +17,7 @@ from tuner.core import ranks
 from tuner.core.devices import cpu_micro_batch_tokens, resolve_dtype
 from tuner.core.model_source import ModelSource
 from tuner.models.hub import weights_digest
+from tuner.run.output.function_sources import function_sources
 
 Identity = dict[str, Any]
 
@@ -60,6 +61,8 @@ def identify(
         "at_default": [key for key, _, default in settings if default],
         "unset": [key for key, _, default in settings if not default and is_unset(cfg, key)],
     }
+    if functions := {key: [name, _code_digest(code.encode())] for key, name, code in function_sources(cfg)}:
+        identity["functions"] = functions
     return json.loads(json.dumps(identity))  # as it will be read back
 
 
@@ -116,6 +119,10 @@ def differences(saved: Identity, current: Identity, cfg: Config) -> list[str]:
         found.append(f"{cfg.describe('lora.adapter')}, which is not the adapter that it started from")
     if saved.get("teacher") != current.get("teacher"):
         found.append(f"{cfg.describe('teacher.path')}, which is not the teacher that it had")
+    for key, (name, code) in current.get("functions", {}).items():
+        earlier_name, earlier_code = saved.get("functions", {}).get(key, (None, None))
+        if name == earlier_name and code != earlier_code:
+            found.append(f"{cfg.describe(key)}, whose code has changed")
     for split in _differing(saved["data"], current["data"]):
         change = "is new" if split not in saved["data"] else "is gone" if split not in current["data"] else None
         found.append(f"{_SPLIT_KEYS[split]} {change or 'gives other tokens (from its rows, tokenizer or template)'}")
