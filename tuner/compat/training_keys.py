@@ -7,6 +7,7 @@ from typing import Any, Literal
 from tuner.compat.recipe_names import ALIASES
 from tuner.compat.sections import COMPONENT, TorchtuneSection, is_torchtunes
 from tuner.config.keys import keys_of
+from tuner.config.muon_settings import MUON
 from tuner.config.schema.training import ScheduleConfig
 
 _CROSS_ENTROPY = ["CEWithChunkedOutputLoss", "LinearCrossEntropyLoss", "CrossEntropyLoss"]
@@ -95,6 +96,9 @@ def _optimizer(optimizer: TorchtuneSection) -> None:
         _LIBRARIES
     ):
         optimizer.differs("weight_decay", "it is 0, whatever the optimizer's own default")
+    if name == MUON:  # torch's own defaults, where ours differ
+        optimizer.carry("adjust_lr_fn", "optimizer.adjust_lr_fn", str, "original")
+        optimizer.carry("ns_dtype", "optimizer.ns_dtype", str, "bf16")
     optimizer.pass_on("optimizer", optimizer.left)  # the optimizer itself judges its arguments
 
 
@@ -116,12 +120,23 @@ def _schedule(top: TorchtuneSection) -> None:
 
 
 def _losses(top: TorchtuneSection) -> None:
-    otherwise = "It has cross-entropy, DPO and the forward KL. Another loss is a few lines in a copy of a recipe."
+    otherwise = (
+        "It has cross-entropy, DPO, SimPO and the forward KL. Another loss is a few lines in a copy of a recipe."
+    )
     if loss := top.section("loss"):
         if getattr(loss.left.get(COMPONENT), "value", None) == "torch.nn.CrossEntropyLoss":
             loss.take(COMPONENT)
-        elif loss.component([*_CROSS_ENTROPY, "DPOLoss"], otherwise) == "DPOLoss":
-            loss.carry("beta", "dpo.beta", float, 0.1)
+        elif str(getattr(loss.left.get(COMPONENT), "value", "")).endswith(".IPOLoss"):
+            raise loss.refuse(
+                COMPONENT,
+                "which sums an answer's log-probabilities, where IPO's authors average them.\n"
+                "For the average, replace loss with dpo: {loss: ipo, beta: TAU}.",
+            )
+        elif (name := loss.component([*_CROSS_ENTROPY, "DPOLoss", "SimPOLoss"], otherwise)) not in _CROSS_ENTROPY:
+            if name == "SimPOLoss":
+                loss.give(COMPONENT, "dpo.loss", "simpo")
+                loss.carry("gamma", "dpo.simpo_gamma", float)
+            loss.carry("beta", "dpo.beta", float, 2.0 if name == "SimPOLoss" else 0.1)
             loss.carry("label_smoothing", "dpo.label_smoothing", float)
         _chunking(loss)
     if loss := top.section("kd_loss"):

@@ -8,6 +8,7 @@ from tuner.config.schema import Config
 from tuner.config.schema.data import (
     COLUMN_ALIASES,
     COLUMNS,
+    LABEL,
     PAIR_COLUMNS,
     SIDES,
     DatasetConfig,
@@ -23,8 +24,8 @@ _ELSEWHERE = {
     "packed": "Held-out rows are scored one by one, with the same loss; it belongs under dataset.",
 }
 _FORMAT_COLUMNS = {
-    "messages": {"messages", "system", "tools"},
-    "sharegpt": {"messages", "system", "tools"},
+    "messages": {"messages", "system", "tools", LABEL},
+    "sharegpt": {"messages", "system", "tools", LABEL},
     "alpaca": set(COLUMNS) - {"messages", "text", *SIDES},
     "prompt_completion": set(COLUMNS) - {"messages", "text", *SIDES},
     "text": {"text"},

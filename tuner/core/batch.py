@@ -84,6 +84,7 @@ class Batch:
     row_ids: tuple[int, ...]
     sequence_count: int
     columns: Mapping[str, Tensor] = field(default_factory=dict)  # extra values, for each target or sequence
+    step_values: Mapping[str, float] = field(default_factory=dict)  # the same in all micro-batches of a step
     teacher_logits: Callable[[Tensor], Tensor] | None = None  # from n targets' indices to [n, vocabulary]
     token_uses: Tensor | None = None  # [tokens], how many sequences have each. None: one, since none is shared
     images: tuple[ImageSpan, ...] = ()  # in order, by their places in `tokens`; one in a shared prefix only once

@@ -9,6 +9,7 @@ import numpy as np
 from tuner.config.schema.data import COLUMN_ALIASES
 from tuner.data.format_tokenization import FormatPairTokenizer, FormatRowTokenizer
 from tuner.data.held_out import RowHashes
+from tuner.data.label_tokenization import LABELS, FormatLabelledTokenizer, LabelledTokenizer
 from tuner.data.notes import (
     CUT_AWAY,
     EMPTY,
@@ -48,6 +49,12 @@ _KEYED = (
     "drop_reasoning",
     "on_error",
 )
+# For each kind of row: by the chat template, and by a fixed format.
+_TOKENIZERS: dict[str, tuple[type[RowTokenizer], type[RowTokenizer]]] = {
+    "single": (RowTokenizer, FormatRowTokenizer),
+    "pair": (PairTokenizer, FormatPairTokenizer),
+    "labelled": (LabelledTokenizer, FormatLabelledTokenizer),
+}
 
 
 @dataclass
@@ -91,7 +98,16 @@ class Corpus:
     @property
     def has_pairs(self) -> bool:
         """Whether each row is two sequences: chosen, then rejected."""
-        return "chosen" in self.record["parts"]
+        return "chosen" in self.record["parts"] and not self.has_labels
+
+    @property
+    def has_labels(self) -> bool:
+        """Whether each row is one sequence, which is labelled desirable or not."""
+        return LABELS in self.record
+
+    @cached_property
+    def labels(self) -> np.ndarray:
+        return self.entry.array(LABELS, bool)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self.__dataclass_fields__}
@@ -117,10 +133,10 @@ def load_corpus(section: Section, tokenizer: Tokenizer, max_length: int, group_b
     )
     if tokenizer.default_system_prompt is not None:
         inputs_digest = digest_of(inputs_digest, tokenizer.default_system_prompt)
-    tokenizing: type[RowTokenizer] = PairTokenizer if section.row_kind == "pair" else RowTokenizer
+    tokenizing, by_format = _TOKENIZERS[section.row_kind]
     if section.cfg.tokenizer.format:
         inputs_digest = digest_of(inputs_digest, section.cfg.tokenizer.format, section.cfg.tokenizer.role_tags)
-        tokenizing = FormatPairTokenizer if section.row_kind == "pair" else FormatRowTokenizer
+        tokenizing = by_format
     entry = Entry(digest_of(inputs_digest, tokenizing.__name__, max_length, tokenizer.end_tokens, code_version()))
     entry.ensure(lambda folder: tokenizing(section, source, tokenizer, max_length, group_by).write(folder))
     record = entry.record()

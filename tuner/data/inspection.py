@@ -9,7 +9,7 @@ import tokenizers
 from rich.console import Console
 from rich.text import Text
 
-from tuner.config.schema.data import SIDES
+from tuner.config.schema.data import LABEL, SIDES
 from tuner.core.terminal import printable
 from tuner.data.notes import counted, describe_places
 from tuner.data.overlap import overlaps, repeats
@@ -33,6 +33,7 @@ def json_lines(data: Data, rows: int | None) -> Iterator[str]:
             tokens, trained = selection.sequence(index)
             line = {"input_ids": tokens.tolist(), "trained": trained.astype(int).tolist()}
             line |= {"side": SIDES[number]} if selection.corpus.has_pairs else {}
+            line |= {LABEL: bool(selection.corpus.labels[example])} if selection.corpus.has_labels else {}
             yield json.dumps(line | {"pack": int(packs[which][index])} if selection.pack_length else line)
 
 
@@ -99,6 +100,8 @@ def _samples(data: Data, rows: int | None, coloured: bool) -> Iterator[Text]:
         for number, index in enumerate(_sequences(selection, example)):
             tokens, trained = selection.sequence(index)
             title = f"{place}, {SIDES[number]}" if selection.corpus.has_pairs else place
+            if selection.corpus.has_labels:
+                title += ", desirable" if selection.corpus.labels[example] else ", undesirable"
             yield Text(f"\n--- {title}: {counted(len(tokens), 'token')}, {trained.sum():,} trained", style="dim")
             text, shown, end = Text(), "", 0
             for is_trained, run in groupby(trained.tolist()):

@@ -52,6 +52,8 @@ def repeats(split: Split, most: int = 5) -> list[str]:
     duplicate = np.zeros(len(prompts), bool)
     duplicate[order[1:]] = same_prompt & same_answer
     conflicting = np.isin(prompts, prompts[order[1:]][same_prompt & ~same_answer])
+    if split.selections[0].corpus.has_labels:  # a good and a bad answer to one prompt are what KTO is for
+        conflicting[:] = False
     return [
         f"{counted(int(chosen.sum()), 'row')}: {wording} ({examples.describe(chosen, most)})"
         for chosen, wording in (

@@ -13,7 +13,7 @@ import numpy as np
 from tuner.config.batches import rows_per_step
 from tuner.config.data_checks import require_rows
 from tuner.config.layout import check_layout
-from tuner.config.objective_checks import refuse_pairs, with_pairs
+from tuner.config.objective_checks import implied_row_kind, refuse_pairs, with_pairs
 from tuner.config.schema import Config
 from tuner.config.schema.data import RowKind
 from tuner.core.architecture import Architecture
@@ -23,6 +23,7 @@ from tuner.core.seam import Seam
 from tuner.core.terminal import printable
 from tuner.data.cache_transfer import share
 from tuner.data.corpus import Corpus
+from tuner.data.label_balance import describe_imbalance
 from tuner.data.notes import CUT_AWAY, EMPTY, SAME_SIDES, SAME_WHEN_CUT, SKIPPED, TRUNCATED, counted
 from tuner.data.overlap import overlaps
 from tuner.data.row_order import rows_drawn
@@ -84,10 +85,13 @@ def prepare_data(cfg: Config, source: ModelSource) -> Data:
 def prepare_pairs(cfg: Config, source: ModelSource) -> Data:
     """Like `prepare_data`, for preference pairs. Each row is two sequences: chosen, then rejected.
 
+    With `dpo.loss: kto`, each row is one sequence with a label instead.
+
     Raises:
         UserError: A file or a row can't be used, as when the columns hold no chosen and rejected answer.
     """
-    return ROW_READER.current(with_pairs(cfg), source, "pair")
+    cfg = with_pairs(cfg)
+    return ROW_READER.current(cfg, source, implied_row_kind(cfg))
 
 
 def _prepare(cfg: Config, source: ModelSource, row_kind: RowKind) -> Data:
@@ -131,6 +135,8 @@ def read_data(cfg: Config, source: ModelSource, row_kind: RowKind = "single") ->
     limit = source.architecture.max_positions
     max_length = cfg.tokenizer.max_seq_len or limit
     splits, split_notes, trained_rows = select_rows(cfg, tokenizer, max_length, row_kind)
+    if cfg.dpo and row_kind == "labelled":
+        split_notes += describe_imbalance(cfg.dpo, splits["train"])
     training = splits["train"].selections
     for selection in training:
         selection.form_packs()
@@ -195,6 +201,7 @@ def _inputs(selection: Selection) -> dict[str, Any]:
         "rows_truncated": notes.count(TRUNCATED),
         "rows_with_nothing_to_train": sum(map(notes.count, (EMPTY, CUT_AWAY, SAME_SIDES, SAME_WHEN_CUT))),
         "rows": len(selection.examples),
+        **({"desirable_rows": int(selection.labels.sum())} if corpus.has_labels else {}),
         "sequences": len(selection.sequences),
         "packs": len(selection) if selection.pack_length else None,
         "tokens": selection.total("length"),
@@ -206,6 +213,8 @@ def _inputs(selection: Selection) -> dict[str, Any]:
 def describe_counts(selection: Selection) -> str:
     tokens, trained = selection.total("length"), selection.total("trained")
     text = counted(len(selection.examples), "pair" if selection.corpus.has_pairs else "row")
+    if selection.corpus.has_labels:
+        text += f" ({selection.labels.sum():,} desirable, {(~selection.labels).sum():,} undesirable)"
     if len(selection.sequences) != len(selection.examples) and not selection.corpus.has_pairs:
         text += f" as {counted(len(selection.sequences), 'sequence')}"
     if selection.pack_length:

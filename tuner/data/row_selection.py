@@ -109,7 +109,7 @@ def _unseen(
     seen_turns &= (chosen & ~seen)[hashes.turns["row"]]
     for row, (unscored, answers) in held_out.unscored_answers(hashes, seen_turns).items():
         spans = _trained_spans(selection, row)
-        if corpus.has_pairs or len(spans) != answers:  # its answers cannot be told apart, or scored apart
+        if corpus.has_pairs or corpus.has_labels or len(spans) != answers:  # they cannot be told or scored apart
             seen[row] = True
         else:
             scored_from |= {sequence: end for _, end, sequence in spans[:unscored]}

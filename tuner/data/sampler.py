@@ -6,10 +6,12 @@ from dataclasses import replace
 from functools import update_wrapper
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from tuner.config.batches import DEFAULT_ROWS, rows_per_step
 from tuner.config.schema import Config
+from tuner.config.schema.data import LABEL
 from tuner.core.batch import Batch
 from tuner.core.ranks import rank
 from tuner.core.seam import Seam, combined
@@ -39,6 +41,9 @@ class Sampler:
         self.data = data
         self.batcher = Batcher(cfg, data.architecture, dp_rank=dp_rank, dp_size=dp_size)
         self.columns: dict[str, Callable[[Split, Batch], Tensor]] = {}  # each makes a column of every batch
+        self.step_values: dict[str, Callable[[Split, Sequence[int]], float]] = {}  # each from all of a step's rows
+        if data.row_kind == "labelled":
+            self.columns[LABEL] = lambda split, batch: torch.from_numpy(split.labels[list(batch.row_ids)])
         self.rows_per_step = rows_per_step(cfg, dp_size)
         self._split = data.splits["train"]
         self._order = RowOrder(self._split, cfg, self.rows_per_step)
@@ -73,7 +78,9 @@ class Sampler:
 
     def held_out_rows(self, name: str) -> list[range]:
         """The ids of the rows that are scored together, on all ranks."""
-        count, size = len(self.data.splits[name]), max(self.rows_per_step, DEFAULT_ROWS, self.batcher.dp_size)
+        count, size = len(self.data.splits[name]), max(self.rows_per_step, DEFAULT_ROWS)
+        if self.data.row_kind != "labelled":  # KTO's baseline depends on a row's company, which no layout may change
+            size = max(size, self.batcher.dp_size)
         return [range(start, min(start + size, count)) for start in range(0, count, size)]
 
     def position(self, step: int) -> dict[str, Any]:
@@ -95,7 +102,15 @@ class Sampler:
     def deal(self, split: Split, rows: Sequence[int]) -> list[Batch]:
         """This rank's share of those rows."""
         batches = self.batcher.deal([split.length(row) for row in rows], lambda index: split.row(rows[index]))
-        return [replace(b, columns={name: make(split, b) for name, make in self.columns.items()}) for b in batches]
+        step_values = {name: make(split, rows) for name, make in self.step_values.items()}
+        return [
+            replace(
+                batch,
+                columns={name: make(split, batch) for name, make in self.columns.items()},
+                step_values=step_values,
+            )
+            for batch in batches
+        ]
 
     def estimate_tokens(self) -> int:
         """Of the whole run, from its first step's."""

@@ -9,11 +9,13 @@ from tuner.data.held_out import RowHashes
 from tuner.data.notes import SKIPPED, Notes, Place, RowError, counted, describe_places, in_section
 from tuner.data.readers.examples import Example, ExampleReader
 from tuner.data.readers.identity import IDENTITY_FIELDS, TURN
+from tuner.data.readers.labels import LabelledReader
 from tuner.data.readers.pairs import Pair, PairReader
 from tuner.data.readers.sources import Section, open_rows
 from tuner.errors import UserError
 
 _ROW = np.dtype([("file", "<u4"), ("line", "<u4"), *IDENTITY_FIELDS])
+_READERS: dict[str, Any] = {"single": ExampleReader, "pair": PairReader, "labelled": LabelledReader}
 
 
 class SectionReader:
@@ -21,12 +23,13 @@ class SectionReader:
 
     def __init__(self, section: Section, group_by: str | None) -> None:
         self.section, self.source, self.notes = section, open_rows(section), Notes()
-        self._reader = (PairReader if section.row_kind == "pair" else ExampleReader)(section.keys, group_by, Notes())
+        self._reader = _READERS[section.row_kind](section.keys, group_by, Notes())
 
     def examples(self) -> Iterator[tuple[Place, Any, Example | Pair]]:
         """Each row that is not broken: its place, its columns, and what they mean."""
         keys, read = self.section.keys, 0
-        for place, row in self.source.read(self.notes):
+        records = self.source.read(self.notes)
+        for place, row in self._reader.unpaired(records) if self.section.row_kind == "labelled" else records:
             read += 1
             try:
                 example = self._reader.read(place, row)

@@ -42,6 +42,11 @@ class Selection:
         """Indices into the corpus's sequences, in file order."""
         return np.flatnonzero(np.repeat(self.chosen(), self.corpus.rows["count"])).astype(np.uint32)
 
+    @property
+    def labels(self) -> np.ndarray:
+        """Of labelled rows: whether each is desirable."""
+        return self.corpus.labels[self.examples]
+
     def chosen(self) -> np.ndarray:
         """A mask of the corpus's rows."""
         chosen = within(self.corpus.rows["group"], self.low, self.high)
@@ -119,6 +124,11 @@ class Split:
         return np.cumsum([0, *map(len, self.selections)])
 
     @cached_property
+    def labels(self) -> np.ndarray:
+        """Of labelled rows: whether each is desirable, by its id."""
+        return np.concatenate([selection.labels for selection in self.selections])
+
+    @cached_property
     def _first_sequences(self) -> np.ndarray:
         return np.cumsum([0, *(len(selection.corpus.sequences) for selection in self.selections)])
 
@@ -160,6 +170,8 @@ class Split:
                 digest.update(digest_of(selection.corpus.inputs_digest, selection.low, selection.high).encode())
             else:
                 digest.update(selection.corpus.sequences["digest"][selection.sequences].data)
+            if selection.corpus.has_labels:
+                digest.update(selection.labels.data)
             if dated and selection.exceptions:
                 digest.update(digest_of(selection.exceptions).encode())
             if selection.scored_from:

@@ -51,6 +51,7 @@ class Rendered(NamedTuple):
     is_text: bool
     turns: list[TurnIdentity]
     documents: Sequence[TokenDocument] = ()
+    desirable: bool | None = None
 
 
 class RowTokenizer:
@@ -130,10 +131,13 @@ class RowTokenizer:
             if running:
                 yield running[0], iter(running[1].result())
 
+    def _records(self) -> Iterator[tuple[Place, Any]]:
+        return iter(self._source.read(self._notes))
+
     def _rendered_batches(self) -> Iterator[list[Rendered]]:
         batch: list[Rendered] = []
         characters = 0
-        for place, row in self._source.read(self._notes):
+        for place, row in self._records():
             self._rows_read += 1
             try:
                 example = self._examples.read(place, row)
@@ -150,7 +154,8 @@ class RowTokenizer:
                 self._notes.add(EMPTY, place)
                 continue
             is_text = example.text is not None
-            batch.append(Rendered(place, example.identity, sequences, is_text, example.turns, documents))
+            desirable = example.desirable if isinstance(example, Example) else None
+            batch.append(Rendered(place, example.identity, sequences, is_text, example.turns, documents, desirable))
             characters += sum(len(sequence.text) for sequence in sequences)
             characters += sum(len(document.tokens) for document in documents) if documents else 0
             if characters > _BATCH_CHARACTERS or len(batch) == _BATCH_ROWS:

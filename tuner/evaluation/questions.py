@@ -24,6 +24,12 @@ from tuner.generation.generator import configured_system_prompt
 from tuner.generation.prompt import Prompt, with_system
 
 log = logging.getLogger("tuner")
+_UNDESIRABLE = "undesirable"
+_FATES = {
+    SKIPPED: "broken, and skipped",
+    EMPTY: "no answer to compare with, so left out",
+    _UNDESIRABLE: "labelled undesirable, so no answer to compare with, and left out",
+}
 
 
 class Question(NamedTuple):
@@ -122,6 +128,9 @@ def _questions(reader: SectionReader, wanted: set[int] | None, system: str | Non
             continue
         row_was_trained = held_out.was_trained(example.identity, trained.hashes)
         example = example.sides[0] if isinstance(example, Pair) else example
+        if example.desirable is False:
+            notes.add(_UNDESIRABLE, place)
+            continue
         messages = with_system(example.messages, system) if example.messages else []
         answers = _answers(messages)
         if not answers:  # plain text, too
@@ -135,7 +144,7 @@ def _questions(reader: SectionReader, wanted: set[int] | None, system: str | Non
             columns = row if isinstance(row, dict) else {"messages": row}
             seen = row_was_trained or index in in_trained_context
             questions.append(Question(prompt, messages[index], columns, section.keys.on_error == "skip", seen))
-    for kind, fate in ((SKIPPED, "broken, and skipped"), (EMPTY, "no answer to compare with, so left out")):
+    for kind, fate in _FATES.items():
         if count := notes.count(kind):
             places = describe_places(notes[kind].places, source.files, count)
             log.warning("%s", f"{section.key}: {counted(count, 'row')}: {fate} ({places})")

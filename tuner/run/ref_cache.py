@@ -1,4 +1,4 @@
-"""Reference log-probabilities on disk: a file for each starting model, and a record for each pair's tokens."""
+"""Reference log-probabilities on disk: a file for each starting model, and a record for each row's tokens."""
 
 import sys
 import sysconfig
@@ -17,12 +17,12 @@ from tuner.checkpoint.gather import gather_tensors
 from tuner.config import Config, bundled
 from tuner.core import ranks
 from tuner.core.stage import Stages
+from tuner.data.mismatched_rows import MismatchedRows
 from tuner.data.splits import Split
 from tuner.data.token_cache import cache_folder, digest_of
 from tuner.errors import UserError
 from tuner.run.output.fingerprint import Identity, setting_digests
 
-_RECORD = np.dtype([("key", "<u8"), ("values", "<f8", 2), ("checksum", "<u8")])
 _ODD = np.uint64(0x9E3779B97F4A7C15)
 # Any other setting may change what the starting model computes, so one that is added later is safe by default.
 _NOT_THE_MODEL = ("dpo", "dataset", "optimizer", "lr_scheduler", "clip_grad_norm", "shuffle", "tokenizer")
@@ -30,10 +30,15 @@ _NOT_THE_MODEL_EITHER = ("data", "rows_per_step", "settings", "from_environment"
 _INSTALLED = ("stdlib", "platstdlib", "purelib", "platlib")
 
 
-def pair_keys(split: Split) -> np.ndarray:
-    """A hash of each pair's tokens and masks, by row id."""
+def row_keys(split: Split, sequences: int) -> np.ndarray:
+    """A hash of each row's tokens and masks, by its id. A row has one sequence, or two."""
     digests = np.concatenate([each.corpus.sequences["digest"][each.sequences] for each in split.selections])
-    return digests[0::2] * _ODD + digests[1::2]
+    return digests if sequences == 1 else digests[0::2] * _ODD + digests[1::2]
+
+
+def mismatched_keys(rows: MismatchedRows, keys: np.ndarray) -> np.ndarray:
+    """Likewise, from the `row_keys` of their split."""
+    return (keys[rows.prompts] * _ODD + keys[rows.answers]) * _ODD + np.uint64(rows.max_length)
 
 
 def starting_model_digest(stages: Stages, identity: Identity, cfg: Config) -> str:
@@ -70,8 +75,8 @@ def _code_version() -> list[str]:
 
 def _checksums(records: np.ndarray) -> np.ndarray:
     """Of each record's key and values."""
-    stored, size = records.tobytes(), _RECORD.itemsize
-    checked = size - _RECORD["checksum"].itemsize
+    stored, size = records.tobytes(), records.dtype.itemsize
+    checked = size - records.dtype["checksum"].itemsize
     digests = (xxhash.xxh3_64_intdigest(stored[start : start + checked]) for start in range(0, len(stored), size))
     return np.fromiter(digests, np.uint64, len(records))
 
@@ -79,23 +84,25 @@ def _checksums(records: np.ndarray) -> np.ndarray:
 class ReferenceCache:
     """Rank 0 only. Records are only ever appended, so a pass that is stopped keeps what it has done."""
 
-    def __init__(self, model_digest: str) -> None:
-        self._path = cache_folder().with_name("reference") / model_digest
+    def __init__(self, model_digest: str, sequences: int) -> None:
+        """A record has a value for each of a row's `sequences`."""
+        self._path = cache_folder().with_name("reference") / f"{model_digest}-{sequences}"
+        self._record = np.dtype([("key", "<u8"), ("values", "<f8", (sequences,)), ("checksum", "<u8")])
 
     def read(self, keys: np.ndarray) -> np.ndarray:
-        """The two values of each of these sorted keys, or NaN. The first whole record of a key counts."""
+        """The values of each of these sorted keys, or NaN. The first whole record of a key counts."""
         with self._locked():
-            records = np.fromfile(self._path, _RECORD)
+            records = np.fromfile(self._path, self._record)
         records = records[np.isin(records["key"], keys)]
         records = records[records["checksum"] == _checksums(records)]
         stored, first = np.unique(records["key"], return_index=True)
         _, slots, found = np.intersect1d(keys, stored, assume_unique=True, return_indices=True)
-        values = np.full((len(keys), 2), np.nan)
+        values = np.full((len(keys), *self._record["values"].shape), np.nan)
         values[slots] = records["values"][first[found]]
         return values
 
     def add(self, keys: np.ndarray, values: np.ndarray) -> None:
-        records = np.empty(len(keys), _RECORD)
+        records = np.empty(len(keys), self._record)
         records["key"], records["values"] = keys, values
         records["checksum"] = _checksums(records)
         with self._locked(), self._path.open("ab") as file:
@@ -107,7 +114,7 @@ class ReferenceCache:
             self._path.parent.mkdir(parents=True, exist_ok=True)
             with FileLock(f"{self._path}.lock"):
                 with self._path.open("ab") as file:
-                    if torn := file.tell() % _RECORD.itemsize:  # by a kill, or a full disk
+                    if torn := file.tell() % self._record.itemsize:  # by a kill, or a full disk
                         file.truncate(file.tell() - torn)
                 yield
         except OSError as error:

@@ -5,10 +5,15 @@ from typing import Any, Literal
 from tuner.config.schema.fields import setting
 from tuner.config.schema.settings import Settings, found_at, section
 
-RowKind = Literal["single", "pair"]  # a conversation or a text; or a chosen and a rejected answer
+# A conversation or a text; a chosen and a rejected answer; or an answer that is labelled desirable or not.
+RowKind = Literal["single", "pair", "labelled"]
+LABEL = "label"  # of a labelled row, and the column of a batch that holds it
 SIDES = ("chosen", "rejected")  # of a preference pair, in the order of its sequences
 # The names that `column_map` gives to a row's columns.
-COLUMNS = ("messages", "prompt", "input", "completion", "reasoning", "system", "history", "tools", "text", *SIDES)
+COLUMNS = (
+    *("messages", "prompt", "input", "completion", "reasoning", "system", "history", "tools", "text"),
+    *(*SIDES, LABEL),
+)
 PAIR_COLUMNS = ("messages", "prompt", "input", "system", "history", "tools", *SIDES)
 # Names from Alpaca, ShareGPT and question/answer files that mean the same.
 COLUMN_ALIASES = {

@@ -1,4 +1,6 @@
-"""Keys that choose another loss than the next token's: DPO, or distillation."""
+"""Keys that choose another loss than the next token's: a preference loss, or distillation."""
+
+from typing import Literal
 
 from tuner.config.schema.fields import setting
 from tuner.config.schema.settings import Settings, found_at, section
@@ -10,12 +12,30 @@ DEFAULT_KD_RATIO = 0.5
 @section
 class DPOConfig(Settings):
     config_key: str = found_at("dpo")
+    loss: Literal["sigmoid", "ipo", "simpo", "orpo", "kto"] = setting(
+        "sigmoid",
+        doc="Which [preference loss](dpo.md#the-losses). `sigmoid` is DPO's own. `kto` trains on single answers with "
+        "a label, and the others on pairs.",
+    )
     beta: float = setting(
-        0.1, doc="Scales the rewards. A higher value keeps the model closer to the reference model.", above=0
+        0.1,
+        doc="Scales the rewards. With a reference model, a higher value keeps the model closer to it. With `orpo`, the "
+        "weight of the odds ratio.",
+        above=0,
     )
     label_smoothing: float = setting(
-        0.0, doc="The share of pairs whose preference is taken to be the wrong way round.", minimum=0, maximum=0.5
+        0.0,
+        doc="With `sigmoid` or `simpo`: the share of pairs whose preference is taken to be the wrong way round.",
+        minimum=0,
+        maximum=0.5,
     )
+    simpo_gamma: float = setting(0.5, doc="With `simpo`: the margin by which the chosen reward should lead.", minimum=0)
+    desirable_weight: float = setting(1.0, doc="With `kto`: the weight of a desirable answer's loss.", minimum=0)
+    undesirable_weight: float = setting(1.0, doc="With `kto`: the weight of an undesirable answer's loss.", minimum=0)
+
+    @property
+    def needs_reference(self) -> bool:
+        return self.loss not in ("simpo", "orpo")
 
 
 @section
@@ -27,7 +47,7 @@ class TeacherConfig(ModelConfig):
 
 @section
 class ObjectiveKeys:
-    dpo: DPOConfig | None = setting(None, doc="Train on preference pairs. Any of its keys implies the recipe `dpo`.")
+    dpo: DPOConfig | None = setting(None, doc="Train on preferences. Any of its keys implies the recipe `dpo`.")
     teacher: TeacherConfig | None = setting(None, doc="The model to distil from. It implies the recipe `distill`.")
     kd_ratio: float | None = setting(
         None,

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from tuner.config.schema.data import COLUMN_ALIASES, SIDES, RowsConfig
+from tuner.config.schema.data import COLUMN_ALIASES, LABEL, SIDES, RowsConfig
 from tuner.data.notes import RowError
 from tuner.data.readers import limits
 from tuner.data.readers.roles import is_message, role_of
@@ -78,6 +78,7 @@ class Columns:
     def __init__(self, keys: RowsConfig, group_by: str | None = None) -> None:
         self._format = keys.format
         self._mapped = {COLUMN_ALIASES.get(part, part): column for part, column in keys.column_map.items()}
+        self._mapped.pop(LABEL, None)  # it has no say in the shape
         self._only = keys.columns
         self._group_by = group_by
         self._shapes: dict[tuple[str, ...], RowFormat] = {}

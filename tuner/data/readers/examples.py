@@ -43,6 +43,7 @@ class Example(NamedTuple):
     tools: list[dict[str, Any]]
     turns: list[TurnIdentity]  # its other answers, in order
     documents: Sequence[TokenDocument] = ()  # of a row that is already tokenised
+    desirable: bool | None = None  # its label, if it is read for KTO
 
     @property
     def has_target(self) -> bool:

@@ -137,7 +137,8 @@ class PairReader:
             raise RowError(
                 f"DPO needs a chosen and a rejected answer in each row, and the columns are {listed(names)}. "
                 f"If two of them are those, say which: {guess}\n"
-                "To train on single answers, run the recipe full_finetune_distributed, without dpo keys."
+                "For single answers that are labelled good or bad, set dpo.loss=kto. To learn single answers as they "
+                "are, run the recipe full_finetune_distributed, without dpo keys."
             )
         grouping = find_column(self._group_by, names) if self._group_by else None
         unused = tuple(name for name in names if name not in (*columns.values(), grouping))

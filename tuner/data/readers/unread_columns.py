@@ -43,7 +43,8 @@ def refuse_bad_answer(row: Mapping[str, Any], shape: RowFormat, keys: RowsConfig
         if verdict == "false" or (verdict in ("0", "0.0") and not maps_the_answer(keys)):
             raise RowError(
                 f"The column {column!r} is {excerpt(value)}, which marks the answer as a bad one, and supervised "
-                "training would teach it. Remove such rows, or leave them out with KEY.transform.\n"
+                "training would teach it. Remove such rows, or leave them out with KEY.transform. To learn from good "
+                "and bad answers, set dpo.loss=kto.\n"
                 f"If the column means something else, leave it out: {_only(shape)}"
             )
 

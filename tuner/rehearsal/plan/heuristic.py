@@ -3,6 +3,8 @@
 from tuner.config import Config
 from tuner.config.batches import rows_per_step
 from tuner.config.layout import Layout
+from tuner.config.muon_settings import MUON
+from tuner.config.objective_checks import implied_row_kind
 from tuner.core.architecture import Architecture
 from tuner.core.devices import auto_micro_batch_tokens, cpu_micro_batch_tokens, resolve_device, resolve_dtype
 
@@ -20,6 +22,8 @@ def guess_peak(cfg: Config, a: Architecture, layout: Layout, row: int) -> float:
     device, dtype = resolve_device(cfg), resolve_dtype(cfg)
     size, master = (4 if dtype == "fp32" else 2), (2 if dtype == "bf16" else 4)
     moments = next((2.1 * bits / 8 for bits in (4, 8) if f"{bits}bit" in cfg.optimizer._component_), 2 * master)
+    if cfg.optimizer._component_ == MUON:
+        moments = master
     per_value = master * (1 if cfg.optimizer_in_bwd else 2) + moments
     if cfg.lora:
         per_value = 0.7 if cfg.lora.quantize_base else size + 0.1
@@ -41,7 +45,7 @@ def guess_peak(cfg: Config, a: Architecture, layout: Layout, row: int) -> float:
     elif dtype == "mixed" and not cfg.lora:  # the bf16 copies
         gathered = values * size
 
-    row *= 2 if cfg.dpo else 1
+    row *= 2 if implied_row_kind(cfg) == "pair" else 1
     rows = -(-rows_per_step(cfg, layout.dp_size) // layout.dp_size)
     budget = cfg.micro_batch_tokens or auto_micro_batch_tokens(cfg, a, cpu_micro_batch_tokens(cfg, a, layout.dp_size))
     rows_at_once = min(cfg.batch_size or rows, max(1, rows // (4 * layout.pp)) if layout.pp > 1 else rows)

@@ -54,7 +54,8 @@ def longest_row(job: Job, known: Estimate, limit: float) -> int | None:
 
     fitting = job.row_tokens if known.peak <= limit else 0
     too_long = math.inf
-    last, slope = (known.trace.micro_batch_tokens // (2 if job.cfg.dpo else 1), known.peak), 1.0
+    sequences = 2 if known.trace.row_kind == "pair" else 1
+    last, slope = (known.trace.micro_batch_tokens // sequences, known.peak), 1.0
     for attempt in range(4):
         # Follow the guess's curve from the last trace, and aim a little lower each time.
         wanted = guess(last[0]) + (limit * (1 - 0.005 * attempt**2) - last[1]) / slope

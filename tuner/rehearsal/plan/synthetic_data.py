@@ -36,6 +36,10 @@ class _Rows:
     def starts(self) -> list[int]:
         return [0, self.count]
 
+    @property
+    def labels(self) -> np.ndarray:
+        return np.ones(self.count, bool)
+
     def length(self, row: int) -> int:
         return self.tokens * self.sequences
 

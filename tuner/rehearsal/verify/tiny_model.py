@@ -94,8 +94,8 @@ def write_model(config: Mapping[str, Any], folder: Path, seed: int = 0) -> None:
     _write_tokenizer(source.architecture.vocab_size, folder)
 
 
-def write_rows(path: Path, count: int, *, packed: bool = False, pairs: bool = False) -> None:
-    """Conversations of uneven length that make `count` rows: single ones, packs or preference pairs."""
+def write_rows(path: Path, count: int, *, packed: bool = False, pairs: bool = False, labels: bool = False) -> None:
+    """Conversations of uneven length that make `count` rows: single ones, packs, pairs or labelled ones."""
     rng = random.Random(path.name)
     # No two long ones fit in a pack, and a short one fits beside any of them.
     long = [rng.randint(ROW_TOKENS // 2 + 1, ROW_TOKENS * 3 // 4) for _ in range(count)]
@@ -108,7 +108,8 @@ def write_rows(path: Path, count: int, *, packed: bool = False, pairs: bool = Fa
             messages = [{"role": "user", "content": text[:cut]}, {"role": "assistant", "content": text[cut:]}]
             other = {"role": "assistant", "content": "-" + text[: rng.randrange(len(text) - cut)]}
             pair = {"prompt": messages[:1], "chosen": messages[1:], "rejected": [other]}
-            print(json.dumps(pair if pairs else {"messages": messages}), file=file)
+            single = {"messages": messages, **({"label": rng.random() < 0.5} if labels else {})}
+            print(json.dumps(pair if pairs else single), file=file)
 
 
 def _text_part(source: ModelSource) -> dict[str, Any]:

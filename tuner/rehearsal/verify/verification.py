@@ -157,7 +157,8 @@ def _verify(
 def _write_data(cfg: Config, rows: int, scratch: Path) -> dict[str, Any]:
     """Two whole steps, then a step of one row, which leaves ranks with none."""
     packed, pairs = any(section.packed for section in cfg.dataset), implied_row_kind(cfg) == "pair"
-    tiny_model.write_rows(scratch / "train.jsonl", 2 * rows + 1, packed=packed, pairs=pairs)
+    labels = implied_row_kind(cfg) == "labelled"
+    tiny_model.write_rows(scratch / "train.jsonl", 2 * rows + 1, packed=packed, pairs=pairs, labels=labels)
     train_on_input = any(section.train_on_input for section in cfg.dataset)
     training = DatasetConfig(
         path=str(scratch / "train.jsonl"),
@@ -168,7 +169,7 @@ def _write_data(cfg: Config, rows: int, scratch: Path) -> dict[str, Any]:
     sections: dict[str, Any] = {"dataset": [training]}
     for key in ("dataset_val", "dataset_test"):
         if getattr(cfg, key) is not None:
-            tiny_model.write_rows(scratch / f"{key}.jsonl", _HELD_OUT_ROWS, pairs=pairs)
+            tiny_model.write_rows(scratch / f"{key}.jsonl", _HELD_OUT_ROWS, pairs=pairs, labels=labels)
             sections[key] = HeldOutConfig(path=str(scratch / f"{key}.jsonl"))
     return sections
 

@@ -60,8 +60,10 @@ class Output:
 
     def __enter__(self) -> "Output":
         recipe = self.cfg.recipe
-        if self.start.checkpoint and recipe and recipe.trains and recipe.name in _IGNORE_STARTING_WEIGHTS:
-            self.held.enter_context(RESUMED_MODEL.supplied(self.source))
+        if self.start.checkpoint and recipe and recipe.trains:
+            needs_no_reference = self.cfg.dpo and not self.cfg.dpo.needs_reference
+            if recipe.name in _IGNORE_STARTING_WEIGHTS or needs_no_reference:
+                self.held.enter_context(RESUMED_MODEL.supplied(self.source))
         return self
 
     def __exit__(
