@@ -48,6 +48,9 @@ def value_at(cfg, key):
             {"metric_logger.wandb_options": {"entity": "team"}, "metric_logger.project": "torchtune"},
         ),
         ("profiler.enabled=true profiler.warmup_steps=1", {"profiler.wait_steps": 6, "profiler.record_shapes": True}),
+        ("loss=torchtune.rlhf.loss.SimPOLoss", {"dpo.loss": "simpo", "dpo.beta": 2.0, "dpo.simpo_gamma": 0.5}),
+        ("loss=torchtune.rlhf.loss.SimPOLoss loss.gamma=1 loss.beta=2.5", {"dpo.beta": 2.5, "dpo.simpo_gamma": 1}),
+        ("optimizer=torch.optim.Muon", {"optimizer.adjust_lr_fn": "original", "optimizer.weight_decay": 0.1}),
         # Our own keys work beside theirs.
         ("lora.rank=4 dataset.on_error=skip max_steps=3", {"lora.rank": 4, "dataset.on_error": "skip", "max_steps": 3}),
         ("tokenizer.chat_template=chatml dataset_val.fraction=0.1", {"tokenizer.format": None}),
@@ -70,6 +73,7 @@ def test_keys_become_native_ones(config, overrides, expected):
         ("model=torchtune.models.qwen3.qwen3_moe_30b_a3b_base", "mixtures of experts"),
         ("loss=torchtune.rlhf.loss.PPOLoss", "does not have PPO"),
         ("loss=torchtune.dev.grpo.loss.GRPOSimpleLoss", "does not have GRPO"),
+        ("loss=torchtune.rlhf.loss.IPOLoss", "where IPO's authors average them"),
         ("loss=torchtune.rlhf.loss.RSOLoss", "which tune does not have"),
         ("model.lora_rnak=4", "Did you mean model.lora_rank?"),
         ("model.lora_rank=0", "lora.rank is 0 (from model.lora_rank, command-line override)"),

@@ -137,12 +137,6 @@ def test_a_frozen_router_takes_no_adapter(folder):
         our_training(folder("mixtral"), "lora.targets=[gate] moe.freeze_router=true", STEPS)
 
 
-def test_an_optimizer_of_matrices_is_refused_before_the_weights_are_read(folder, monkeypatch):
-    monkeypatch.delattr("tuner.assembly.build.read_weights")
-    with pytest.raises(UserError, match="takes only matrices"):
-        our_training(folder("mixtral"), "lora.rank=2 optimizer._component_=torch.optim.Muon", STEPS)
-
-
 def test_an_adapter_with_tensors_for_each_expert_is_refused(folder, tmp_path):
     settings = {"peft_type": "LORA", "r": 2, "lora_alpha": 2, "target_modules": ["down_proj"]}
     (tmp_path / "adapter_config.json").write_text(json.dumps(settings))

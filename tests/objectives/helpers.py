@@ -18,6 +18,12 @@ SETTINGS = (
     *(f"optimizer.lr={LR}", f"optimizer.eps={EPS}", f"optimizer.weight_decay={WEIGHT_DECAY}", f"clip_grad_norm={CLIP}"),
 )
 ROWS = 9  # two whole steps, then one that leaves ranks without a row
+_TRL_METRICS = {
+    "reward_accuracy": "rewards/accuracies",
+    "reward_margin": "rewards/margins",
+    "chosen_reward": "rewards/chosen",
+    "rejected_reward": "rewards/rejected",
+}
 
 
 def make_pairs(path, rows=ROWS, seed=0):
@@ -106,6 +112,41 @@ def plain_loop(model, rows, val_rows, score):
     loss, named = score(val_rows)
     lines[-1] |= {f"val_{name}": value for name, value in {"loss": loss.item(), **named}.items()}
     return steps, lines
+
+
+def trl_trainer(method, folder, adapter, rows, scratch, **settings):
+    import trl
+    from datasets import Dataset
+    from transformers import AutoTokenizer
+
+    options = {"use_cpu": True, "bf16": False, "gradient_checkpointing": False, "report_to": []}
+    return getattr(trl, f"{method}Trainer")(
+        load(folder, adapter),
+        ref_model=None if adapter else load(folder),
+        args=getattr(trl, f"{method}Config")(str(scratch), beta=BETA, **options, **settings),
+        train_dataset=Dataset.from_list(rows),
+        processing_class=AutoTokenizer.from_pretrained(folder, pad_token="<|endoftext|>"),
+    )
+
+
+def trl_ids(folder, row, answers):
+    """A row for TRL's collators. Its own tokenising would also train the line break after an answer's end."""
+    ids = {name: sequences_of(folder, row["prompt"] + row[name]) for name in answers}
+    first, trained = ids[answers[0]]
+    start = trained.index(True, len(sequences_of(folder, row["prompt"])[0]))
+    return {"prompt_ids": first[:start]} | {f"{name}_ids": whole[start:-1] for name, (whole, _) in ids.items()}
+
+
+def trl_training(folder, adapter, rows, val_rows, scratch, **settings):
+    """The loss is that of TRL's DPO trainer. From step 2 on, the policy is unlike the reference."""
+    trainer = trl_trainer("DPO", folder, adapter, rows, scratch, **settings)
+
+    def score(rows):
+        batch = trainer.data_collator([trl_ids(folder, row, ["chosen", "rejected"]) for row in rows])
+        loss = trainer.compute_loss(trainer.model.train(), batch)
+        return loss, {ours: float(trainer._metrics["train"][theirs][-1]) for ours, theirs in _TRL_METRICS.items()}
+
+    return plain_loop(trainer.model, rows, val_rows, score)
 
 
 def plain_distillation(folder, teacher_folder, rows, val_rows, adapter=None, shared=slice(None), ratio=KD_RATIO):

@@ -12,12 +12,10 @@ from tests.objectives.helpers import (
     KD_RATIO,
     assert_matches,
     job_of,
-    load,
     observed,
     plain_distillation,
-    plain_loop,
     read_rows,
-    sequences_of,
+    trl_training,
 )
 from tests.run.harness import assert_same_weights
 from tests.support.layouts import ranks_of, settings_of
@@ -32,41 +30,6 @@ CASES = [
     *product(["one"], METHODS, [False, True]),
     *slow(*product(["ddp2", "tp2 sp cp2 ac", "pp2 fsdp2 zero2 interleaved"], METHODS, [False])),
 ]
-_TRL_METRICS = {
-    "reward_accuracy": "rewards/accuracies",
-    "reward_margin": "rewards/margins",
-    "chosen_reward": "rewards/chosen",
-    "rejected_reward": "rewards/rejected",
-}
-
-
-def trl_training(folder, adapter, rows, val_rows, scratch):
-    """The loss is TRL's own. From step 2 on, the policy is unlike the reference."""
-    import trl
-    from datasets import Dataset
-    from transformers import AutoTokenizer
-
-    tokenizer = AutoTokenizer.from_pretrained(folder, pad_token="<|endoftext|>")
-    options = {"use_cpu": True, "bf16": False, "gradient_checkpointing": False, "report_to": []}
-    trainer = trl.DPOTrainer(
-        load(folder, adapter),
-        ref_model=None if adapter else load(folder),
-        args=trl.DPOConfig(str(scratch), beta=BETA, **options),
-        train_dataset=Dataset.from_list(rows),
-        processing_class=tokenizer,
-    )
-
-    def example(row):
-        """TRL would also train the line break after an answer's end."""
-        prompt = sequences_of(folder, row["prompt"])[0] + tokenizer.encode("<|im_start|>assistant\n")
-        sides = {side: sequences_of(folder, row["prompt"] + row[side])[0] for side in ("chosen", "rejected")}
-        return {"prompt_ids": prompt} | {f"{side}_ids": ids[len(prompt) : -1] for side, ids in sides.items()}
-
-    def score(rows):
-        loss = trainer.compute_loss(trainer.model.train(), trainer.data_collator([example(row) for row in rows]))
-        return loss, {ours: float(trainer._metrics["train"][theirs][-1]) for ours, theirs in _TRL_METRICS.items()}
-
-    return plain_loop(trainer.model, rows, val_rows, score)
 
 
 @pytest.fixture(scope="module")

@@ -49,7 +49,6 @@ def test_no_decay_spares_the_named_parameters_and_adamw_is_fused(tiny_model):
         ("optimizer.fused=flase", "Did you mean false"),
         ("optimizer.betas=[0.9,2.0]", "beta"),
         ("dtype=bf16 optimizer.amsgrad=true", "optimizer.amsgrad is true"),
-        ("optimizer._component_=torch.optim.Muon", "2D"),
         ("optimizer._component_=torchao.optim.AdamW8bit optimizer.block_size=100", "multiple of 16"),
         ("optimizer._component_=torch.nn.Linear", "not an optimizer"),
     ],

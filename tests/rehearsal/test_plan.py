@@ -121,6 +121,14 @@ def test_a_copied_dpo_recipe_is_searched_as_pairs_without_a_dpo_key(plan, tiny_m
     assert searched == [load_config(None, ["model.path=m", "dpo.beta=0.1"]).dpo]
 
 
+def test_muon_is_counted_with_one_momentum_for_each_matrix(plan, deep_model):
+    job = ["--no-search", "--nproc_per_node=2", *small(deep_model, "tokenizer.max_seq_len=16", "device=cpu")]
+    muon = plan(*job, "optimizer._component_=torch.optim.Muon")
+    parts = muon["parts"]
+    assert parts["weights"] < parts["optimizer"] < 1.9 * parts["weights"]
+    assert muon["checkpoint_gib"] == pytest.approx(2 * muon["export_gib"], rel=0.01)
+
+
 def test_disk_is_that_of_a_real_run(plan, deep_model, chats, tmp_path):
     job = [f"model.path={deep_model}", f"dataset.path={chats}", f"output_dir={tmp_path / 'run'}", "device=cpu"]
     job += ["global_batch_size=1", "max_steps=2", "save_every_n_steps=1", "save_every_n_minutes=null"]

@@ -14,6 +14,7 @@ from tuner.config.checks import check_combinations
 from tuner.config.interpolation import interpolate
 from tuner.config.layers import apply_value, read_layers
 from tuner.config.layout import check_layout
+from tuner.config.muon_settings import settle_muon
 from tuner.config.objective_checks import settle_objective
 from tuner.config.resumed_run import KEPT, recorded_defaults
 from tuner.config.schema import Config
@@ -52,7 +53,7 @@ def settle(tree: Node) -> tuple[Config, Node]:
 
 
 def _with_defaults(tree: Node) -> Config:
-    return settle_objective(settle_transform_keys(build(tree)))
+    return settle_muon(settle_objective(settle_transform_keys(build(tree))))
 
 
 def _settle_step_size(cfg: Config, tree: Node, world_size: int | None) -> Config:

@@ -36,6 +36,12 @@ def round_stochastically(x: Tensor, bits: Tensor) -> Tensor:
     return ((x.view(torch.int32) + (bits & 0xFFFF).int()) & -0x10000).view(torch.float32).bfloat16()
 
 
+def random_bits(chunk: Tensor, place: Tensor) -> Tensor:
+    """For each value of one of `row_chunks`. `place` holds a key, and then the two numbers that came with the chunk."""
+    rows, columns = (torch.arange(size, device=chunk.device) for size in chunk.shape)
+    return mix(place[0], place[1] + rows[:, None] * place[2] + columns)
+
+
 def check_arguments(arguments: Mapping[str, Any], optimizer: OptimizerConfig, dtype: str) -> None:
     """Refuse what the optimizer that the config names would accept, and this one would ignore."""
     if others := [key for key, value in arguments.items() if value and key not in (*_DEFAULTS, *_OTHER_ARGUMENTS)]:
@@ -109,7 +115,7 @@ class LowBitAdamW(torch.optim.Optimizer):
             update, tables = self._plain, ()
         numbers = [1 - lr * group["weight_decay"], 1 - beta1, 1 - beta2, lr / (1 - beta1**step), 1 / (1 - beta2**step)]
         on_device = torch.tensor([*numbers, group["eps"]]).to(device, non_blocking=True)
-        for chunk, first, row_length in _chunks(shard, tensors):
+        for chunk, first, row_length in row_chunks(shard, tensors):
             place = torch.tensor([key_of(self._seed, step, shard.spec.name), first, row_length])
             update(*chunk, on_device, place.to(device, non_blocking=True), *tables)
 
@@ -124,7 +130,7 @@ class LowBitAdamW(torch.optim.Optimizer):
         return state
 
 
-def _chunks(shard: Shard, tensors: list[Tensor]) -> Iterator[tuple[list[Tensor], int, int]]:
+def row_chunks(shard: Shard, tensors: list[Tensor]) -> Iterator[tuple[list[Tensor], int, int]]:
     """Runs of rows, each with the index of its first value in the whole tensor, and the whole's row length."""
     if not tensors[0].numel():
         return
@@ -136,7 +142,7 @@ def _chunks(shard: Shard, tensors: list[Tensor]) -> Iterator[tuple[list[Tensor],
 
 
 def _as_matrices(shard: Shard, tensors: list[Tensor]) -> Iterator[tuple[list[Tensor], int, int]]:
-    """As `_chunks`, of any length: views whose rows are evenly spaced in the whole tensor."""
+    """As `row_chunks`, of any length: views whose rows are evenly spaced in the whole tensor."""
     shape, sizes = shard.spec.shape, shard.sizes
     first = sum(offset * math.prod(shape[dim + 1 :]) for dim, offset in enumerate(shard.offsets))
     if len(shape) != 3:
@@ -144,7 +150,7 @@ def _as_matrices(shard: Shard, tensors: list[Tensor]) -> Iterator[tuple[list[Ten
     elif sizes[1:] == shape[1:]:
         yield [tensor.view(-1, tensor.shape[2]) for tensor in tensors], first, shape[2]
     else:  # a part of each matrix of a stack
-        for index in range(sizes[0]):
+        for index in range(len(tensors[0])):
             yield [tensor[index] for tensor in tensors], first + index * shape[1] * shape[2], shape[2]
 
 
@@ -157,8 +163,7 @@ def _adamw(weight: Tensor, grad: Tensor, mean: Tensor, square: Tensor, numbers: 
     if weight.dtype != torch.bfloat16:
         weight.copy_(new_weight)
         return [mean, square]
-    rows, columns = (torch.arange(size, device=weight.device) for size in weight.shape)
-    bits = mix(place[0], place[1] + rows[:, None] * place[2] + columns)
+    bits = random_bits(weight, place)
     weight.copy_(round_stochastically(new_weight, bits))
     return [mean, square, bits >> 16]
 

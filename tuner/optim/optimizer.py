@@ -2,6 +2,8 @@
 
 import inspect
 import logging
+import math
+from collections import Counter
 from typing import Any
 
 import torch
@@ -10,13 +12,17 @@ from torch.optim import Optimizer
 
 from tuner.config.components import resolve
 from tuner.config.layout import Layout
+from tuner.config.muon_settings import is_muon
 from tuner.config.no_decay import undecayed
 from tuner.config.schema import Config
 from tuner.config.schema.training import OptimizerConfig
+from tuner.core import ranks
 from tuner.core.libraries import quiet_torchao
 from tuner.core.stage import Stages
 from tuner.errors import UserError, did_you_mean
 from tuner.optim.low_bit_adamw import LowBitAdamW, check_arguments
+from tuner.optim.muon import Muon
+from tuner.optim.muon_arguments import MuonArguments, check_muon_arguments
 
 log = logging.getLogger("tuner")
 # These look at whole rows or matrices, and would see a shard or its padding.
@@ -31,7 +37,7 @@ def check_optimizer(cfg: Config, layout: Layout) -> tuple[type[Optimizer], dict[
         kind = resolve(cfg.optimizer._component_, described)
     if not (inspect.isclass(kind) and issubclass(kind, Optimizer)):
         raise UserError(f"{described}, which is not an optimizer.\nName a subclass of torch.optim.Optimizer.")
-    accepted = inspect.signature(kind).parameters
+    accepted = inspect.signature(MuonArguments if is_muon(cfg.optimizer) else kind).parameters
     takes_anything = any(p.kind is p.VAR_KEYWORD for p in accepted.values())
     arguments: dict[str, Any] = {
         key: tuple(v) if isinstance(v, list) else v for key, v in cfg.optimizer.arguments.items()
@@ -47,7 +53,10 @@ def check_optimizer(cfg: Config, layout: Layout) -> tuple[type[Optimizer], dict[
     arguments["lr"] = cfg.optimizer.lr
     if "weight_decay" in accepted:
         arguments.setdefault("weight_decay", 0.0)
-    shapes = [(2, 2)] if cfg.lora and not cfg.lora.use_dora else [(2, 2), (2,)]  # Muon takes no norm's weight
+    if is_muon(cfg.optimizer):
+        check_muon_arguments(MuonArguments(**arguments), cfg)
+        return Muon, arguments
+    shapes = [(2, 2)] if cfg.lora and not cfg.lora.use_dora else [(2, 2), (2,)]  # some take matrices only
     try:
         kind([nn.Parameter(torch.zeros(shape)) for shape in shapes], **arguments)
     except (ValueError, TypeError, RuntimeError, IndexError) as error:
@@ -83,6 +92,8 @@ def _takes_no_text(parameter: inspect.Parameter) -> bool:
 def build_optimizer(stages: Stages, cfg: Config) -> Optimizer:
     """Build the optimizer of this rank's trained parameters. Adam and AdamW are fused by default.
 
+    With `torch.optim.Muon`, the result trains the blocks' matrices with Muon and the rest with AdamW, on any layout.
+
     Args:
         stages: The stages, after `load_weights`.
         cfg: The config, for `optimizer` and `dtype`.
@@ -97,6 +108,10 @@ def build_optimizer(stages: Stages, cfg: Config) -> Optimizer:
         raise UserError("The recipe calls tuner.build_optimizer before tuner.load_weights. Move it after that call.")
     kind, arguments = check_optimizer(cfg, stages.mesh.layout)
     groups = _groups(stages, cfg.optimizer)
+    if kind is Muon:
+        muon = Muon(groups, stages, cfg.seed, arguments)
+        _announce(muon, stages, cfg.optimizer)
+        return muon
     if _needs_low_bit_adamw(kind, cfg.dtype):
         return LowBitAdamW(groups, stages, cfg.seed, arguments, _bits(kind))
     if cfg.dtype == "bf16":
@@ -107,6 +122,27 @@ def build_optimizer(stages: Stages, cfg: Config) -> Optimizer:
     if kind in (torch.optim.AdamW, torch.optim.Adam) and not {"foreach", "differentiable"} & arguments.keys():
         arguments.setdefault("fused", True)
     return kind(groups, **arguments)  # type: ignore[call-arg]
+
+
+def _announce(muon: Muon, stages: Stages, settings: OptimizerConfig) -> None:
+    """Say how Muon and AdamW divide the model, and what the settings then mean. Collective."""
+    uses_muon = {parameter: group["use_muon"] for group in muon.param_groups for parameter in group["params"]}
+    own = {shard.spec.name: uses_muon[shard.parameter] for shard in stages.shards if shard.parameter in uses_muon}
+    sizes = Counter[bool]()
+    for name, is_matrix in dict(item for each in ranks.from_all_ranks(own) for item in each.items()).items():
+        sizes[is_matrix] += math.prod(stages.specs[name].shape)
+    if ranks.rank() > 0:
+        return
+    others = f", and AdamW the other {sizes[False]:,}" if sizes[False] else ""
+    log.info(f"Muon trains the {sizes[True]:,} parameters of the blocks' matrices{others}.")
+    if not sizes[False]:
+        for key in filter(settings.arguments.__contains__, ("adamw_lr", "betas")):
+            log.warning(f"{settings.describe(key)}, which has no effect, since AdamW has nothing to train.")
+    elif settings.arguments.get("adjust_lr_fn") != "match_rms_adamw" and "adamw_lr" not in settings.arguments:
+        log.warning(
+            f"{settings.describe('adjust_lr_fn')}, with which Muon needs a far higher rate than AdamW, but both train "
+            "at optimizer.lr.\nSet optimizer.adamw_lr."
+        )
 
 
 def _groups(stages: Stages, optimizer: OptimizerConfig) -> list[dict[str, Any]]:

@@ -1,4 +1,4 @@
-"""When to compile low-bit AdamW's update. Uncompiled, it makes some 70 passes over every weight."""
+"""When to compile an update that rounds or quantises. Uncompiled, it makes some 70 passes over every weight."""
 
 import logging
 import math
@@ -10,6 +10,7 @@ from tuner.config.schema import Config
 from tuner.core import ranks
 from tuner.core.stage import Stages
 from tuner.optim.low_bit_adamw import LowBitAdamW
+from tuner.optim.muon import Muon
 from tuner.parallel.compilation import why_not_compile
 
 log = logging.getLogger("tuner")
@@ -19,7 +20,9 @@ _UPDATES_THAT_REPAY = {"cpu": 4e8, "cuda": 1e11}
 
 def compile_update_for_length(optimizer: Optimizer, stages: Stages, cfg: Config, total_steps: int) -> None:
     """Collective. All ranks choose alike, so that replicas round alike; and so does a resumed run."""
-    if not isinstance(optimizer, LowBitAdamW) or optimizer.is_compiled:
+    if not isinstance(optimizer, LowBitAdamW | Muon) or optimizer.is_compiled:
+        return
+    if isinstance(optimizer, Muon) and not optimizer.rounds_stochastically:
         return
     device = torch.device("cpu") if stages.offloaded else stages.mesh.device
     values = sum(math.prod(shard.sizes) for shard in stages.shards if shard.parameter.requires_grad)

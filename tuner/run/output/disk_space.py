@@ -53,7 +53,8 @@ def estimate_sizes(cfg: Config, architecture: Architecture) -> Sizes:
     trained = adapter_parameters(cfg.lora, architecture) if cfg.lora else parameters
     weights = trained * (2 if resolve_dtype(cfg) == "bf16" else 4)
     optimizer = cfg.optimizer._component_.rpartition(".")[2]
-    moments = {"SGD": int(bool(cfg.optimizer.arguments.get("momentum"))), "Adafactor": 0}.get(optimizer, 2)
+    has_momentum = bool(cfg.optimizer.arguments.get("momentum"))
+    moments = {"SGD": int(has_momentum), "Adafactor": 0, "Muon": 1}.get(optimizer, 2)
     # Low-bit moments are counted at their least, since only what is sure not to fit is refused.
     moment = {"8bit": trained, "4bit": trained // 2}.get(optimizer[-4:], weights)
     return Sizes(weights, weights + moments * moment, export_bytes(cfg, architecture, weights))
