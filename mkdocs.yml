@@ -63,6 +63,7 @@ nav:
       - docs/lora.md
       - docs/dpo.md
       - docs/distillation.md
+      - docs/optimizers.md
       - docs/quantization.md
       - docs/runs.md
       - docs/checkpoints.md

@@ -22,7 +22,8 @@ def warn_of_few_steps(cfg: Config, data: Data, rows_per_step: int, total_steps: 
     packed = any(each.pack_length for each in training)
     now = sum(max(1, round(each.weight * len(each))) for each in training)
     rows = sum(max(1, round(each.weight * len(each.examples))) for each in training)
-    batch = min(rows_per_step, _SMALL_BATCH, max(1, rows * _MOST_EPOCHS // _ENOUGH))
+    fewest = 2 if data.row_kind == "labelled" else 1  # KTO's baseline needs a second row
+    batch = min(rows_per_step, _SMALL_BATCH, max(fewest, rows * _MOST_EPOCHS // _ENOUGH))
     steps = rows // batch if cfg.drop_last else math.ceil(rows / batch)
     epochs = max(cfg.epochs, min(_MOST_EPOCHS, math.ceil(_ENOUGH / steps)))
     overrides = []
