@@ -111,6 +111,7 @@ def test_absent_keys_mean_what_they_do_in_transformers(model_type):
 
 
 WITH_TOWERS = {"gemma3", "gemma4", "mistral3", "qwen3_5", "qwen3_5_moe"}  # their text parts are families too
+WITH_TOWERS |= {"idefics3", "smolvlm", "qwen3_vl", "qwen3_vl_moe"}
 SWITCHES = {name: ["use_sliding_window"] for name in ("qwen2", "qwen3", "qwen3_moe", "smollm3")}
 SWITCHES["gemma4_text"] = ["enable_moe_block"]
 

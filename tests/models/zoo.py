@@ -80,6 +80,12 @@ GLM = SIZES | {"n_routed_experts": 6, "num_experts_per_tok": 2, "moe_intermediat
 LATENT = GLM | {"num_attention_heads": 3, "kv_lora_rank": 14, "qk_rope_head_dim": 8, "qk_nope_head_dim": 6}
 DEEPSEEK = LATENT | {"q_lora_rank": 20, "v_head_dim": 10, "first_k_dense_replace": 1, "n_shared_experts": 2}
 DEEPSEEK |= {"n_group": 3, "topk_group": 2, "rope_parameters": YARN | {"mscale": 0.8, "mscale_all_dim": 1.2}}
+SMOLVLM = {
+    "text_config": SIZES | {"model_type": "llama", "num_hidden_layers": 2},
+    "vision_config": TOWER | {"image_size": 8, "patch_size": 2},
+    "image_token_id": 262,
+    "pad_token_id": None,
+}
 NATIVE = {
     "mistral": ("mistral", SIZES | {"sliding_window": WINDOW}),
     "qwen2": ("qwen2", SIZES | {"use_sliding_window": True, "sliding_window": WINDOW, "max_window_layers": 1}),
@@ -148,15 +154,7 @@ FALLBACK = {
         "gemma4",
         {"text_config": GEMMA4 | {"hidden_activation": "mish"}, "vision_config": GEMMA4_TOWER},
     ),
-    "idefics3": (
-        "idefics3",
-        {
-            "text_config": SIZES | {"model_type": "llama", "num_hidden_layers": 1},
-            "vision_config": TOWER | {"image_size": 8, "patch_size": 4},
-            "image_token_id": 262,
-            "pad_token_id": None,
-        },
-    ),
+    "idefics3": ("idefics3", SMOLVLM | {"text_config": SIZES | {"model_type": "qwen2", "num_hidden_layers": 1}}),
     "olmoe": (
         "olmoe",
         SIZES | {"num_hidden_layers": 1, "num_experts": 11, "num_experts_per_tok": 2},

@@ -57,12 +57,12 @@ def cross_entropy(logits, targets):
     return torch.nn.functional.cross_entropy(logits, targets, reduction="sum")
 
 
-def plain_training(folder, steps, loss_of=cross_entropy, change=None, device="cpu"):
-    """The oracle: transformers, one document at a time."""
+def plain_training(folder, steps, loss_of=cross_entropy, change=None, device="cpu", image_inputs=None):
+    """The oracle: transformers, one document at a time. `image_inputs` gives a sequence's further arguments."""
     from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
     has_causal_class = type(AutoConfig.from_pretrained(folder)) in MODEL_FOR_CAUSAL_LM_MAPPING
-    auto = AutoModelForCausalLM if has_causal_class else AutoModelForImageTextToText
+    auto = AutoModelForCausalLM if has_causal_class and not image_inputs else AutoModelForImageTextToText
     model = auto.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager").train()
     if change:
         change(model)
@@ -74,7 +74,8 @@ def plain_training(folder, steps, loss_of=cross_entropy, change=None, device="cp
         total, count = 0, 0
         for sequence in (sequence for row in rows for sequence in row.sequences):
             tokens, mask = torch.tensor(sequence.tokens, device=device), torch.tensor(sequence.loss_mask[1:])
-            total = total + loss_of(model(tokens[None]).logits[0, :-1][mask], tokens[1:][mask])
+            logits = model(tokens[None], **image_inputs(sequence) if image_inputs else {}).logits
+            total = total + loss_of(logits[0, :-1][mask], tokens[1:][mask])
             count += int(mask.sum())
         return total / count
 
@@ -83,6 +84,8 @@ def plain_training(folder, steps, loss_of=cross_entropy, change=None, device="cp
         optimizer.zero_grad()
         loss = mean_loss(rows)
         loss.backward()
+        for parameter in trained.values() if image_inputs else ():  # a step without a picture still decays the tower
+            parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
         gradients = {name: p.grad.cpu().clone() for name, p in trained.items()}
         norm = torch.nn.utils.clip_grad_norm_(trained.values(), CLIP)
         optimizer.step()

@@ -10,6 +10,7 @@ import numpy as np
 
 from tuner import transforms
 from tuner.assembly.expert_checks import check_optimizer_takes_stacks
+from tuner.assembly.vision import add_tower_for, unfreeze_vision
 from tuner.checkpoint.adapters import source_tables
 from tuner.config.no_decay import undecayed
 from tuner.config.schema import Config
@@ -29,19 +30,24 @@ _TOKENS_AT_A_TIME = 2**24
 def apply_transforms(model: Stage, cfg: Config, data: Data | None = None) -> None:
     """Apply LoRA, quantisation or float8 as the config says. Call it on every rank, before `split_pipeline`.
 
+    Where the data has images, it first adds the model's vision tower and projector.
+
     Args:
         model: The whole model, from `build_meta_model`. It is changed in place.
-        cfg: The config, for `lora`, `qat` and `enable_fp8_training`.
-        data: With it, LoRA also trains the data's special tokens that the model has never learnt.
+        cfg: The config, for `lora`, `qat`, `enable_fp8_training` and `vision.train`.
+        data: It says whether there are images. With it, LoRA also trains the data's special tokens that the model has
+            never learnt.
 
     Raises:
         UserError: A setting does not suit the model, as when an entry of `lora.targets` matches no layer.
     """
+    add_tower_for(model, cfg, data is not None and data.has_images)
     new_tokens: set[int] = set()
     # A plan does without these few rows, which the real data and weights decide.
     if data is not None and cfg.lora and cfg.lora.tokens == "auto" and not model.provenance.source.config_only:
         new_tokens = ranks.on_rank_zero(lambda: _new_tokens(model, data))
     transforms.apply_transforms(model, cfg, new_tokens)
+    unfreeze_vision(model, cfg)
     model.provenance.table_checks.append(partial(check_no_decay, cfg))
     model.provenance.table_checks.append(partial(check_optimizer_takes_stacks, cfg))
 
@@ -64,6 +70,8 @@ def check_adapter_stands_alone(model: Stage, specs: Mapping[str, ParamSpec]) -> 
     if not changes:
         return
     problem = f"The recipe changes {changes[0]}, which a PEFT adapter does not hold"
+    if part := model.vision_part(changes[0]):
+        problem = f"The whole {part} trains, which a PEFT adapter does not hold (lora.targets can name it instead)"
     if not adaptation.merges:
         raise UserError(f"{problem}.\nSet save_adapter_weights_only=false, to export merged weights.")
     log.warning(f"{problem}, so the export has merged weights only.")

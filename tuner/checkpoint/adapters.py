@@ -21,6 +21,7 @@ from tuner.transforms.peft_files import peft_files
 
 ADAPTER = "adapter"  # the subfolder of an export
 _SHARED = (*FILE_PATTERNS, "additional_chat_templates/*", "generation_config.json", "tune.json")  # with the model
+_SHARED += ("*processor_config.json",)
 _Tensors = Iterator[tuple[str, Tensor]]
 
 

@@ -57,8 +57,9 @@ def read_weights(stages: Stages, source: ModelSource, seed: int) -> None:
             if shard := shards.get(name):
                 shard.view(shard.parameter).copy_(whole[shard.chunk])
             del whole
-    for name, values in buffers.items():
-        stages[0].get_buffer(name).copy_(values)
+    for name, buffer in stages[0].named_buffers(remove_duplicate=False):
+        if name in buffers:
+            buffer.copy_(buffers[name])
 
 
 def _needed_specs(stages: Stages, source: ModelSource) -> dict[str, ParamSpec]:
@@ -81,7 +82,7 @@ class _Checkpoint:
         names = [name for spec in stages.specs.values() for name in (spec.name, *spec.tied_names)]
         stored, parameters = self._files.headers, dict.fromkeys([*names, *stages.exported_names])
         self._groups = stage.stored_groups(parameters, stored)
-        buffers = {n: self._files.read(group.stored[0]) for n, group in self._groups.items() if n not in parameters}
+        buffers = {n: self._read_buffer(group.stored[0]) for n, group in self._groups.items() if n not in parameters}
         dtypes = {name: self._check_one(spec) for name, spec in stages.specs.items()}
 
         claimed = {source for name, group in self._groups.items() if name not in buffers for source in group.stored}
@@ -197,6 +198,11 @@ class _Checkpoint:
         """A parameter as it is before any quantising."""
         spec = self._stages.specs[self._stages.spec_name(name)]
         return replace(spec, shape=spec.derived.shape, derived=None) if spec.derived else spec
+
+    def _read_buffer(self, stored: str) -> Tensor:
+        if stored not in self._files.headers:
+            raise self._refuse(f"lacks {stored}.\nRestore the model's own files")
+        return self._files.read(stored)
 
     def _read(self, name: str) -> Tensor:
         group = self._groups[name]

@@ -4,11 +4,13 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
+from tuner.core.images import is_vision_name
+
 
 def in_whole_model(name: str, prefixes: tuple[str, str]) -> str:
     """The name of a language model's module beside a vision tower, given `Architecture.module_prefixes`."""
     body, head = prefixes
-    if name.startswith("model.") and not name.startswith(body):
+    if name.startswith("model.") and not (name.startswith(body) or is_vision_name(name)):
         return body + name.removeprefix("model.")
     return (head + f"{name}.".removeprefix("lm_head.")).rstrip(".") if f"{name}.".startswith("lm_head.") else name
 

@@ -28,6 +28,7 @@ class Architecture:
     module_prefixes: tuple[str, str] = ("model.", "lm_head.")
     quantization: Quantization | None = None
     vision: VisionSpec | None = None  # None: tune can't give this model pictures
+    has_tower: bool = False  # it is built with its tower and projector, as only a job with images needs
 
     @property
     def num_layers(self) -> int:

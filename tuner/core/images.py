@@ -10,6 +10,8 @@ from torch import Tensor
 Pixels = Mapping[str, Tensor]
 """What transformers' image processor gives for one picture, under its own keys and with its batch dimension."""
 
+# The towers and projectors, by their names beside the language model in transformers' classes.
+VISION_MODULES = ("vision_model", "connector", "visual", "vision_tower", "multi_modal_projector", "embed_vision")
 _FIRST_PICTURE_ID = 2**31  # above every vocabulary
 
 
@@ -20,6 +22,13 @@ class VisionSpec:
     model_type: str  # of the whole model, such as "idefics3". It decides the tower and the image processor
     image_token_id: int  # the placeholder, which a picture's features replace
     config: Mapping[str, Any] = field(hash=False)  # the whole config.json
+    deepstack_layers: int = 0  # after each of that many first blocks, further features are added at the placeholders
+    lookup_token_id: int = 0  # is looked up in a placeholder's stead, which only per-layer embeddings show
+
+
+def is_vision_name(name: str) -> bool:
+    """Whether a module or a tensor belongs to a tower or a projector, by its name in a model or in its files."""
+    return name.removeprefix("model.").partition(".")[0] in VISION_MODULES
 
 
 class FrozenEncoder(NamedTuple):

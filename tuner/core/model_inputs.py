@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -83,12 +84,15 @@ class ModelInputs:
         own_targets: Tensor,
         cp: Axis,
         sequence_parallel: Axis,
+        slots: np.ndarray,
         batch_order: Tensor | None = None,
+        rope_positions: Tensor | None = None,
     ) -> None:
         self.batch = batch  # all of the micro-batch, on the host
         self.context = context
         self.tokens = tokens  # [tokens]: this CP rank's, and then any padding
         self.position_ids = position_ids  # [tokens]
+        self.rope_positions = rope_positions  # [tokens, 3], M-RoPE's. None: `position_ids` on every axis
         self.sequence_ids = sequence_ids  # [tokens]
         self.token_uses = token_uses  # [tokens], with `context.routing`: how many sequences have each; 0 for padding
         self.spans = spans
@@ -96,6 +100,7 @@ class ModelInputs:
         self.own_targets = own_targets  # [own targets], which of the batch's targets those are
         self.cp = cp
         self.sequence_parallel = sequence_parallel  # splits `tokens` further between blocks
+        self.slots = slots  # on the host: where each of the batch's tokens is, in all CP ranks' `tokens` end to end
         # Under CP, it picks the batch's tokens and then the padding out of all ranks' `tokens` end to end.
         self.batch_order = batch_order
         self.shared: dict[object, Any] = {}  # what blocks compute once for all, such as rotations

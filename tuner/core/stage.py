@@ -101,6 +101,18 @@ class Stage(nn.Module):
         """The units of FSDP, activation checkpointing and the pipeline's split."""
         raise NotImplementedError
 
+    def add_tower(self) -> None:
+        """Give a whole model its frozen vision tower and projector, so that it takes batches with images."""
+        raise UserError(f"The rows have images, but {self.provenance.source.describe()}, which takes none in tune.")
+
+    def vision_part(self, name: str) -> str | None:
+        """`tower` or `projector`, if the module or parameter of that name is in one of those."""
+        return None
+
+    def image_encoders(self) -> Sequence[nn.Module]:
+        """Further units of activation checkpointing. Each call of one is for one picture."""
+        return []
+
     def head_cost(self) -> int:
         """The head's work for one target, in the unit of a block's parameter count."""
         raise NotImplementedError
@@ -123,8 +135,8 @@ class Stage(nn.Module):
         """Those attributes of one of its modules that a recipe can't change without changing the model."""
         return {key: value for key, value in vars(module).items() if not key.startswith("_")}
 
-    def stored_groups(self, names: Collection[str], stored: Collection[str]) -> dict[str, TensorGroup]:
-        """Where a checkpoint with the tensors `stored` holds the parameters `names`, and any buffers that it has."""
+    def stored_groups(self, names: Collection[str], stored: Mapping[str, Any]) -> dict[str, TensorGroup]:
+        """Where a checkpoint holds the parameters `names`, and any buffers. `stored` has each tensor's header."""
         raise NotImplementedError
 
     def stray_tensors(self, unused: Collection[str], stored: Collection[str]) -> list[str]:
@@ -229,6 +241,13 @@ class Stages(list[Stage]):
         """This rank's parameters that no precision rounds."""
         names = {name for name, spec in self.specs.items() if spec.always_fp32}
         return {parameter for name, parameter in self.named_parameters() if name in names}
+
+    def frozen_vision_parameters(self) -> set[nn.Parameter]:
+        """They stay whole and on the device, so that a rank encodes its own pictures without waiting for another."""
+        named = ((stage, name, parameter) for stage in self for name, parameter in stage.named_parameters())
+        return {
+            parameter for stage, name, parameter in named if not parameter.requires_grad and stage.vision_part(name)
+        }
 
     def tie_weights(self) -> None:
         """Make tied names one parameter again, after something has replaced each on its own."""

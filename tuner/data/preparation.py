@@ -54,6 +54,7 @@ class Data:
     split_notes: list[str] = field(default_factory=list)  # on rows that were moved or left out
     trained_rows: np.ndarray | None = None  # on rank 0 alone: hashes of all that the model will have been trained on
     inherited_system_prompt: str | None = None  # of the export that the run starts from
+    has_images: bool = False  # in any split. The model then gets its vision tower
 
     def has_split(self, name: str) -> bool:
         return name in self.splits

@@ -18,6 +18,7 @@ from tuner.core.ops.collectives import gather_from_group
 from tuner.core.ops.kernels import Kernel
 from tuner.core.ops.linear import Projection, apply_projection, project_together
 from tuner.core.ops.row_gather import gather_rows
+from tuner.models import image_attention
 from tuner.models.attention_kernels import AttentionDropout, attend, eager_attention
 from tuner.models.flex_kernel import block_mask, can_flex, flex
 from tuner.models.norm import AllHeadsNorm, HeadNorm, NormSpec
@@ -54,6 +55,7 @@ class AttentionSpec(MixerSpec):
     scale: float | None = None  # in place of head_dim ** -0.5
     softcap: float | None = None  # scores become softcap * tanh(score / softcap)
     sinks: bool = False  # each head's softmax has one more score, a trained one, which belongs to no key
+    bidirectional_token: int | None = None  # the placeholder, if a picture's tokens also see its later ones
 
     def build(self) -> nn.Module:
         return Attention(self)
@@ -157,12 +159,15 @@ class Attention(nn.Module):
     def mix(self, q: Tensor, k: Tensor, v: Tensor, inputs: ModelInputs) -> Tensor:
         """Attend to these keys and to those that the cache or other ranks hold. Each is [tokens, heads, head_dim]."""
         if inputs.context.cache is not None:
-            return inputs.context.cache.attend(self, q, k, v)
-        if inputs.spans.key_index is None:
-            return self._attend(q, k, v, inputs.spans, inputs)
-        # The collective stays outside the checkpoint, which only some ranks may take.
-        pairs = gather_from_group(torch.stack([k, v], dim=1), inputs.cp)
-        return self._attend_to_gathered(q, pairs, inputs.spans, inputs)
+            mixed = inputs.context.cache.attend(self, q, k, v)
+        elif inputs.spans.key_index is None:
+            mixed = self._attend(q, k, v, inputs.spans, inputs)
+        else:
+            # The collective stays outside the checkpoint, which only some ranks may take.
+            pairs = gather_from_group(torch.stack([k, v], dim=1), inputs.cp)
+            mixed = self._attend_to_gathered(q, pairs, inputs.spans, inputs)
+            k, v = pairs.unbind(1)
+        return self._within_images(mixed, q, k, v, inputs) if inputs.batch.images else mixed
 
     @property
     def cache_key(self) -> Hashable:
@@ -196,6 +201,17 @@ class Attention(nn.Module):
         if not spec.rotates:
             return q.unflatten(1, (-1, spec.head_dim)), k.unflatten(1, (-1, spec.head_dim))
         return self.rotate(q, k, *rotation(spec.rope, inputs), spec.head_dim)
+
+    def _within_images(self, causal: Tensor, q: Tensor, k: Tensor, v: Tensor, inputs: ModelInputs) -> Tensor:
+        """`k` and `v` are those of all context-parallel ranks' tokens."""
+        if self.spec.bidirectional_token is None:
+            return causal
+        queries = image_attention.image_queries(inputs, self.spec.bidirectional_token)
+        if not queries.blocks:
+            return causal
+        index = image_attention.key_index(inputs, queries.blocks, self.window)
+        k, v = gather_rows(k, index), gather_rows(v, index)
+        return image_attention.attend_within_images(causal, q, k, v, queries, self.scale, self.window)
 
     def _attend_to_gathered(self, q: Tensor, pairs: Tensor, spans: Spans, inputs: ModelInputs) -> Tensor:
         """`pairs` is [all ranks' tokens, 2, KV heads, head_dim]. Rows that share a prefix each take a copy of it."""

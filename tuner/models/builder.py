@@ -1,5 +1,7 @@
 """From an architecture to its model: tune's own decoder, or transformers' modules."""
 
+from dataclasses import replace
+
 import torch
 
 from tuner.core.architecture import Architecture
@@ -15,5 +17,9 @@ def build_stage(architecture: Architecture) -> Stage:
     if isinstance(architecture, FallbackArchitecture):
         return FallbackStage(architecture)
     assert isinstance(architecture, DecoderArchitecture)
+    text = replace(architecture, has_tower=False)
     with torch.device("meta"):
-        return LinkedDecoder(architecture) if isinstance(architecture, LinkedArchitecture) else Decoder(architecture)
+        model = LinkedDecoder(text) if isinstance(text, LinkedArchitecture) else Decoder(text)
+    if architecture.has_tower:
+        model.add_tower()
+    return model

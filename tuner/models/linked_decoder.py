@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from tuner.core.hardware import hardware
 from tuner.core.layer_spec import LayerSpec, LinearSpec, Routing, Shrinker
 from tuner.core.model_inputs import ModelInputs
+from tuner.core.ops.collectives import own_rows
 from tuner.core.ops.embedding import Embedding
 from tuner.core.ops.linear import Projection, apply_projection
 from tuner.core.stage import Stage
@@ -24,6 +25,7 @@ from tuner.models.moe import MoESpec
 from tuner.models.norm import RMSNorm
 from tuner.models.router import Router
 from tuner.models.shared_kv import SharedKVAttentionSpec
+from tuner.models.vision.image_tokens import is_placeholder
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -162,7 +164,6 @@ class LinkedDecoder(Decoder):
 
     def __init__(self, a: LinkedArchitecture) -> None:
         super().__init__(a)
-        self._numbers = range(a.num_layers)  # of this stage's blocks
         if a.per_layer_size:
             width = a.num_layers * a.per_layer_size
             self.model.embed_tokens_per_layer = Embedding(a.per_layer_vocab_size, width)
@@ -192,7 +193,6 @@ class LinkedDecoder(Decoder):
 
     def part(self, index: int, count: int, blocks: range) -> Stage:
         stage: Any = super().part(index, count, blocks)
-        stage._numbers = blocks
         if self.architecture.per_layer_size and not stage.is_first:
             del stage.model.embed_tokens_per_layer, stage.model.per_layer_model_projection
             del stage.model.per_layer_projection_norm
@@ -203,7 +203,10 @@ class LinkedDecoder(Decoder):
         body: Any = self.model
         if not (size := self.architecture.per_layer_size):
             return {}
-        looked_up = body.embed_tokens_per_layer(inputs.tokens) * torch.tensor(size**0.5, dtype=x.dtype)
+        looked_up = body.embed_tokens_per_layer(self.lookup_tokens(inputs)) * torch.tensor(size**0.5, dtype=x.dtype)
+        if inputs.batch.images and (vision := self.architecture.vision):  # the padding token's row never trains
+            in_picture = own_rows(is_placeholder(inputs, vision.image_token_id), inputs.sequence_parallel)
+            looked_up = looked_up.detach().where(in_picture[:, None], looked_up)
         projected = apply_projection(body.per_layer_model_projection, x, inputs) * x.shape[1] ** -0.5
         projected = body.per_layer_projection_norm(projected.unflatten(1, (-1, size))).flatten(1)
         return dict(enumerate(((projected + looked_up) * 2**-0.5).split(size, dim=1)))

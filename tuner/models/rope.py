@@ -18,6 +18,7 @@ class RopeSpec:
     head_dim: int
     max_positions: int
     share: float = 1.0  # of each head, which is rotated
+    axis_sections: tuple[int, ...] = ()  # M-RoPE: how many pairs of features turn by time, by row and by column
 
     def with_partial_factor(self) -> "RopeSpec":
         """For the families that heed `partial_rotary_factor`."""
@@ -48,7 +49,7 @@ def rotation(spec: RopeSpec, inputs: ModelInputs) -> tuple[Tensor, Tensor]:
     if spec not in inputs.shared:
         _check_length(spec, inputs)
         frequencies, scale = _long_rope(spec, inputs) if spec.is_longrope else _on_device(spec, inputs)
-        angles = inputs.position_ids[:, None, None].float() * frequencies
+        angles = _positions(spec, inputs)[:, None].float() * frequencies
         inputs.shared[spec] = angles.cos() * scale, angles.sin() * scale
     return inputs.shared[spec]
 
@@ -65,6 +66,16 @@ def rotated(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     widths = [half, half] if 2 * half == head_dim else [half, half, head_dim - 2 * half]
     first, second, *unturned = x.split(widths, dim=2)
     return torch.cat([first * cos - second * sin, second * cos + first * sin, *unturned], dim=-1).to(x.dtype)
+
+
+def _positions(spec: RopeSpec, inputs: ModelInputs) -> Tensor:
+    """[tokens, 1], or under M-RoPE [tokens, rotary width / 2]: the pairs take the axes in turn, while those last."""
+    if inputs.rope_positions is None or not spec.axis_sections:
+        return inputs.position_ids[:, None]
+    pairs = torch.arange(spec.width // 2, device=inputs.rope_positions.device)
+    _, rows, columns = spec.axis_sections
+    axes = ((pairs % 3 == 1) & (pairs < 3 * rows)) + 2 * ((pairs % 3 == 2) & (pairs < 3 * columns))
+    return inputs.rope_positions[:, axes]
 
 
 def _check_length(spec: RopeSpec, inputs: ModelInputs) -> None:

@@ -1,8 +1,9 @@
 """Where a checkpoint keeps each of the decoder's parameters: under a prefix beside a vision tower, fused, or apart."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from tuner.core.images import is_vision_name
 from tuner.core.state_dict_adapter import TensorGroup
 
 _FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
@@ -36,6 +37,8 @@ class TextNames(NamedTuple):
 
     def own(self, stored: str) -> str | None:
         """None for a tensor outside the language model."""
+        if is_vision_name(stored):
+            return None
         return stored if self == TextNames() else _renamed(stored, self, TextNames())
 
 
@@ -45,6 +48,9 @@ def decoder_groups(
     """The group of each name. `forms` has the layers' `stored_forms`, under whole names."""
     text, groups = TextNames.find(stored), {}
     for name in names:
+        if is_vision_name(name):
+            groups[name] = TensorGroup([name], [_stored_vision_name(name, stored)])
+            continue
         groups[name] = TensorGroup([name], [text.stored(name)])
         for form in forms.get(name, ()) if text.stored(name) not in stored else ():
             if any(text.stored(part) in stored for part in form):
@@ -57,10 +63,30 @@ def decoder_groups(
     return groups
 
 
+def with_transposed_experts(
+    groups: Mapping[str, TensorGroup], stored: Mapping[str, Any], hidden_size: int
+) -> dict[str, TensorGroup]:
+    """Marks the stacks that are stored as [experts, in, out]. As in transformers, only their shapes tell."""
+    found = dict(groups)
+    for name, group in groups.items():
+        hidden_dim = {"gate_up_proj": 2, "down_proj": 1}.get(name.rpartition(".experts.")[2])
+        header = stored.get(group.stored[0])
+        if hidden_dim and header and len(header.shape) == 3 and header.shape[hidden_dim] != hidden_size:
+            found[name] = group._replace(transposed=True)
+    return found
+
+
 def fused_name(name: str) -> str:
     """The name of the fused projection that holds this one. Any other module keeps its name."""
     parent, dot, last = name.rpartition(".")
     return parent + dot + next((whole for whole, parts in _FUSED.items() if last in parts), last)
+
+
+def _stored_vision_name(name: str, stored: Collection[str]) -> str:
+    """Earlier versions of transformers kept a tower outside `model`, and had one more level in SigLIP."""
+    module, _, rest = name.removeprefix("model.").partition(".")
+    forms = (f"{outer}{module}.{inner}{rest}" for outer in ("model.", "") for inner in ("", "vision_model."))
+    return next((form for form in forms if form in stored), name)
 
 
 def _renamed(name: str, old: TextNames, new: TextNames) -> str | None:

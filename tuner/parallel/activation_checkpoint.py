@@ -47,3 +47,5 @@ def apply_activation_checkpointing(stages: Stages, cfg: Config) -> None:
             recompute = every > 0 and index % every == 0
             if recompute or offloader:
                 block.forward = Checkpointed(block.forward, recompute, offloader)
+        for encoder in stage.image_encoders() if every or offloader else ():
+            encoder.forward = Checkpointed(encoder.forward, every > 0, offloader)

@@ -68,6 +68,9 @@ def make_inputs(batch: Batch, mesh: Mesh, context: PassContext | None = None) ->
     def put(values: np.ndarray, padding: int = 0) -> Tensor:
         return _to_device(np.pad(values.astype(np.int64), (0, padding)), mesh.device)
 
+    rope_positions = None
+    if batch.rope_positions is not None:
+        rope_positions = _to_device(np.pad(batch.rope_positions.numpy()[own], ((0, padding), (0, 0))), mesh.device)
     token_uses = None
     if context and context.routing:
         token_uses = put(np.ones(len(own)) if batch.token_uses is None else batch.token_uses.numpy()[own], padding)
@@ -83,6 +86,8 @@ def make_inputs(batch: Batch, mesh: Mesh, context: PassContext | None = None) ->
         own_targets=put(own_targets),
         cp=mesh.cp,
         sequence_parallel=sequence_parallel,
+        slots=slots,
+        rope_positions=rope_positions,
         batch_order=put(_with_unused(slots, mesh.cp.size * length)) if mesh.cp.size > 1 else None,
     )
 

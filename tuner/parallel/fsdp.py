@@ -48,6 +48,7 @@ def apply_fsdp(stages: Stages, mesh: Mesh, cfg: Config) -> None:
     experts = experts_of(stages).values()
     dims = {stack: _dim_of_stack(stack, mesh.expert_fsdp) for module in experts for stack in module.parameters()}
     replicated = stages.fp32_parameters()  # they are tiny, and FSDP would cast them with the rest of their block
+    replicated |= stages.frozen_vision_parameters()
     for name, parameter in stages.named_parameters():
         split = Split(mesh.expert_fsdp, dims[parameter]) if parameter in dims else Split(mesh.fsdp, 0)
         stages.place(name, "fsdp", Replicate(mesh.fsdp, Reduction.SUM) if parameter in replicated else split)

@@ -20,6 +20,9 @@ def allocate(stages: Stages) -> None:
         for name, buffer in buffers.items():
             module, _, attribute = name.rpartition(".")
             setattr(stage.get_submodule(module), attribute, buffer.to(device))
+    if stages.offloaded:  # FSDP brings to the device only what it shards
+        for parameter in stages.frozen_vision_parameters():
+            torch.utils.swap_tensors(parameter, torch.nn.Parameter(torch.empty_like(parameter, device=device), False))
     stages.tie_weights()
     stages.shards = [
         Shard(stages.specs[stages.spec_name(name)], parameter, stages.placement(name))

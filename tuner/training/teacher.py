@@ -26,6 +26,7 @@ from tuner.data.tokenizer import Tokenizer
 from tuner.data.vocabulary import differing_ids, first_in_use
 from tuner.errors import UserError
 from tuner.models.hub import find_model
+from tuner.models.vision.image_encoder import build_tower
 from tuner.training.forward_pass import forward_only
 
 log = logging.getLogger("tuner")
@@ -39,6 +40,7 @@ class TeacherSource(ModelSource):
     width: int  # both models have logits for the ids below this
     unshared: Sequence[int] = ()  # of those, the ones that mean different tokens; no row holds any
     trained_share: float = 1.0
+    has_images: bool = False
 
 
 class Teacher:
@@ -83,6 +85,8 @@ def find_teacher(cfg: Config, data: Data, layout: Layout) -> TeacherSource:
     """
     source = find_model(require_teacher(cfg))
     tp_plan = check_teacher_plan(cfg, source.architecture, layout)
+    if data.has_images:
+        _check_sees_alike(cfg, source.architecture, data.architecture)
     unshared = [] if source.config_only else ranks.on_rank_zero(lambda: _check_tokens(cfg, source, data))
     width = min(source.architecture.vocab_size, max(data.architecture.vocab_size, data.vocab_size))
     longest = max((int(corpus.sequences["length"].max()) for corpus in data.corpora), default=0)
@@ -94,6 +98,7 @@ def find_teacher(cfg: Config, data: Data, layout: Layout) -> TeacherSource:
         width=width,
         unshared=[index for index in unshared if index < width],
         trained_share=data.trained_share,
+        has_images=data.has_images,
     )
 
 
@@ -110,7 +115,10 @@ def load_teacher(source: TeacherSource, mesh: Mesh, cfg: Config) -> Teacher:
     """
     log.info(f"Loading the teacher, {source.name}.")
     with WEIGHT_LOADER.current.on_meta_device():
-        stages = parallelize(build_meta_model(source), mesh, cfg, source.tp_plan, "scoring", source.trained_share)
+        model = build_meta_model(source)
+        if source.has_images:
+            model.add_tower()
+        stages = parallelize(model, mesh, cfg, source.tp_plan, "scoring", source.trained_share)
     load_weights(stages, source, mesh)
     return Teacher(stages, source)
 
@@ -121,6 +129,17 @@ def check_teacher_plan(cfg: Config, architecture: Architecture, layout: Layout) 
         return tp_plan_of(require_teacher(cfg).path, architecture, cfg, layout, auto=True)
     except UserError as error:
         raise UserError(f"{cfg.describe('teacher.path')}, and the teacher shares the layout.\n{error}") from None
+
+
+def _check_sees_alike(cfg: Config, teacher: Architecture, student: Architecture) -> None:
+    """The teacher gets the student's tokens, and the pixels of the student's image processor."""
+    formats = [a.vision and (a.vision.image_token_id, build_tower(a.vision).pixel_format) for a in (teacher, student)]
+    if formats[0] != formats[1]:
+        problem = "cuts pictures into other tokens than the model does" if formats[0] else "takes no images in tune"
+        raise UserError(
+            f"{cfg.describe('teacher.path')}, which {problem}, but the rows have images.\n"
+            "Choose a teacher of the model's family, with the same image and patch sizes."
+        )
 
 
 def _check_tokens(cfg: Config, source: ModelSource, data: Data) -> list[int]:

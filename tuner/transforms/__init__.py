@@ -26,8 +26,8 @@ def transforms_wanted(cfg: Config) -> str:
 
 
 def linears_of(model: Stage) -> dict[str, Projection]:
-    """All but the head, and routers that are no linear layers in transformers."""
-    projections = {name: module for name, module in model.named_modules() if isinstance(module, Projection)}
+    """The language model's: all but the head, and routers that are no linear layers in transformers."""
+    projections = {n: m for n, m in model.named_modules() if isinstance(m, Projection) and not model.vision_part(n)}
     return {name: each for name, each in projections.items() if each.style != "vocab" and not each.is_bare_weight}
 
 

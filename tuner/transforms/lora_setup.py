@@ -70,7 +70,9 @@ def adapt(
         leader = None
         for name in parts:
             linear: Any = model.get_submodule(name)
-            linear.adapter = adapter = (Lora if linear.is_bare_weight else kind)(linear, lora, leader)
+            linear.adapter = adapter = (Lora if linear.is_bare_weight or model.vision_part(name) else kind)(
+                linear, lora, leader
+            )
             _declare_start(model, name, adapter, partial(_row_lengths, block=blocks.get(name), dtype=dtype))
             leader = leader or adapter
     stack_ranks = {}
@@ -114,6 +116,8 @@ def _chosen(
     if recorded := {layer: each for layer, each in candidates.items() if each.parts[0] in resumed_layers}:
         return recorded
     chosen = targeted(lora, candidates)
+    if saved:  # to peft, a target such as q_proj also means the tower's
+        chosen |= {layer: each for layer, each in candidates.items() if each.vision_part and saves_layer(saved, layer)}
     if not (saved and model.architecture.routings and lora.targets == saved.as_keys()["targets"]):
         return chosen
     stacks = stacks_of(model)
@@ -129,7 +133,7 @@ def _quantize_base(
 ) -> dict[str, int]:
     """Returns the size of each matrix's blocks. A router is small, and its rounding would change the routes."""
     stacks, blocks = stacks_of(model), {}
-    for each in candidates.values():
+    for each in (each for each in candidates.values() if not each.vision_part):
         for name in (name for name in each.parts if (name in resumed if resumed else not each.is_router)):
             if name in stacks:
                 blocks[name] = quantize_stack(model, name, stacks[name], dtype)

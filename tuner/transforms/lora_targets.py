@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from tuner.config.schema.transforms import ALL_LINEARS, LoraConfig
 from tuner.core.architecture import Architecture
+from tuner.core.images import is_vision_name
 from tuner.core.ops.linear import Projection
 from tuner.core.ops.stacked_experts import StackedExperts
 from tuner.core.stage import Stage
@@ -22,15 +23,21 @@ class Candidate(NamedTuple):
     aliases: Sequence[str] = ()  # other names by which a target may choose it
     is_parameter: bool = False  # in transformers it is no linear layer, so peft has no dropout or DoRA for it
     is_router: bool = False
+    vision_part: str | None = None  # `tower` or `projector`. Only a target that names one of those matches it
+
+
+def names_vision(target: str) -> bool:
+    """Whether a target is for the tower or the projector. A plain `q_proj` is the language model's."""
+    return target in ("tower", "projector") or is_vision_name(target)
 
 
 def candidates_of(model: Stage) -> dict[str, Candidate]:
-    """By peft's names, all that is frozen in the model's blocks."""
+    """By peft's names, all that is frozen in the model's blocks, and in any tower and projector."""
     routers, found = tuple(f"{name}." for name in model.router_modules()), dict[str, Candidate]()
     for name, module in model.named_modules():
         if isinstance(module, Projection) and module.style != "vocab" and not module.weight.requires_grad:
             new = Candidate([], is_parameter=module.is_bare_weight, is_router=f"{name}.".startswith(routers))
-            found.setdefault(model.hf_name(name), new).parts.append(name)
+            found.setdefault(model.hf_name(name), new._replace(vision_part=model.vision_part(name))).parts.append(name)
         elif isinstance(module, StackedExperts):
             for stack in (stack for stack in module.features if not getattr(module, stack).requires_grad):
                 aliases = [name, *(f"{name}.{alias}" for alias in module.stack_aliases.get(stack, ()))]
@@ -46,8 +53,17 @@ def targeted(lora: LoraConfig, candidates: Mapping[str, Candidate]) -> dict[str,
     lacking = next((key for key in ("dropout", "use_dora") if getattr(lora, key)), None)
     for target in lora.targets:
         matches = {layer: names for layer, each in candidates.items() if (names := _names_matched(target, layer, each))}
+        if not matches and names_vision(target):
+            parts = list(dict.fromkeys(each.vision_part for each in candidates.values() if each.vision_part))
+            raise UserError(
+                f"{lora.describe('targets')}, but {target} matches no linear layer of the tower or the projector."
+                f"{did_you_mean(target, candidates)}\nName {' or '.join(parts) or 'another'}, or set vision.train to "
+                "train whole weights."
+            )
         if not matches:
-            endings = list(dict.fromkeys(name.rpartition(".")[2] for name in candidates))
+            endings = list(
+                dict.fromkeys(n.rpartition(".")[2] for n, each in candidates.items() if not each.vision_part)
+            )
             raise UserError(
                 f"{lora.describe('targets')}, but {target} matches no linear layer in the model's blocks."
                 f"{did_you_mean(target, [*endings, ALL_LINEARS, *candidates])}\nChoose among {', '.join(endings)}."
@@ -69,6 +85,10 @@ def targeted(lora: LoraConfig, candidates: Mapping[str, Candidate]) -> dict[str,
 
 
 def _names_matched(target: str, layer: str, candidate: Candidate) -> set[str]:
+    if names_vision(target) != bool(candidate.vision_part):
+        return set()
+    if target == candidate.vision_part:
+        return {layer}
     if target == ALL_LINEARS:
         return set() if candidate.is_router else {layer}
     if any(_ends_with(alias, target) for alias in candidate.aliases):

@@ -34,6 +34,17 @@ def quiet_transformers() -> Iterator[None]:
         transformers.logging.set_verbosity(before)
 
 
+@contextmanager
+def parameters_on_meta() -> Iterator[None]:
+    """Modules that are built inside get real buffers, and leave torch's random numbers as they were."""
+    hook = register_module_parameter_registration_hook(_on_meta)  # type: ignore[arg-type]
+    try:
+        with torch.device("cpu"), torch.random.fork_rng(devices=[]):
+            yield
+    finally:
+        hook.remove()
+
+
 @quiet_transformers()
 def build_model(hf: HFConfig) -> Any:
     """The language model alone, with parameters on the meta device. Buffers, such as RoPE's, get their real values."""
@@ -45,20 +56,17 @@ def build_model(hf: HFConfig) -> Any:
             f"has model_type {model_type!r}, which neither tune nor {version} knows.\n"
             "Upgrade transformers or choose another model: code that comes with a model is never run"
         )
-    hook = register_module_parameter_registration_hook(_on_meta)  # type: ignore[arg-type]
     try:
-        config = _text_config(_whole_config(hf.values))
+        config = _text_config(whole_config(hf.values))
         causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and not config.is_encoder_decoder
         # The fused kernel would leave a soft cap out.
         attention = "eager" if getattr(config, "attn_logit_softcapping", None) else None
         options = {"dtype": torch.float32, "attn_implementation": attention, "trust_remote_code": False}
-        with torch.device("cpu"), torch.random.fork_rng(devices=[]):
+        with parameters_on_meta():
             model = transformers.AutoModelForCausalLM.from_config(config, **options) if causal else None
     except Exception as error:  # each architecture checks its config in its own way
         reason = " ".join(f"{type(error).__name__}: {error}".split())
         raise hf.refuse(f"is refused by {version} ({reason}).\nRestore the model's own") from error
-    finally:
-        hook.remove()
     if model is None or type(model.get_output_embeddings()) is not nn.Linear:
         raise hf.refuse(f"has model_type {model_type!r}, which is no causal language model. Choose one that is")
     if getattr(config, "output_router_logits", False):
@@ -108,7 +116,7 @@ def module_prefixes(values: Mapping[str, Any]) -> tuple[str, str]:
 
     if not values.get("text_config"):
         return "model.", "lm_head."
-    config = _whole_config(values)
+    config = whole_config(values)
     named = getattr(transformers, next(iter(config.architectures or []), ""), None)
     try:
         with torch.device("meta"):
@@ -120,7 +128,8 @@ def module_prefixes(values: Mapping[str, Any]) -> tuple[str, str]:
         return "model.language_model.", "lm_head."
 
 
-def _whole_config(values: Mapping[str, Any]) -> Any:
+def whole_config(values: Mapping[str, Any]) -> Any:
+    """transformers' object for a config.json."""
     from transformers import AutoConfig
 
     with tempfile.TemporaryDirectory() as folder:  # only from a file does transformers decode all of its own JSON

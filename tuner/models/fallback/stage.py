@@ -162,7 +162,7 @@ class FallbackStage(Stage):
     def head_cost(self) -> int:
         return self._head.weight.numel()
 
-    def stored_groups(self, names: Collection[str], stored: Collection[str]) -> dict[str, TensorGroup]:
+    def stored_groups(self, names: Collection[str], stored: Mapping[str, Any]) -> dict[str, TensorGroup]:
         groups = {}
         for name, sources in stored_names(self._model, [*names, *self._stored_buffers], stored).items():
             if sources is None:

@@ -97,7 +97,7 @@ def _native(hf: HFConfig) -> DecoderArchitecture:
     a = FAMILIES[model_type](hf)
     if text_part(hf.values).get("per_layer_config") and "per_layer_config" not in hf.read:
         raise NotNative("per_layer_config")
-    if hf.values.get("text_config"):
+    if hf.values.get("text_config") and a.module_prefixes == Architecture.module_prefixes:
         a = replace(a, module_prefixes=("model.language_model.", "lm_head."))
     for layer in a.layers:
         layer.feed_forward.check(hf.refuse)  # first: transformers may accept what the mixer's check would refuse

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from tuner.models.decoder import DecoderArchitecture
 from tuner.models.families.llama import llama
+from tuner.models.families.vision import with_vision
 from tuner.models.hf_config import HFConfig
 
 # What transformers takes for a key that is absent. Gemma 3's published configs leave out even sizes.
@@ -63,11 +64,12 @@ def gemma3_text(hf: HFConfig) -> DecoderArchitecture:
 
 
 def gemma3(hf: HFConfig) -> DecoderArchitecture:
-    """The text part of a Gemma 3 that also sees."""
+    """A Gemma 3 that also sees. In every layer, a picture's tokens all attend to each other."""
     a = gemma3_text(hf.with_values(hf.get("text_config", {})))
     if a.logit_cap:
         raise hf.refuse("has final_logit_softcapping, which Gemma 3 does not use beside a vision tower. Set it to null")
-    return replace(a, tied_embeddings=hf.get("tie_word_embeddings", True))
+    a = with_vision(replace(a, tied_embeddings=hf.get("tie_word_embeddings", True)), hf, 262144)
+    return a.with_attention(bidirectional_token=a.vision.image_token_id) if a.vision else a
 
 
 FAMILIES = (gemma, gemma2, gemma3_text, gemma3)

@@ -6,6 +6,7 @@ from typing import Any
 from tuner.core.layer_spec import FeedForwardSpec, LayerSpec
 from tuner.models.decoder import DecoderArchitecture
 from tuner.models.families.llama import llama
+from tuner.models.families.vision import with_vision
 from tuner.models.hf_config import HFConfig, NotNative
 from tuner.models.linked_decoder import ExpertsBesideMLPSpec, LinkedArchitecture
 from tuner.models.mlp import MLPSpec
@@ -53,9 +54,14 @@ def gemma4_text(hf: HFConfig) -> DecoderArchitecture:
 
 
 def gemma4(hf: HFConfig) -> DecoderArchitecture:
-    """The text part of a Gemma 4 that also sees or hears."""
-    a = gemma4_text(hf.with_values(hf.get("text_config", {})))
-    return replace(a, tied_embeddings=hf.get("tie_word_embeddings", True))
+    """A Gemma 4 that also sees. In some sizes, a picture's tokens all attend to each other in the windowed layers."""
+    text = hf.with_values(hf.get("text_config", {}))
+    a = replace(gemma4_text(text), tied_embeddings=hf.get("tie_word_embeddings", True))
+    a = with_vision(a, hf, 258880, lookup_token_id=text.get("pad_token_id", 0))
+    if not a.vision or text.get("use_bidirectional_attention") != "vision":
+        return a
+    windowed = [number for number, attention in a.attentions.items() if attention.window]
+    return a.with_attention(windowed, bidirectional_token=a.vision.image_token_id)
 
 
 def _attentions(hf: HFConfig, a: DecoderArchitecture) -> list[SharedKVAttentionSpec]:

@@ -6,6 +6,7 @@ from dataclasses import replace
 from tuner.models.decoder import DecoderArchitecture
 from tuner.models.delta_net.layer import GatedDeltaNetSpec
 from tuner.models.families.llama import llama
+from tuner.models.families.vision import with_vision
 from tuner.models.hf_config import HFConfig
 from tuner.models.mlp import MLPSpec
 from tuner.models.moe import SharedExpertSpec, moe_from_config
@@ -32,7 +33,7 @@ def qwen3_5_text(hf: HFConfig) -> DecoderArchitecture:
     layers = [
         replace(layer, mixer=delta_net) if flag else layer for layer, flag in zip(a.layers, recurrent, strict=True)
     ]
-    return replace(a, layers=tuple(layers), norm=norm, untrained_prefixes=("mtp.", "model.visual."))
+    return replace(a, layers=tuple(layers), norm=norm, untrained_prefixes=("mtp.",))
 
 
 def qwen3_5(hf: HFConfig) -> DecoderArchitecture:
@@ -55,9 +56,9 @@ def qwen3_5_moe(hf: HFConfig) -> DecoderArchitecture:
 
 
 def _beside_a_tower(family: Callable[[HFConfig], DecoderArchitecture], hf: HFConfig) -> DecoderArchitecture:
-    """The text part of a model that also sees. For text, the three axes of its RoPE all have the same position."""
-    a = family(hf.with_values(hf.get("text_config", {})))
-    return replace(a, tied_embeddings=hf.get("tie_word_embeddings", False))
+    """A model that also sees. For text, the three axes of its RoPE all have the same position."""
+    a = family(hf.with_values(hf.get("text_config", {}))).with_rope_axes([11, 11, 10])
+    return with_vision(replace(a, tied_embeddings=hf.get("tie_word_embeddings", False)), hf, 248056)
 
 
 # What transformers takes for a key that is absent.

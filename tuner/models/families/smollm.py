@@ -1,8 +1,11 @@
-"""Hugging Face's SmolLM families. SmolLM2 is a Llama."""
+"""Hugging Face's SmolLM and SmolVLM families. SmolLM2 is a Llama."""
+
+from dataclasses import replace
 
 from tuner.models.decoder import DecoderArchitecture
 from tuner.models.families.llama import llama
-from tuner.models.hf_config import HFConfig
+from tuner.models.families.vision import with_vision
+from tuner.models.hf_config import HFConfig, NotNative
 
 
 def smollm3(hf: HFConfig) -> DecoderArchitecture:
@@ -22,4 +25,19 @@ def smollm3(hf: HFConfig) -> DecoderArchitecture:
     return a.with_windows(windows).with_attention([layer for layer in layers if not has_rope[layer]], rotates=False)
 
 
-FAMILIES = (smollm3,)
+def idefics3(hf: HFConfig) -> DecoderArchitecture:
+    """The first SmolVLM: a Llama beside a vision tower."""
+    text = hf.with_values(hf.get("text_config", {}))
+    if (model_type := text.get("model_type", "llama")) != "llama":
+        raise NotNative(f"model_type {model_type!r}")
+    tied = hf.get("tie_word_embeddings", False)
+    a = replace(llama(text), tied_embeddings=tied, module_prefixes=("model.text_model.", "lm_head."))
+    return with_vision(a, hf, 128257)
+
+
+def smolvlm(hf: HFConfig) -> DecoderArchitecture:
+    """SmolVLM2, which is built as the first is."""
+    return idefics3(hf)
+
+
+FAMILIES = (smollm3, idefics3, smolvlm)

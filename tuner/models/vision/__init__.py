@@ -1,0 +1,1 @@
+"""Pictures in a decoder: transformers' vision towers, and where their features go."""
