@@ -4,11 +4,24 @@ from functools import cache
 from itertools import product
 
 import pytest
+import torch
 
-from tests.models import vision_zoo
+from tests.models import vision_zoo, zoo
 from tests.models.vision_zoo import MODELS, WITH_TOWER, steps_for, store_of
-from tests.support.parity import assert_close, assert_same_training, our_training_on
+from tests.support.parity import (
+    assert_close,
+    assert_same_tensors,
+    assert_same_training,
+    make_steps,
+    our_training_on,
+    plain_training,
+    with_engine,
+)
 from tests.support.tiers import slow
+from tests.transforms.oracles import in_our_names as peft_names
+from tuner.core.batch import Batch
+from tuner.core.prefixes import Sharing
+from tuner.errors import UserError
 
 QUICK = [
     ("idefics3", "one", "none"),
@@ -61,3 +74,113 @@ def test_loss_gradients_and_weights_are_transformers(family, layout, part, folde
 def test_mixed_precision(family, part, layout, folder, oracle):
     ours = train(folder(family), layout, f"vision.train={part} dtype=mixed")
     assert_close(ours, without_key_biases(oracle(family, part)), similarity=0.98)
+
+
+def test_a_picture_is_encoded_once_and_shared_only_by_its_own_rows(folder):
+    store = store_of(folder("idefics3"))
+    rows = steps_for(store)[0]
+    batch = Batch.from_rows(rows, Sharing())
+    # Three rows begin alike with picture 0. The pack's two sequences have picture 3 at different places.
+    assert sorted(span.picture.digest for span in batch.images) == ["0", "1", "2", "3", "3"]
+    with_engine(folder("idefics3"), "", lambda engine: engine.forward_backward([batch]), **WITH_TOWER)
+    assert store.encoded == 4
+
+
+def test_the_key_of_frozen_features_follows_the_weights(folder):
+    keys = []
+
+    class Noting(vision_zoo.Store):
+        def features(self, picture, encoder):
+            keys.append(encoder.key)
+            return super().features(picture, encoder)
+
+    def use(engine):
+        batch = Batch.from_rows(steps_for(Noting("idefics3"))[1])
+        engine.forward_backward([batch])
+        engine.update_weights()
+        engine.forward_backward([batch])
+        dict(engine.stages.named_parameters())["model.vision_model.post_layernorm.bias"].detach().add_(1)
+        engine.forward_backward([batch])
+
+    for settings in ("", "lora.rank=2", "vision.train=projector"):
+        with_engine(folder("idefics3"), settings, use, **WITH_TOWER)
+    assert keys[0] == keys[1] == keys[3] != keys[2]
+    assert keys[6] == keys[7] not in keys[:6]  # the tower's output, before the projector
+
+
+@pytest.mark.parametrize("family", ["idefics3", *slow("smolvlm", "qwen3-vl", "qwen3-vl-moe")])
+def test_text_alone_builds_no_tower(family, folder):
+    steps, model = make_steps(sizes=(3,)), folder(family)
+    ours = our_training_on("one", model, steps)
+    assert not any(map(vision_zoo.is_vision, ours.weights))
+    assert_same_training(ours, zoo.in_our_names(plain_training(model, steps, change=zoo.text_only), model))
+
+
+@pytest.mark.slow
+def test_experts_that_are_stored_transposed_as_qwen_publishes_them(folder, oracle, tmp_path):
+    model = folder("qwen3-vl-moe")
+    stacks = {name: each.detach() for name, each in zoo.load(model).named_parameters() if ".experts." in name}
+    others = dict.fromkeys(name for name in zoo.stored_tensors(model) if ".experts." in name)
+    for form in (stacks, {name: each.mT.contiguous() for name, each in stacks.items()}):
+        ours = train(zoo.with_tensors(model, tmp_path, others | form), "one", "")
+        assert_same_training(ours, oracle("qwen3-vl-moe", "none"))
+
+
+@pytest.mark.parametrize(
+    ("family", "layout"),
+    [("idefics3", "one"), *slow(("qwen3-vl", "tp2 sp fsdp2 ac"), ("gemma3", "one"), ("gemma4", "cp2 pp2"))],
+)
+def test_an_adapter_of_pefts_on_the_tower_trains_as_in_peft(family, layout, folder, tmp_path):
+    from peft import LoraConfig, PeftModel, get_peft_model
+
+    torch.manual_seed(0)
+    settings = LoraConfig(r=2, lora_alpha=1, target_modules="all-linear", init_lora_weights=False)
+    get_peft_model(zoo.load(folder(family)), settings).save_pretrained(tmp_path)
+    steps = steps_for(store_of(folder(family)))[:2]
+    theirs = plain_training(
+        folder(family),
+        steps,
+        change=lambda model: PeftModel.from_pretrained(model, tmp_path, is_trainable=True),
+        image_inputs=vision_zoo.image_inputs,
+    )
+    ours = our_training_on(layout, folder(family), steps, f"lora.adapter={tmp_path}", WITH_TOWER)
+    for step, wanted in zip(ours.steps, theirs.steps, strict=True):
+        assert step.loss == pytest.approx(wanted.loss, rel=1e-5)
+        assert_same_tensors(step.gradients, vision_zoo.in_our_names(peft_names(wanted.gradients)), 1e-4, "gradient")
+    assert any(map(vision_zoo.is_vision, ours.steps[0].gradients))
+
+
+@pytest.mark.parametrize(
+    ("targets", "parts"),
+    [
+        ("all-linear", set()),
+        *slow(("q_proj", set()), ("q_proj,projector", {"connector"})),
+        ("vision_model.*.q_proj", {"vision_model"}),
+    ],
+)
+def test_lora_adapts_the_tower_and_the_projector_only_by_name(targets, parts, folder):
+    names = with_engine(folder("idefics3"), f"lora.targets=[{targets}]", lambda e: list(e.stages.specs), **WITH_TOWER)
+    assert {name.split(".")[1] for name in names if ".adapter." in name} - {"layers"} == parts
+
+
+@pytest.mark.slow
+def test_an_adapters_dropout_in_the_tower_is_the_same_on_every_layout(folder):
+    model, settings = folder("idefics3"), "lora.targets=[tower,projector] lora.dropout=0.3"
+    alone = train(model, "one", settings)
+    assert_same_training(train(model, "cp2 fsdp2 ac", settings), alone)
+    assert alone.steps[1].grad_norm != train(model, "one", "lora.targets=[tower,projector]").steps[1].grad_norm
+
+
+@pytest.mark.parametrize(
+    ("settings", "options", "message"),
+    [
+        ("vision.train=all", {}, "no row has an image, so nothing there would train"),
+        ("lora.targets=[tower]", {}, "no row has an image, so tower would not train"),
+        ("lora.targets=[projector] vision.train=projector", WITH_TOWER, "adapts it too"),
+        ("lora.targets=[vision_model.*.qkv]", WITH_TOWER, "matches no linear layer of the tower"),
+        ("", {}, "built without its vision tower"),
+    ],
+)
+def test_refusals(settings, options, message, folder):
+    with pytest.raises(UserError, match=message):
+        our_training_on("one", folder("idefics3"), steps_for(store_of(folder("idefics3"))), settings, options)

@@ -35,6 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--gpu-memory", "--gpu_memory", metavar="SIZE", help="each rank's memory (this machine's GPU, or else 80GiB)"
     )
+    parser.add_argument("--images", action="store_true", help="the rows have images, so count the vision tower")
     parser.add_argument("--no-search", action="store_true", help="do not look for the longest row or other layouts")
     parser.add_argument("--every-layer", action="store_true", help="trace them all, for a recipe that changes some")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
@@ -63,7 +64,7 @@ def run(args: argparse.Namespace) -> None:
     from tuner.rehearsal.job import job_of
     from tuner.rehearsal.plan.planner import make_plan
 
-    job = job_of(partial(run_recipe, cfg.recipe), cfg, layout)
+    job = job_of(partial(run_recipe, cfg.recipe), cfg, layout, args.images)
     plan = make_plan(
         job, load, int(args.nproc_per_node), memory, search=not args.no_search, every_layer=args.every_layer
     )
@@ -98,6 +99,7 @@ def _as_json(plan: "Plan") -> dict[str, Any]:
         "layout": str(plan.job.layout),
         "pipeline_rank": estimate.pipeline_rank,
         "row_tokens": plan.job.row_tokens,
+        "images": plan.job.has_images,
         "micro_batches": estimate.trace.micro_batches,
         "micro_batch_tokens": estimate.trace.micro_batch_tokens,
         "longest_row_tokens": plan.longest_row,
@@ -123,8 +125,13 @@ def _print(plan: "Plan", searched: bool) -> None:
     print(
         f"Rows of up to {job.row_tokens:,} tokens"
         + ("" if cfg.tokenizer.max_seq_len else " (set tokenizer.max_seq_len to plan for others)")
-        + f"; a rank's step is {count} {'micro-batches' if count > 1 else 'micro-batch'} of {tokens:,} tokens.\n"
+        + f"; a rank's step is {count} {'micro-batches' if count > 1 else 'micro-batch'} of {tokens:,} tokens."
     )
+    if job.has_images:
+        print("The rows are taken to be all pictures, and the vision tower is counted.")
+    elif job.source.architecture.vision:
+        print("The rows are taken to be text. If they have images, add --images to count the vision tower.")
+    print()
     where = f"pipeline rank {estimate.pipeline_rank}, the fullest" if job.layout.pp > 1 else "each rank"
     rows = [*estimate.parts.items(), ("peak", estimate.peak)]
     print_table([f"memory of {where}", "GiB"], [(name, _amount(size)) for name, size in rows], numbers=[1])

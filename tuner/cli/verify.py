@@ -24,6 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--nproc_per_node", "--nproc-per-node", metavar="N", default="1", help="processes a machine")
     parser.add_argument("--nnodes", metavar="M", default="1", help="machines; all their processes run on this one")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu", help="where the layout runs (cpu)")
+    parser.add_argument("--images", action="store_true", help="the rows have images, so rehearse with a vision tower")
     parser.add_argument("--layers", type=int, metavar="L", help="keep at least this many, for a recipe that names some")
 
 
@@ -50,7 +51,7 @@ def run(args: argparse.Namespace) -> None:
     from tuner.rehearsal.verify.step_comparison import first_difference
     from tuner.rehearsal.verify.verification import verify
 
-    verification = verify(partial(run_recipe, recipe), cfg, layout, args.layers, args.device)
+    verification = verify(partial(run_recipe, recipe), cfg, layout, args.layers, args.device, args.images)
     _print(verification)
     if difference := first_difference(verification.checks):
         raise RunError(f"{recipe.name} as {layout} does not train as it does on one process.\n{difference}")
@@ -65,6 +66,10 @@ def _print(verification: "Verification") -> None:
         [(key, *map(_shown, values)) for key, values in verification.replaced.items()],
     )
     print()
+    if verification.has_images:
+        print("The model has a narrow vision tower, and most rows have a random picture.\n")
+    elif verification.real.vision:
+        print("The rows are text. If yours have images, add --images to rehearse with a vision tower.\n")
     real, small = verification.real.sizes, verification.small.sizes
     print_table(
         ["model", *real],

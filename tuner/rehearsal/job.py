@@ -10,6 +10,7 @@ from tuner.config.layout import Layout
 from tuner.core.model_source import ModelSource
 from tuner.models.families import architecture_of
 from tuner.models.hub import describe_model
+from tuner.rehearsal.pictures import has_images
 from tuner.rehearsal.plan.heuristic import row_tokens
 
 RunRecipe = Callable[[Config], None]
@@ -24,11 +25,13 @@ class Job:
     layout: Layout
     row_tokens: int
     worst_routing: bool = False  # in every layer, all tokens choose one rank's experts. Otherwise all experts alike
+    has_images: bool = False
 
 
-def job_of(run_recipe: RunRecipe, cfg: Config, layout: Layout) -> Job:
+def job_of(run_recipe: RunRecipe, cfg: Config, layout: Layout, images: bool = False) -> Job:
     source, teacher = models_of(cfg)
-    return Job(run_recipe, cfg, source, teacher, layout, row_tokens(cfg, source.architecture))
+    tokens = row_tokens(cfg, source.architecture)
+    return Job(run_recipe, cfg, source, teacher, layout, tokens, has_images=has_images(cfg, source, images))
 
 
 def models_of(cfg: Config) -> tuple[ModelSource, ModelSource | None]:

@@ -17,8 +17,9 @@ from tuner.core.images import Pixels
 class TowerSizes(NamedTuple):
     layers: int
     hidden_size: int
-    intermediate_size: int
     patches_per_token: int  # the tower's tokens for each of the language model's
+    layer_activations: int  # the values that a layer keeps for its backward pass, for each patch
+    outputs: int  # how many layers' outputs are projected
 
 
 class Tower:
@@ -26,6 +27,8 @@ class Tower:
 
     tower_name: ClassVar[str]
     projector_names: ClassVar[tuple[str, ...]]
+    # How many tensors of the hidden size, and of the MLP's width, a layer keeps in bf16. One in fp32 counts twice.
+    kept_tensors: ClassVar[tuple[int, int]] = (8, 2)
 
     def __init__(self, config: Any) -> None:
         self.config = config  # transformers' object, for the whole model
@@ -46,8 +49,14 @@ class Tower:
 
     @property
     def sizes(self) -> TowerSizes:
-        vision = self.config.vision_config
-        return TowerSizes(vision.num_hidden_layers, vision.hidden_size, vision.intermediate_size, self._merged_side**2)
+        vision, (narrow, wide) = self.config.vision_config, self.kept_tensors
+        return TowerSizes(
+            layers=getattr(vision, "depth", None) or vision.num_hidden_layers,
+            hidden_size=vision.hidden_size,
+            patches_per_token=self._merged_side**2,
+            layer_activations=narrow * vision.hidden_size + wide * vision.intermediate_size,
+            outputs=1 + len(getattr(self.modules[self.tower_name], "deepstack_merger_list", ())),
+        )
 
     @property
     def _merged_side(self) -> int:
@@ -130,11 +139,6 @@ class QwenTower(Tower):
     def pixel_format(self) -> tuple[object, ...]:
         vision = self.config.vision_config
         return "Qwen", vision.patch_size, vision.temporal_patch_size, self._merged_side
-
-    @property
-    def sizes(self) -> TowerSizes:
-        vision = self.config.vision_config
-        return TowerSizes(vision.depth, vision.hidden_size, vision.intermediate_size, self._merged_side**2)
 
     @property
     def _merged_side(self) -> int:

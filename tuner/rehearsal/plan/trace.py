@@ -11,6 +11,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, redirect_stdout
 from copy import deepcopy
+from functools import partial
 from typing import cast
 
 from tuner.assembly.build import WEIGHT_LOADER
@@ -24,13 +25,16 @@ from tuner.data import Data
 from tuner.data.preparation import ROW_READER
 from tuner.errors import UserError
 from tuner.models.hub import MODEL_FINDER
+from tuner.models.vision.image_encoder import FEATURE_MAKER
 from tuner.rehearsal.job import Job
+from tuner.rehearsal.pictures import with_pictures
 from tuner.rehearsal.plan.memory_tracker import HOST, RECEIVED, MemoryTracker
 from tuner.rehearsal.plan.planned_hardware import WORKSPACES, TracedHardware
 from tuner.rehearsal.plan.synthetic_data import fullest_data
 from tuner.rehearsal.plan.torch_internals import NEEDS_VALUES, fake_process_group
 from tuner.rehearsal.plan.trace_result import Trace
 from tuner.rehearsal.plan.traced_run import WHOLE_GRADIENTS, StepTraced, TracedOutput, TracedRun
+from tuner.rehearsal.plan.traced_tower import fullest_spans, traced_features
 from tuner.rehearsal.plan.traced_weights import TracedWeights
 from tuner.run.output.claim import OUTPUT_CLAIMER, Output
 from tuner.run.run import RUN_CLASS
@@ -47,7 +51,8 @@ def trace(job: Job, pipeline_rank: int, blocks_kept: Callable[[int], int] | None
 
     def read_rows(cfg: Config, source: ModelSource, row_kind: RowKind) -> Data:
         result.row_kind = row_kind
-        return fullest_data(cfg, job.source.architecture, job.layout, job.row_tokens, row_kind)
+        data = fullest_data(cfg, job.source.architecture, job.layout, job.row_tokens, row_kind)
+        return with_pictures(data, fullest_spans) if job.has_images else data
 
     with (
         quiet(),
@@ -58,6 +63,7 @@ def trace(job: Job, pipeline_rank: int, blocks_kept: Callable[[int], int] | None
         MODEL_FINDER.supplied(find_model),
         WEIGHT_LOADER.supplied(TracedWeights(job, blocks_kept, tracker, result, recording)),
         ROW_READER.supplied(read_rows),
+        FEATURE_MAKER.supplied(partial(traced_features, job.cfg)),
         OUTPUT_CLAIMER.supplied(lambda *_: cast(Output, output)),
         RUN_CLASS.supplied(TracedRun),
     ):

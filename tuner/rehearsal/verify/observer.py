@@ -8,8 +8,13 @@ from torch.optim import Optimizer
 
 from tuner.checkpoint.gather import gather_tensors
 from tuner.config import Config
+from tuner.config.schema.data import RowKind
+from tuner.core.model_source import ModelSource
 from tuner.core.routing import ROUTE_OBSERVER
 from tuner.core.stage import Stages
+from tuner.data import Data
+from tuner.data.preparation import ROW_READER
+from tuner.rehearsal.pictures import RandomPictures, with_pictures
 from tuner.rehearsal.verify.routes import RouteRecorder, RouteReplayer, Routes
 from tuner.training.step_observer import STEP_OBSERVER, StepObserver
 
@@ -51,10 +56,22 @@ class _Recorder(StepObserver):
         self.training.held_out_losses.append(loss)
 
 
-def observe(run_recipe: Callable[[Config], None], cfg: Config, routes: Routes | None = None) -> Training:
+def observe(
+    run_recipe: Callable[[Config], None], cfg: Config, routes: Routes | None = None, images: bool = False
+) -> Training:
     """Call it on every rank. Only rank 0's result has gradients. Near-ties between experts follow `routes`."""
     recorder, own_routes = _Recorder(), RouteRecorder()
-    with STEP_OBSERVER.supplied(recorder), ROUTE_OBSERVER.supplied(RouteReplayer(routes) if routes else own_routes):
+    read_rows = ROW_READER.current
+
+    def read_with_pictures(cfg: Config, source: ModelSource, row_kind: RowKind) -> Data:
+        assert source.architecture.vision
+        return with_pictures(read_rows(cfg, source, row_kind), RandomPictures(source.architecture.vision).spans_for)
+
+    with (
+        STEP_OBSERVER.supplied(recorder),
+        ROUTE_OBSERVER.supplied(RouteReplayer(routes) if routes else own_routes),
+        ROW_READER.supplied(read_with_pictures if images else read_rows),
+    ):
         run_recipe(cfg)
     recorder.training.routes = own_routes.routes
     return recorder.training
