@@ -66,7 +66,7 @@ def _print(verification: "Verification") -> None:
         [(key, *map(_shown, values)) for key, values in verification.replaced.items()],
     )
     print()
-    if verification.has_images:
+    if verification.small.has_tower:
         print("The model has a narrow vision tower, and most rows have a random picture.\n")
     elif verification.real.vision:
         print("The rows are text. If yours have images, add --images to rehearse with a vision tower.\n")

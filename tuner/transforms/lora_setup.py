@@ -115,9 +115,9 @@ def _chosen(
     """A target may match more than it did for the run that is resumed, or for peft when it made the saved adapter."""
     if recorded := {layer: each for layer, each in candidates.items() if each.parts[0] in resumed_layers}:
         return recorded
-    chosen = targeted(lora, candidates)
     if saved:  # to peft, a target such as q_proj also means the tower's
-        chosen |= {layer: each for layer, each in candidates.items() if each.vision_part and saves_layer(saved, layer)}
+        candidates = {layer: each._replace(is_saved=saves_layer(saved, layer)) for layer, each in candidates.items()}
+    chosen = targeted(lora, candidates)
     if not (saved and model.architecture.routings and lora.targets == saved.as_keys()["targets"]):
         return chosen
     stacks = stacks_of(model)

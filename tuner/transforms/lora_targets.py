@@ -23,7 +23,8 @@ class Candidate(NamedTuple):
     aliases: Sequence[str] = ()  # other names by which a target may choose it
     is_parameter: bool = False  # in transformers it is no linear layer, so peft has no dropout or DoRA for it
     is_router: bool = False
-    vision_part: str | None = None  # `tower` or `projector`. Only a target that names one of those matches it
+    vision_part: str | None = None  # `tower` or `projector`. Only a target that names one of those matches it,
+    is_saved: bool = False  # unless the adapter that the run starts from has the layer
 
 
 def names_vision(target: str) -> bool:
@@ -85,7 +86,7 @@ def targeted(lora: LoraConfig, candidates: Mapping[str, Candidate]) -> dict[str,
 
 
 def _names_matched(target: str, layer: str, candidate: Candidate) -> set[str]:
-    if names_vision(target) != bool(candidate.vision_part):
+    if candidate.vision_part and not (names_vision(target) or candidate.is_saved):
         return set()
     if target == candidate.vision_part:
         return {layer}

@@ -20,6 +20,7 @@ from tuner.core.layer_spec import default_units
 from tuner.core.model_source import ModelSource
 from tuner.data.chat.bundled_templates import bundled_source
 from tuner.models.hf_config import text_part, without_quantization
+from tuner.models.vision.stand_ins import with_small_tower
 from tuner.rehearsal.job import source_of
 
 ROW_TOKENS = 128
@@ -56,7 +57,9 @@ def layers_needed(source: ModelSource, text: str) -> int:
     return 1 + max([0, *named, *kinds])
 
 
-def shrunk(source: ModelSource, layout: Layout, fewest_layers: int, vocab_size: int = 0) -> dict[str, Any]:
+def shrunk(
+    source: ModelSource, layout: Layout, fewest_layers: int, vocab_size: int = 0, images: bool = False
+) -> dict[str, Any]:
     """A config.json with the same heads and tying. Each size leaves the real one's remainder among the ranks."""
     real, shrinker = source.architecture, _Shrinker(layout)
     layers = smallest_like(real.num_layers, max(2, fewest_layers, layout.stage_count), layout.stage_count)
@@ -65,7 +68,8 @@ def shrunk(source: ModelSource, layout: Layout, fewest_layers: int, vocab_size: 
     text = {key: value for key, value in text.items() if not key.endswith("_token_id")}
     text |= {"num_hidden_layers": layers, "vocab_size": vocab_size, "eos_token_id": vocab_size - 1}
     text = real.shrunk_config(text, shrinker)
-    return without_quantization({**source.config, "text_config": text} if source.config.get("text_config") else text)
+    config = without_quantization({**source.config, "text_config": text} if source.config.get("text_config") else text)
+    return with_small_tower(config, real.vision) if images and real.vision else config
 
 
 def smallest_like(size: int, at_least: int, modulus: int) -> int:
@@ -73,12 +77,14 @@ def smallest_like(size: int, at_least: int, modulus: int) -> int:
     return min(size, at_least + (size - at_least) % modulus)
 
 
-def write_model(config: Mapping[str, Any], folder: Path, seed: int = 0) -> None:
+def write_model(config: Mapping[str, Any], folder: Path, seed: int = 0, images: bool = False) -> None:
     """A Hugging Face folder. Norms and biases are random too, so that losing one shows."""
     folder.mkdir()
     (folder / "config.json").write_text(json.dumps(config))
     source, generator, weights = source_of(config, str(folder)), torch.Generator().manual_seed(seed), {}
     model = build_meta_model(source)
+    if images and source.architecture.vision:
+        model.add_tower()
     for name, parameter in [*model.named_parameters(), *model.stored_buffers().items()]:
         noise = torch.randn(parameter.shape, generator=generator)
         is_matrix, (owner, _, key) = parameter.ndim > 1, name.rpartition(".")

@@ -3,7 +3,7 @@
 import inspect
 import tempfile
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,12 +17,14 @@ from tuner.config.changes import replaced
 from tuner.config.layout import Layout
 from tuner.config.objective_checks import PairsWanted, implied_row_kind, with_pairs
 from tuner.config.schema.data import DatasetConfig, HeldOutConfig
+from tuner.config.schema.training import VisionConfig
 from tuner.config.schema.transforms import QatConfig
 from tuner.config.writer import dump, with_values
 from tuner.core.architecture import Architecture
 from tuner.errors import UserError
 from tuner.models.families import architecture_of
 from tuner.rehearsal.job import models_of
+from tuner.rehearsal.pictures import has_images
 from tuner.rehearsal.settings import ONE_PROCESS, value_of
 from tuner.rehearsal.verify import tiny_model
 from tuner.rehearsal.verify.observer import LEAST_EPS, observe
@@ -48,6 +50,8 @@ _FIXED: dict[str, Any] = {
     "tokenizer.chat_template": None,
     "tokenizer.format": None,
     "tokenizer.role_tags": None,
+    # The pictures are random, and need no image processor.
+    **{f"vision.{key}": getattr(VisionConfig(), key) for key in ("processor", "cache_gib")},
     "drop_last": False,  # the short step is the one that leaves ranks with no rows
     "tokenizer.max_seq_len": tiny_model.ROW_TOKENS,
     "micro_batch_tokens": tiny_model.ROW_TOKENS,
@@ -74,7 +78,12 @@ class Verification:
 
 
 def verify(
-    run_recipe: Callable[[Config], None], cfg: Config, layout: Layout, layers: int | None, device: str = "cpu"
+    run_recipe: Callable[[Config], None],
+    cfg: Config,
+    layout: Layout,
+    layers: int | None,
+    device: str = "cpu",
+    images: bool = False,
 ) -> Verification:
     """The layout runs on `device`, and the one process on CPU.
 
@@ -83,9 +92,9 @@ def verify(
     if device == "cuda":
         _require_gpus(layout.world_size)
     try:
-        return _verify(run_recipe, cfg, layout, layers, device)
+        return _verify(run_recipe, cfg, layout, layers, device, images)
     except PairsWanted:  # no key says that a user's recipe trains on pairs, so it was given conversations
-        return _verify(run_recipe, with_pairs(cfg), layout, layers, device)
+        return _verify(run_recipe, with_pairs(cfg), layout, layers, device, images)
 
 
 def _require_gpus(processes: int) -> None:
@@ -101,13 +110,14 @@ def _require_gpus(processes: int) -> None:
 
 
 def _verify(
-    run_recipe: Callable[[Config], None], cfg: Config, layout: Layout, layers: int | None, device: str
+    run_recipe: Callable[[Config], None], cfg: Config, layout: Layout, layers: int | None, device: str, images: bool
 ) -> Verification:
     source, teacher = models_of(cfg)
+    images = has_images(cfg, source, images)
     plan = check_tp_plan(cfg, source.architecture, layout)
     needed = tiny_model.layers_needed(source, " ".join([*plan, dump(with_values(cfg))]))
-    config = tiny_model.shrunk(source, layout, max(needed, layers or 0))
-    small = architecture_of(config, source.name)
+    config = tiny_model.shrunk(source, layout, max(needed, layers or 0), images=images)
+    small = replace(architecture_of(config, source.name), has_tower=images)
     # Enough for several micro-batches a rank, and to fill a pipeline.
     enough = layout.dp_size * max(4, 2 * layout.stage_count)
     rows = tiny_model.smallest_like(rows_per_step(cfg, layout.dp_size), enough, layout.dp_size)
@@ -116,18 +126,19 @@ def _verify(
 
     with tempfile.TemporaryDirectory(prefix="tune-verify-") as name:
         scratch = Path(name)
-        tiny_model.write_model(config, scratch / "model")
+        tiny_model.write_model(config, scratch / "model", images=images)
         stand_ins = {"model.path": str(scratch / "model"), **_write_data(cfg, rows, scratch)}
         if teacher:
             needed = tiny_model.layers_needed(teacher, "")
-            tiny_model.write_model(tiny_model.shrunk(teacher, layout, needed, small.vocab_size), scratch / "teacher", 1)
+            small_teacher = tiny_model.shrunk(teacher, layout, needed, small.vocab_size, images)
+            tiny_model.write_model(small_teacher, scratch / "teacher", 1, images)
             stand_ins |= {"teacher.path": str(scratch / "teacher"), "teacher.revision": None}
 
         def job(
             title: str, processes: int, folder: Path, more: dict[str, Any], routes: Routes | None = None
         ) -> GroupJob:
             own = replaced(cfg, changes | stand_ins | more | {"output_dir": str(folder / "run")}, _ORIGIN)
-            return GroupJob(title, processes, partial(observe, run_recipe, own, routes), folder, own.device)
+            return GroupJob(title, processes, partial(observe, run_recipe, own, routes, images), folder, own.device)
 
         # With its rows apart, so that code which a shared prefix misleads shows on any layout.
         apart = ONE_PROCESS | {"share_prefixes": False, "device": "cpu"}
