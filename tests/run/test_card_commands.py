@@ -123,7 +123,6 @@ def test_phi_4_names_the_class_that_llama_cpp_looks_for_and_tokenises_as_trained
         ("export step_1 s3://bucket/model", "is a URL"),
         ("export gs://bucket/step_1 model", "is a URL"),
         ("report run --output s3://bucket/page.html", "is a URL"),
-        ("report s3://bucket/run", "is a URL"),
         ("download org/model --output-dir s3://bucket/model", "is a URL"),
         ("cp dpo s3://bucket/mine.py", "is a URL"),
     ],

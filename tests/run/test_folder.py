@@ -54,7 +54,7 @@ def test_a_folder_that_a_live_run_holds_is_refused(job, unbroken):
 
 
 def _impatient(patch):
-    patch.setattr("tuner.run.output.claim._LOCK_PATIENCE", 0.1)
+    patch.setattr("tuner.run.output.folder_lock._LOCK_PATIENCE", 0.1)
     patch.setattr("tuner.run.output.claim._SHARING_PATIENCE", 0.5)
 
 

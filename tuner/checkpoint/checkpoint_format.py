@@ -94,11 +94,10 @@ def require_checkpoint(folder: Path, opening: str) -> None:
     raise UserError(f"{opening} {problem}.\nGive a folder such as OUTPUT_DIR/checkpoints/step_100.")
 
 
-def prune(parent: Path, keep: int | None, spared_ids: Collection[str] = ()) -> None:
-    """Delete all but the newest `keep`."""
-    for folder in list(list_steps(parent).values())[keep:] if keep else []:
-        if atomic_files.read_json(folder / MANIFEST).get("id") not in spared_ids:
-            discard(folder)
+def outdated(parent: Path, keep: int | None, spared_ids: Collection[str] = ()) -> list[Path]:
+    """All but the newest `keep`."""
+    older = list(list_steps(parent).values())[keep:] if keep else []
+    return [folder for folder in older if atomic_files.read_json(folder / MANIFEST).get("id") not in spared_ids]
 
 
 def discard(folder: Path) -> bool:

@@ -50,7 +50,7 @@ def for_other_tools(files: Mapping[str, bytes]) -> dict[str, bytes]:
         if name.rpartition("/")[2] not in ("config.json", "tokenizer_config.json"):
             continue
         settings = json.loads(content)
-        kept = _without_places(settings)
+        kept = without_places(settings)
         if name == "tokenizer_config.json" and _is_phi_with_byte_pairs(files):
             # llama.cpp's converter takes any other class for SentencePiece. transformers reads Phi's tokenizer.json as
             # it is under any class, but only beside config.json, so the adapter's copy keeps the generic one.
@@ -60,10 +60,10 @@ def for_other_tools(files: Mapping[str, bytes]) -> dict[str, bytes]:
     return changed
 
 
-def _without_places(settings: Mapping[str, Any]) -> dict[str, Any]:
+def without_places(settings: Mapping[str, Any]) -> dict[str, Any]:
     """transformers notes where it read a model and each of its tokenizer's files, on whichever machine that was."""
     return {
-        key: _without_places(value) if key.endswith("_config") and isinstance(value, dict) else value
+        key: without_places(value) if key.endswith("_config") and isinstance(value, dict) else value
         for key, value in settings.items()
         if not (key.endswith(("name_or_path", "_file", "cache_dir")) and isinstance(value, str))
     }

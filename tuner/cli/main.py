@@ -29,6 +29,7 @@ COMMANDS = {
     "plan": "show the memory and disk that a job needs, and which layouts fit",
     "eval": "score generated answers on the held-out rows",
     "export": "make a Hugging Face folder from a checkpoint",
+    "push": "upload an export or an adapter to the Hugging Face hub",
     "report": "write a page that compares runs",
     "completion": "print the script that completes commands, configs and keys in a shell",
 }

@@ -1,4 +1,4 @@
-"""`tune validate`: every check that needs no weights, data or network."""
+"""`tune validate`: every check that needs no weights or data. Only that of `sync_to` needs the network."""
 
 import argparse
 from math import lcm, prod
@@ -38,6 +38,10 @@ def run(args: argparse.Namespace) -> None:
     if recipe.trains or (recipe.trains is None and has_rows(cfg)):
         check_training(cfg, world_size)
         _ = cfg.output_path
+        if cfg.sync_to:
+            from tuner.run.mirror.mirror import Mirror
+
+            Mirror(cfg)  # tries the credentials
     else:
         cfg = for_generating(cfg, world_size)
     check_bundled_job(cfg, world_size)

@@ -8,6 +8,7 @@ from tuner.config.schema import Config
 from tuner.errors import UserError
 
 _FOR_EVER = timedelta(days=20)  # in milliseconds it still fits 32 bits
+_USE_SYNC_TO = "Give a local or mounted path. To keep a run at a URL, and to continue it from there, set sync_to."
 _NUMBER = r"(\d+(?:\.\d+)?)"
 _WITH_UNITS = re.compile(rf"(?:{_NUMBER}d)?(?:{_NUMBER}h)?(?:{_NUMBER}m(?:in)?)?(?:{_NUMBER}s?)?")
 _LIKE_A_CLOCK = re.compile(r"(?:(?:(\d+)-)?(\d+):)?(\d+):(\d\d)")  # as SLURM writes it: [[days-]hours:]minutes:seconds
@@ -41,10 +42,12 @@ def check_run_keys(cfg: Config) -> None:
     """Refuse run settings that are malformed, or that would have no effect."""
     seconds(cfg, "max_time")
     seconds(cfg, "step_timeout")
+    if cfg.sync_to == "":
+        raise UserError(f"sync_to is empty ({cfg.origins.get('sync_to')}). Set it to a URL, or to null.")
     for key in ("output_dir", "resume_from_checkpoint"):
         if getattr(cfg, key) == "":
             raise UserError(f"{key} is empty ({cfg.origins.get(key, 'the default')}). Set it to a folder.")
-        local_path(str(getattr(cfg, key)), cfg.describe(key))
+        local_path(str(getattr(cfg, key)), cfg.describe(key), _USE_SYNC_TO)
     if cfg.run_val_every_n_steps and cfg.dataset_val is None:
         raise UserError(
             f"{cfg.describe('run_val_every_n_steps')}, but there are no rows to validate on.\n"

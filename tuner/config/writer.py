@@ -14,6 +14,7 @@ from tuner.config.keys import keys_of
 from tuner.config.schema import Config
 from tuner.config.schema.data import CREDENTIAL_ARGUMENTS, DatasetConfig, HeldOutConfig
 from tuner.config.tree import read_scalar
+from tuner.config.urls import without_credentials
 
 _ROW_SECTIONS = ("dataset", "dataset_val", "dataset_test")
 
@@ -117,6 +118,8 @@ def _written(cfg: Config, references: Mapping[KeyPath, Reference]) -> dict[str, 
             return [write(inner, (*path, index)) for index, inner in enumerate(value)]
         else:
             written = escape(value) if isinstance(value, str) else value
+        if isinstance(written, str) and _may_be_a_url(path):
+            return without_credentials(written)
         return _without_login(written) if written and path == ("metric_logger", "tracking_uri") else written
 
     return in_reading_order(write(_plain(cfg), ()))
@@ -125,6 +128,10 @@ def _written(cfg: Config, references: Mapping[KeyPath, Reference]) -> dict[str, 
 def _holds_credentials(path: KeyPath) -> bool:
     section, *inside = (key for key in path if isinstance(key, str))
     return section in _ROW_SECTIONS and bool(inside) and inside[0] in CREDENTIAL_ARGUMENTS
+
+
+def _may_be_a_url(path: KeyPath) -> bool:
+    return path == ("sync_to",) or (path[0] in _ROW_SECTIONS and path[-1] == "path")
 
 
 def _without_login(url: str) -> str:

@@ -73,6 +73,8 @@ def start_recipe(recipe: Recipe, cfg: Config, smoke: bool) -> None:
     from tuner.rehearsal.plan.fit_check import warn_if_too_large
 
     cfg = with_recipe(recipe, cfg)
+    if cfg.sync_to and recipe.trains is not False and not smoke:
+        cfg = with_recipe(recipe, _restored(cfg))
     # With the bundled recipe that the config implies: a user's own may do things that must not happen twice.
     warn_if_too_large(partial(run_recipe, None), cfg)
     if smoke:
@@ -81,6 +83,20 @@ def start_recipe(recipe: Recipe, cfg: Config, smoke: bool) -> None:
         smoke_test(partial(run_recipe, recipe), cfg)
     else:
         run_recipe(recipe, cfg)
+
+
+def _restored(cfg: Config) -> Config:
+    """Before the recipe, since a resumed run takes its defaults, and perhaps its rows, from its folder."""
+    from tuner.core import ranks
+    from tuner.run.mirror.mirror import Mirror
+
+    if not ranks.on_rank_zero(lambda: Mirror(cfg).restore()) or cfg.tree is None:
+        return cfg
+    logging.disable(logging.WARNING)  # the config's notices have been given
+    try:
+        return config_of(cfg.tree, ranks.world_size())
+    finally:
+        logging.disable(logging.NOTSET)
 
 
 def divide_threads(local_ranks: int) -> None:

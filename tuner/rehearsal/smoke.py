@@ -32,7 +32,7 @@ log = logging.getLogger("tuner")
 _STEPS, _ORDINARY_STEPS, _SAVED_STEP = 4, (2, 3), 3
 _STEPS_SAMPLED = 100
 _ONE_SAVE = {"save_every_n_steps": _SAVED_STEP, "save_every_n_minutes": None, "save_at_end": False}
-_OFF = dict.fromkeys(["metric_logger", "profiler", "max_time", "early_stopping_patience"])
+_OFF = dict.fromkeys(["metric_logger", "sync_to", "profiler", "max_time", "early_stopping_patience"])
 
 
 def smoke_test(run_recipe: Callable[[Config], None], cfg: Config) -> None:

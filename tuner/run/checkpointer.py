@@ -52,6 +52,8 @@ class Checkpointer:
         self._saved_at = time.monotonic()
         self._saved_step = self._start.step
         self._whole: SimpleQueue[Path] = SimpleQueue()  # filled on rank 0, by the writer's thread
+        self._uploader = output.uploader
+        self._discard = self._uploader.discard if self._uploader else checkpoint_format.discard
         self.writer = AsyncWriter()
         self.latest = self._start.checkpoint.folder if self._start.checkpoint else None
         best = self._start.best if disk_space.keeps_best(self._cfg) else None
@@ -92,11 +94,13 @@ class Checkpointer:
 
         def when_whole() -> None:
             if not progress["skipped_in_a_row"]:  # or weights that are in doubt would displace good ones
-                checkpoint_format.prune(
-                    folder.parent, self._cfg.keep_last_n_checkpoints, [origin["id"]] if origin else []
-                )
+                keep, spared = self._cfg.keep_last_n_checkpoints, [origin["id"]] if origin else []
+                for older in checkpoint_format.outdated(folder.parent, keep, spared):
+                    self._discard(older)
             log.info(f"Saved {folder}.")
             self._whole.put(folder)
+            if self._uploader:
+                self._uploader.wake()
 
         manifest = {
             "step": step,
@@ -137,7 +141,7 @@ class Checkpointer:
 
         def drop_others() -> None:
             for other in checkpoint_format.list_steps(parent).values():
-                if other != folder and not checkpoint_format.discard(other):
+                if other != folder and not self._discard(other):
                     self._folder.set_aside(other, f"best_weights_{other.name}")
 
         if step == self.best_step:  # a repeated step, which a new schedule or a GPU's rounding made better

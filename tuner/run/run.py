@@ -342,8 +342,10 @@ class Run:
 
     def _seconds_to_next_stop(self) -> float:
         """The longest that a step has taken, with the work that may follow one."""
-        longest = self._stopwatch.longest
-        return longest["step"] + longest["export"] + (longest["validation"] if self._cfg.run_val_every_n_steps else 0)
+        longest, uploader = self._stopwatch.longest, self._output.uploader
+        validation = longest["validation"] if self._cfg.run_val_every_n_steps else 0
+        upload = uploader.seconds_for(self._output.sizes.checkpoint) if uploader else 0
+        return longest["step"] + longest["export"] + validation + upload
 
     def _losses_at(self, step: int) -> dict[str, Any]:
         measured = self._validations.losses
@@ -356,6 +358,8 @@ class Run:
         with atomic_files.writing(self._folder.root):
             self._output.take_over(bytes(self._history.text))
         self._write_summary("running")
+        if self._output.uploader:
+            self._output.uploader.start()
         if start.checkpoint:
             log.info(f"Resuming from {start.checkpoint.folder}, after step {start.step} of {self._source.total_steps}.")
         for change in start.changes:

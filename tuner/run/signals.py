@@ -26,6 +26,18 @@ class Interrupted(Exception):
         self.signal = signal
 
 
+@contextmanager
+def ignoring_stop_signals() -> Iterator[None]:
+    """Around the last work of a launch, which is what a stop would ask for anyway. A caller's process keeps its own."""
+    is_ours = process.policy().owns_process and threading.current_thread() is threading.main_thread()
+    before = {number: signal.signal(number, signal.SIG_IGN) for number in process.stop_signals() if is_ours}
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
 class StopRequest:
     """This rank's own reason to stop. The run has the ranks agree."""
 

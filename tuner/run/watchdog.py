@@ -10,7 +10,7 @@ from pathlib import Path
 
 from tuner.core import process, ranks
 
-_SLOW_WORK = 10  # validations, saves and exports get this many timeouts
+SLOW_WORK = 10  # validations, saves and exports get this many timeouts
 _TICK = 0.25
 _TURN = 3.0  # seconds that the other ranks leave rank 0 to speak first
 
@@ -24,11 +24,11 @@ class Watchdog:
         self._logs = logs
         self._rank = ranks.rank()
         self._may_exit = process.policy().owns_process
-        self._watched = ("resuming", _SLOW_WORK)
+        self._watched = ("resuming", SLOW_WORK)
 
     def watch(self, activity: str, *, slow: bool = False) -> None:
         """Start the clock again, for `activity`."""
-        self._watched = (activity, _SLOW_WORK if slow else 1)
+        self._watched = (activity, SLOW_WORK if slow else 1)
 
     @contextmanager
     def running(self) -> Iterator[None]:

@@ -38,6 +38,12 @@ class RunKeys:
     output_dir: str | None = setting(
         None, doc="Folder for the logs, checkpoints and export. A training needs it.", trains=False
     )
+    sync_to: str | None = setting(
+        None,
+        doc="A URL such as `s3://bucket/run`, to which checkpoints, logs and exports are copied in the background. A "
+        "launch with an empty `output_dir` restores the run from there.",
+        trains=False,
+    )
     resume_from_checkpoint: bool | Literal["auto"] | str = setting(
         "auto",
         doc="`auto` continues from the newest whole checkpoint, if there is one. True refuses to start without one, "

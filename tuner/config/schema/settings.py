@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, is_dataclass
 from typing import Any, NoReturn, TypeVar, dataclass_transform
 
 from tuner.config.custom import Custom, FrozenSetting
+from tuner.config.urls import without_credentials
 
 T = TypeVar("T")
 
@@ -70,4 +71,6 @@ def _shown(value: Any) -> str:
     if value is None or isinstance(value, bool):
         return {None: "null", True: "true", False: "false"}[value]
     holds_section = is_dataclass(value[0] if isinstance(value, list) and value else value)
-    return "set" if holds_section or (isinstance(value, Mapping) and len(str(value)) > 80) else str(value)
+    if holds_section or (isinstance(value, Mapping) and len(str(value)) > 80):
+        return "set"
+    return without_credentials(str(value))

@@ -54,6 +54,7 @@ class Wanted(NamedTuple):
     default_split: str
     described: str  # opens a refusal
     key: str
+    shown_folder: str | None = None  # for a folder that stands in for one at a URL
 
 
 def kind_of(path: Path) -> str | None:
@@ -124,7 +125,8 @@ def _in_folder(folder: Path, wanted: Wanted) -> list[Path]:
     if left := sorted(set(files) - set(chosen)):
         names = ", ".join(str(file.relative_to(folder)) for file in left[:5])
         more = f" and {len(left) - 5:,} more" if len(left) > 5 else ""
-        log.info("%s", printable(f"{key}: not reading {names}{more} in {folder}. A glob chooses files exactly."))
+        shown = wanted.shown_folder or folder
+        log.info("%s", printable(f"{key}: not reading {names}{more} in {shown}. A glob chooses files exactly."))
     return chosen
 
 

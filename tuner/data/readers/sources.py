@@ -18,6 +18,7 @@ from tuner.config.components import resolve
 from tuner.config.data_checks import shown_key
 from tuner.config.schema import Config
 from tuner.config.schema.data import RowKind, RowsConfig
+from tuner.config.urls import is_url
 from tuner.core import atomic_files
 from tuner.core.terminal import printable
 from tuner.data.notes import FileName, Notes, Place, RowError, describe_places, excerpt, in_section
@@ -29,6 +30,7 @@ from tuner.data.readers.file_errors import UnreadableFile
 from tuner.data.readers.garbled_text import GarbledTextCheck
 from tuner.data.readers.hashed_files import HashedFiles
 from tuner.data.readers.hub_files import HubFiles, download_files
+from tuner.data.readers.remote_files import fetch_files
 from tuner.data.readers.roles import is_message
 from tuner.errors import UserError
 
@@ -98,15 +100,19 @@ def open_rows(section: Section) -> RowSource:
 def _from_path(section: Section) -> RowSource:
     keys, described = section.keys, section.describe("path")
     section.refuse_set(("revision",), f"{section.key}.path is not a hub data set")
-    if not os.path.isdir(Path(keys.path or "").expanduser()):  # noqa: PTH112
+    path = keys.path or ""
+    if not (is_url(path) or os.path.isdir(Path(path).expanduser())):  # noqa: PTH112
         section.refuse_set(("name",), f"{section.key}.path is neither a folder nor a hub data set")
     if "+" in (keys.split or ""):
         raise UserError(f"{section.describe('split')}, but only hub splits can be added. List a section for each.")
     split = file_discovery.split_name(keys.split)
     wanted = file_discovery.Wanted(keys.name, split, _default_split(section), described, section.key)
     with _reading_files(section):
-        paths = file_discovery.find_files(keys.path or "", wanted)
-    files = [(str(path), path, file_discovery.kind_of(path)) for path in paths]
+        if is_url(path):
+            found = fetch_files(path, wanted)
+        else:
+            found = [(str(file), file) for file in file_discovery.find_files(path, wanted)]
+    files = [(name, file, file_discovery.kind_of(file)) for name, file in found]
     return _from_files(section, [_SplitFiles(files, keys.split or "")], {})
 
 

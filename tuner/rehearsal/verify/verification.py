@@ -65,6 +65,7 @@ _FIXED: dict[str, Any] = {
     "step_timeout": "5m",
     "resume_from_checkpoint": "auto",
     "metric_logger": None,
+    "sync_to": None,
     "profiler": None,
 }
 

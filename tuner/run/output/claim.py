@@ -10,7 +10,6 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any
 
-import filelock
 import numpy as np
 
 from tuner.checkpoint.weight_loader import RESUMED_MODEL
@@ -20,6 +19,7 @@ from tuner.config.checks import check_training
 from tuner.config.generation_keys import check_generation_keys
 from tuner.config.layout import check_layout
 from tuner.config.objective_checks import refuse_teacher, with_pairs
+from tuner.config.run_checks import seconds
 from tuner.core import atomic_files, ranks
 from tuner.core.model_source import ModelSource
 from tuner.core.out_of_memory import failed_allocation, memory_advice
@@ -27,18 +27,23 @@ from tuner.core.seam import Seam
 from tuner.data import Data
 from tuner.data.row_order import BEGINNING, RowOrder, position_in
 from tuner.data.trained_rows import write_trained_rows
-from tuner.errors import RunError, UserError
+from tuner.errors import Finished, RunError, Stopped, UserError
 from tuner.optim.optimizer import check_optimizer
 from tuner.run.metrics.loggers import Loggers
+from tuner.run.mirror.mirror import Mirror
+from tuner.run.mirror.uploader import Uploader
 from tuner.run.output import disk_space
 from tuner.run.output.few_steps import warn_of_few_steps
-from tuner.run.output.fingerprint import identify
+from tuner.run.output.fingerprint import differences, identify
+from tuner.run.output.folder_lock import lock_folder
 from tuner.run.output.resume import Start, check_folder, choose_start
-from tuner.run.output.run_folder import PROBE, RECORD_KEY, STAMP, RunFolder
+from tuner.run.output.run_folder import EARLIER_RUNS, PROBE, RECORD_KEY, STAMP, RunFolder
+from tuner.run.signals import ignoring_stop_signals
+from tuner.run.watchdog import SLOW_WORK
 
 log = logging.getLogger("tuner")
 
-_LOCK_PATIENCE = 3.0  # seconds; the workers of a killed launch take a moment to go
+_CRASH_PATIENCE = 30.0  # seconds that a crashing launch gives its last upload
 _SHARING_PATIENCE = 10.0  # seconds; a network file system shows a new file late
 # Bundled recipes that never look at them on a resume. DPO's reference does, and a user's own recipe may.
 _IGNORE_STARTING_WEIGHTS = ("full_finetune_distributed", "distill")
@@ -55,8 +60,10 @@ class Output:
     sizes: disk_space.Sizes
     saves_in_background: bool
     loggers: Loggers
+    loggers_held: ExitStack
     held: ExitStack
     trained_rows: np.ndarray | None  # on rank 0
+    uploader: Uploader | None  # on rank 0, with sync_to
 
     def __enter__(self) -> "Output":
         recipe = self.cfg.recipe
@@ -69,9 +76,29 @@ class Output:
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        self.held.__exit__(kind, error, traceback)
+        self.loggers_held.__exit__(kind, error, traceback)  # first, since their files are mirrored too
+        with self.held:
+            if self.cfg.sync_to:
+                self._finish_uploads(error)
         if cause := failed_allocation(error):
             raise RunError(memory_advice(self.cfg, cause)) from error
+
+    def _finish_uploads(self, error: BaseException | None) -> None:
+        def finish(patience: float | None) -> None:
+            if self.uploader:
+                self.uploader.finish(patience)
+
+        if not isinstance(error, Stopped | RunError | None):  # the other ranks may be anywhere
+            try:
+                finish(_CRASH_PATIENCE)
+            except RunError as failure:
+                log.warning(f"Besides, {failure}")
+            return
+        try:
+            with ignoring_stop_signals():
+                ranks.on_rank_zero(lambda: finish(_upload_patience(self.cfg)))
+        except RunError as failure:
+            raise RunError(f"{error}\nBut {failure}" if error else str(failure)) from error
 
     def take_over(self, metrics: bytes) -> None:
         """Make the folder that of this launch. Rank 0 only. If it is killed, the same command does the rest."""
@@ -142,12 +169,26 @@ def _claim(cfg: Config, source: ModelSource, data: Data, teacher: ModelSource | 
 
     def lock() -> None:
         with atomic_files.writing(folder.root, UserError):
-            # First without the lock, so that a refusal, or a finished run, leaves no trace.
-            check_folder(cfg, folder, identity, data, total_steps)
-            _lock(cfg, folder, held)
-            check_folder(cfg, folder, identity, data, total_steps)
+            if not (mirror and folder.read_record()):
+                # First without the lock, so that a refusal, or a finished run, leaves no trace.
+                check_folder(cfg, folder, identity, data, total_steps)
+            held.enter_context(lock_folder(cfg, folder))
+            if mirror and (record := folder.read_record()):
+                mirror.refuse_another_training(differences(record["identity"], identity, cfg))
+            try:
+                check_folder(cfg, folder, identity, data, total_steps)
+            except Finished:
+                if mirror:
+                    mirror.complete(_upload_patience(cfg))
+                raise
+
+    def restore() -> None:
+        nonlocal mirror
+        mirror = Mirror(cfg)
+        mirror.restore()
 
     def prepare() -> None:
+        nonlocal uploader
         if start.checkpoint:
             total = total_steps(start.step, start.checkpoint.manifest["position"])
         else:
@@ -158,20 +199,27 @@ def _claim(cfg: Config, source: ModelSource, data: Data, teacher: ModelSource | 
         if not start.checkpoint:
             warn_of_few_steps(cfg, data, order.rows_per_step, total)
         with atomic_files.writing(folder.root, UserError):
-            if not folder.read_record():
+            if not (earlier := folder.read_record()):
                 atomic_files.replace_file(folder.record, atomic_files.json_bytes(start.record))
+            elif earlier[RECORD_KEY] != start.record[RECORD_KEY]:
+                start.record[EARLIER_RUNS] = [*earlier.get(EARLIER_RUNS, []), earlier[RECORD_KEY]]
             for place in (folder.root, folder.checkpoints, folder.logs):
                 if place.exists():
                     _probe(place).unlink()
-        held.enter_context(loggers.opened(cfg, folder, start.record[RECORD_KEY], start.step))
+        uploader = mirror.claim() if mirror else None
+        loggers_held.enter_context(loggers.opened(cfg, folder, start.record[RECORD_KEY], start.step))
 
     ranks.on_rank_zero(lambda: _check_place(cfg, folder, source, "model"))
     if teacher is not None:
         ranks.on_rank_zero(lambda: _check_place(cfg, folder, teacher, "teacher"))
+    mirror: Mirror | None = None
+    uploader: Uploader | None = None
+    if cfg.sync_to:
+        ranks.on_rank_zero(restore)
     identity = ranks.on_rank_zero(lambda: identify(cfg, source, data.fingerprint, order.rows_per_step, teacher))
     sizes = disk_space.estimate_sizes(cfg, source.architecture)
     loggers = Loggers()
-    with ExitStack() as held:
+    with ExitStack() as held, ExitStack() as loggers_held:
         ranks.on_rank_zero(lock)
         _check_shared(cfg, folder)
         start = choose_start(cfg, folder, identity, total_steps)
@@ -186,9 +234,17 @@ def _claim(cfg: Config, source: ModelSource, data: Data, teacher: ModelSource | 
             sizes=sizes,
             saves_in_background=disk_space.can_stage(cfg, sizes),
             loggers=loggers,
+            loggers_held=loggers_held.pop_all(),
             held=held.pop_all(),
             trained_rows=data.trained_rows,
+            uploader=uploader,
         )
+
+
+def _upload_patience(cfg: Config) -> float | None:
+    """The last upload may take as long as a save."""
+    timeout = seconds(cfg, "step_timeout")
+    return timeout and SLOW_WORK * timeout
 
 
 def _settle_vocab_size(data: Data, start: Start) -> None:
@@ -213,17 +269,6 @@ def _check_place(cfg: Config, folder: RunFolder, source: ModelSource, role: str)
     else:
         return
     raise UserError(f"{cfg.describe('output_dir')}, which {problem}.\nSet output_dir to a new folder.")
-
-
-def _lock(cfg: Config, folder: RunFolder, held: ExitStack) -> None:
-    folder.root.mkdir(parents=True, exist_ok=True)
-    try:
-        held.enter_context(filelock.FileLock(folder.lock).acquire(timeout=_LOCK_PATIENCE))
-    except filelock.Timeout:
-        raise UserError(
-            f"{cfg.describe('output_dir')}, which another run is using now.\n"
-            "Wait for it or stop it, or set a new output_dir."
-        ) from None
 
 
 def _probe(place: Path) -> Path:

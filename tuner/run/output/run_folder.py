@@ -14,6 +14,7 @@ from tuner.core import atomic_files
 log = logging.getLogger("tuner")
 
 RECORD_KEY = "tune_run"
+EARLIER_RUNS = "earlier_runs"  # in the record: the ids that the folder has had, one of which its mirror may still have
 PROBE = ".probe"  # written and removed again, to test a folder
 STAMP = "training.json"  # in an export: which run and step it comes from
 CARD = "README.md"  # in an export
