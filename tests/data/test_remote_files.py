@@ -73,7 +73,7 @@ def test_what_is_no_secret_stays(url):
     assert without_credentials(url) == url
 
 
-@given(st.from_regex(r"Z[a-zA-Z0-9+/%=:@_-]{6,20}", fullmatch=True).filter(lambda s: "/" not in s or "@" not in s))
+@given(st.one_of(*(st.text(f"aZ09+%=:_-{mark}", min_size=6, max_size=20).map("Z".__add__) for mark in "/@")))
 def test_any_password_is_removed(password):
     for url in (f"ftp://me:{password}@host/run", f"cached::s3://me:{password}@host/run"):
         assert without_credentials(url).endswith("://host/run")

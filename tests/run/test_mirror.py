@@ -178,6 +178,14 @@ def test_another_runs_mirror_and_a_users_files_are_left_alone(mirrored, mirror, 
     assert files_at(str(tmp_path / "photos")) == {"cat.jpg": b"miaow"}
 
 
+def test_a_restored_copy_is_kept_once_it_may_be_the_only_one(mirrored, mirror, tmp_path):
+    elsewhere = mirrored.at(tmp_path / "elsewhere")
+    assert Mirror(load_config(None, elsewhere.overrides())).restore()
+    shutil.rmtree(mirror)
+    elsewhere.attempt("optimizer.lr=1e-4").ended(UserError, "Set a new output_dir")
+    assert_same_weights(elsewhere.out / "final", mirrored.out / "final")
+
+
 def test_of_two_launches_at_once_one_gets_the_mirror(finished, tmp_path):
     shutil.copytree(finished.out, tmp_path / "twin")
     first, second = (Mirror(load_config(None, each.overrides())) for each in (finished, finished.at(tmp_path / "twin")))
@@ -200,6 +208,7 @@ def test_a_restored_file_cannot_land_outside_the_folder(name, mirrored, mirror, 
     assert not (tmp_path / "new").exists()
 
 
+@pytest.mark.slow
 def test_a_changed_run_continues_its_own_line_and_keeps_the_old_one(mirrored, mirror, unbroken, tmp_path):
     (mirror / "notes.txt").write_text("mine")
     changed = mirrored.plus("optimizer.lr=1e-4", f"resume_from_checkpoint={mirrored.checkpoint(2)}")

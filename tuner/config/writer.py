@@ -131,7 +131,7 @@ def _holds_credentials(path: KeyPath) -> bool:
 
 
 def _may_be_a_url(path: KeyPath) -> bool:
-    return path == ("sync_to",) or (path[0] in _ROW_SECTIONS and path[-1] == "path")
+    return path == ("sync_to",) or (path[0] in (*_ROW_SECTIONS, "prompt") and path[-1] == "path")
 
 
 def _without_login(url: str) -> str:

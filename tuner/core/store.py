@@ -79,6 +79,12 @@ class Store:
         named = {path.removeprefix(f"{self.root}/"): details for path, details in found.items()}
         return {name: details for name, details in named.items() if is_inside(name)}
 
+    def size(self, name: str) -> int | None:
+        """None for a file that is not there. Unlike a listing, this never passes over a failure."""
+        with suppress(FileNotFoundError):
+            return self.fs.info(self._path(name))["size"]
+        return None
+
     def read(self, name: str) -> bytes:
         return self.fs.cat_file(self._path(name))
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from tuner.config.schema import Config
 from tuner.config.schema.data import HeldOutConfig
+from tuner.config.urls import without_credentials
 from tuner.core.terminal import printable
 from tuner.run.output.latest_model import run_config
 from tuner.run.output.run_folder import RunFolder
@@ -40,4 +41,4 @@ def check_against_run(cfg: Config, folder: RunFolder, names: Sequence[str]) -> N
 
 
 def _place(path: str) -> Path:
-    return Path(path).expanduser().resolve()
+    return Path(without_credentials(path)).expanduser().resolve()

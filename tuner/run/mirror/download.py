@@ -17,9 +17,6 @@ from tuner.run.output.run_folder import CARD, RunFolder
 
 log = logging.getLogger("tuner")
 
-# Lists what was restored into an empty folder, until a launch has shown that it is the same training.
-_RESTORED = ".restored.json"
-
 
 class _Damaged(Exception):
     """A file of the mirror is missing, or is not as it was uploaded."""
@@ -35,24 +32,16 @@ def _progress(saved_steps: list[int], finished_at: int | None) -> tuple[int, int
     return max([*saved_steps, finished_at or 0]), finished_at or 0
 
 
-def is_unconfirmed(folder: RunFolder) -> bool:
-    return (folder.root / _RESTORED).exists()
-
-
-def confirm(folder: RunFolder) -> None:
-    (folder.root / _RESTORED).unlink(missing_ok=True)
-
-
 def undo(folder: RunFolder) -> None:
     """Remove the copy of a run that turned out to be another's. The record goes last, so that a kill harms nothing."""
-    paths = [folder.root / name for name in atomic_files.read_json(folder.root / _RESTORED).get("files", [])]
+    paths = [folder.root / name for name in atomic_files.read_json(folder.restored).get("files", [])]
     for path in paths:
         path.unlink(missing_ok=True)
     for parent in sorted({parent for path in paths for parent in path.parents if folder.root in parent.parents})[::-1]:
         with suppress(OSError):  # it holds something else
             parent.rmdir()
-    confirm(folder)
     folder.record.unlink()
+    folder.restored.unlink()
 
 
 class Download:
@@ -70,8 +59,8 @@ class Download:
         self._check_room([*exports, *extra, *(names[0] for names in saved if names)])
         if not folder.read_record():
             every = [name for name in index.own_paths() if name != RECORD and not (folder.root / name).exists()]
+            atomic_files.replace_file(folder.restored, atomic_files.json_bytes({"files": sorted(every)}))
             atomic_files.replace_file(folder.record, atomic_files.json_bytes(index.record))
-            atomic_files.replace_file(folder.root / _RESTORED, atomic_files.json_bytes({"files": sorted(every)}))
         # What `is_ahead` looks at comes last.
         for name in exports:
             self._restore_folder(name)

@@ -29,9 +29,10 @@ class Mirror:
             self._index_file = IndexFile(self._store)
             self._index = self._index_file.index
             self._check_owner()
-        with self._store.explained("written to"):  # as uploading and pruning will
+        with self._store.explained("written to"):  # as uploading, restoring and pruning will
             probe = f"{INDEX_FOLDER}/{PROBE}_{uuid.uuid4().hex}"
-            self._store.create(probe, b"")
+            self._store.create(probe, b"probe")
+            self._store.read(probe)
             self._store.remove(probe)
 
     def restore(self) -> bool:
@@ -57,7 +58,8 @@ class Mirror:
     def refuse_another_training(self, changes: list[str]) -> None:
         """If what was restored differs from this launch, leave the folder as empty as it was. It is locked."""
         is_on_purpose = self._named_checkpoint() in self._index.folders
-        if not changes or is_on_purpose or not download.is_unconfirmed(self._folder):
+        is_only_a_copy = self._index.run_id is not None and self._folder.restored.exists()
+        if not changes or is_on_purpose or not is_only_a_copy:
             return
         download.undo(self._folder)
         newest = next(iter(self._index.steps(CHECKPOINTS).values()), None)
@@ -88,7 +90,7 @@ class Mirror:
         uploader.finish(patience)
 
     def _uploader(self) -> Uploader:
-        download.confirm(self._folder)
+        self._folder.restored.unlink(missing_ok=True)
         upload = Upload(self._store, self._index_file, self._folder, self._cfg.keep_last_n_checkpoints)
         return Uploader(upload, self._store, self._folder.root)
 

@@ -105,6 +105,9 @@ class Upload:
         """Forget what has been lost from the store, and set aside what the run has left behind."""
         index, record = self._index, self._folder.read_record()
         sizes = {name: details["size"] for name, details in self._store.files_under().items()}
+        for path in index.own_paths().difference(sizes, index.leftovers):
+            if (size := self._store.size(path)) is not None:
+                sizes[path] = size
         for name, folder in list(index.folders.items()):
             is_whole = all(
                 sizes.get(f"{name}/{file}") == expected["bytes"] or Path(file).name == CARD

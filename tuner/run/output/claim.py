@@ -103,6 +103,7 @@ class Output:
     def take_over(self, metrics: bytes) -> None:
         """Make the folder that of this launch. Rank 0 only. If it is killed, the same command does the rest."""
         folder, start = self.folder, self.start
+        folder.restored.unlink(missing_ok=True)
         folder.remove_partials()
         if not start.checkpoint and folder.metrics.exists() and folder.metrics.stat().st_size:
             log.warning(f"{folder.root} holds no whole checkpoint, so the run starts again from its first step.")

@@ -34,6 +34,11 @@ class RunFolder:
         return self.root / ".lock"
 
     @property
+    def restored(self) -> Path:
+        """Lists what came from a mirror into the empty folder, until a launch has shown that it is the same run."""
+        return self.root / ".restored.json"
+
+    @property
     def config(self) -> Path:
         return self.root / "config.yaml"
 
@@ -100,7 +105,8 @@ class RunFolder:
             return []
         harmless = {self.lock.name, PROBE, atomic_files.partial_path(self.record).name, "lost+found"}
         harmless |= {path.name for path in (self.evaluation, self.rows) if path.is_dir()}
-        harmless.add(atomic_files.partial_path(self.evaluation).name)
+        harmless |= {atomic_files.partial_path(path).name for path in (self.evaluation, self.restored)}
+        harmless.add(self.restored.name)
         return sorted(path.name for path in self.root.iterdir() if path.name not in harmless)
 
     def holds_results(self) -> bool:
