@@ -22,6 +22,7 @@ from tuner.inference.generator_source import find_generator
 from tuner.models.hub import find_model
 from tuner.objectives.distillation import DistillationLoss
 from tuner.objectives.dpo import DPOLoss
+from tuner.objectives.grpo import GRPOLoss
 from tuner.objectives.next_token import NextTokenLoss
 from tuner.objectives.objective import Objective
 from tuner.optim.optimizer import build_optimizer
@@ -31,6 +32,8 @@ from tuner.parallel.context_parallel import apply_context_parallel
 from tuner.parallel.fsdp import apply_fsdp
 from tuner.parallel.process_groups import open_mesh
 from tuner.parallel.tensor_parallel import apply_tensor_parallel
+from tuner.rl.prompt_rows import load_rewards, prepare_prompts
+from tuner.rl.rollout_source import Rollouts
 from tuner.run.output.claim import claim_output
 from tuner.run.output.latest_model import latest_model
 from tuner.run.publish.quantized_export import export_quantized
@@ -47,6 +50,7 @@ __all__ = [
     "DistillationLoss",
     "Dropout",
     "Engine",
+    "GRPOLoss",
     "Generator",
     "Head",
     "Layout",
@@ -54,6 +58,7 @@ __all__ = [
     "NextTokenLoss",
     "Objective",
     "Prompt",
+    "Rollouts",
     "Run",
     "Sampler",
     "UserError",
@@ -77,6 +82,7 @@ __all__ = [
     "find_teacher",
     "initialize",
     "latest_model",
+    "load_rewards",
     "load_tasks",
     "load_teacher",
     "load_weights",
@@ -84,6 +90,7 @@ __all__ = [
     "open_mesh",
     "prepare_data",
     "prepare_pairs",
+    "prepare_prompts",
     "print_answers",
     "rank",
     "read_prompts",

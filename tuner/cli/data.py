@@ -34,7 +34,7 @@ def run(args: argparse.Namespace) -> None:
     try:
         data = read_data(cfg, source, implied_row_kind(cfg))
     except UserError as refusal:
-        if cfg.dpo or (cfg.recipe and cfg.recipe.trains):
+        if cfg.dpo or cfg.grpo or (cfg.recipe and cfg.recipe.trains):
             raise
         try:  # a user's recipe may train on pairs without any key that says so
             data = read_data(with_pairs(cfg), source, "pair")

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from tuner.config.batches import check_step_size
 from tuner.config.data_checks import check_data_keys, require_rows
+from tuner.config.grpo_checks import check_grpo_training, warn_of_idle_clipping
 from tuner.config.layout import check_layout
 from tuner.config.run_checks import check_run_keys
 from tuner.config.schema import Config
@@ -89,6 +90,7 @@ def check_combinations(cfg: Config) -> None:
             raise UserError(message.format(*map(cfg.describe, keys)))
     check_data_keys(cfg)
     check_run_keys(cfg)
+    warn_of_idle_clipping(cfg)
     for applies, keys, message in WITHOUT_EFFECT:
         if applies(cfg):
             log.warning(message.format(*map(cfg.describe, keys)))
@@ -97,4 +99,5 @@ def check_combinations(cfg: Config) -> None:
 def check_training(cfg: Config, world_size: int | None) -> None:
     """Refuse what only a training needs: rows, and a layout and batch that suit `world_size`, where that is known."""
     require_rows(cfg)
+    check_grpo_training(cfg)
     check_step_size(cfg, None if world_size is None else check_layout(cfg, world_size).dp_size)

@@ -3,6 +3,7 @@
 from tuner.config.batches import rows_per_step
 from tuner.config.changes import replaced
 from tuner.config.data_checks import sections
+from tuner.config.grpo_checks import refuse_grpo, with_prompts
 from tuner.config.keys import keys_of
 from tuner.config.schema import Config
 from tuner.config.schema.data import LABEL, SIDES, RowKind
@@ -40,7 +41,9 @@ def settle_objective(cfg: Config) -> Config:
                 f"{cfg.describe(f'{key}.column_map')}, but only KTO reads a label. Set dpo.loss=kto.\n"
                 "To learn to give that label as the answer, map it as the completion."
             )
-    if cfg.dpo or _key_of_pairs(cfg):
+    if cfg.grpo:
+        cfg = with_prompts(cfg)
+    elif cfg.dpo or _key_of_pairs(cfg):
         cfg = with_pairs(cfg)
     if cfg.kd_ratio is not None and cfg.teacher is None:
         raise UserError(f"{cfg.describe('kd_ratio')}, but there is no teacher.\nSet teacher.path, or kd_ratio=null.")
@@ -51,6 +54,8 @@ def settle_objective(cfg: Config) -> Config:
 
 def implied_row_kind(cfg: Config) -> RowKind:
     """For a command that reads the rows without a recipe, such as `tune eval`."""
+    if cfg.grpo:
+        return "prompt"
     if cfg.dpo:
         return "labelled" if cfg.dpo.loss == "kto" else "pair"
     return "single"
@@ -58,6 +63,7 @@ def implied_row_kind(cfg: Config) -> RowKind:
 
 def with_pairs(cfg: Config) -> Config:
     """The config of a training on preferences: with that method's defaults, and no key that it would ignore."""
+    refuse_grpo(cfg)
     if cfg.dpo is None:
         cfg = replaced(cfg, {"dpo": DPOConfig()})
     supervised_rate, own_rate = (LORA_LR, _DPO_LORA_LR) if cfg.lora else (OptimizerConfig.lr, _DPO_LR)

@@ -27,11 +27,13 @@ from tuner.data.notes import (
 )
 from tuner.data.packing import pack_length
 from tuner.data.pair_tokenization import PairTokenizer
+from tuner.data.prompt_tokenization import PROMPTS, PromptRecords, PromptTokenizer
 from tuner.data.readers.identity import TURN
 from tuner.data.readers.sources import Section, open_rows
 from tuner.data.token_cache import Entry, code_version, digest_of
 from tuner.data.tokenization import ROW, SEQUENCE, TOKEN, RowTokenizer
 from tuner.data.tokenizer import Tokenizer
+from tuner.data.tool_definitions import tool_definitions
 from tuner.errors import UserError
 
 # The keys that decide a section's tokens, beside the content of its rows.
@@ -54,6 +56,7 @@ _TOKENIZERS: dict[str, tuple[type[RowTokenizer], type[RowTokenizer]]] = {
     "single": (RowTokenizer, FormatRowTokenizer),
     "pair": (PairTokenizer, FormatPairTokenizer),
     "labelled": (LabelledTokenizer, FormatLabelledTokenizer),
+    "prompt": (PromptTokenizer, PromptTokenizer),  # the config refuses a fixed format
 }
 
 
@@ -109,6 +112,15 @@ class Corpus:
     def labels(self) -> np.ndarray:
         return self.entry.array(LABELS, bool)
 
+    @property
+    def has_prompts(self) -> bool:
+        """Whether each row is one sequence with nothing trained, for the model to complete."""
+        return PROMPTS in self.record
+
+    @cached_property
+    def prompts(self) -> PromptRecords:
+        return PromptRecords(self.entry)
+
     def __getstate__(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self.__dataclass_fields__}
 
@@ -133,6 +145,8 @@ def load_corpus(section: Section, tokenizer: Tokenizer, max_length: int, group_b
     )
     if tokenizer.default_system_prompt is not None:
         inputs_digest = digest_of(inputs_digest, tokenizer.default_system_prompt)
+    if tools := tool_definitions(section.cfg):
+        inputs_digest = digest_of(inputs_digest, tools)
     tokenizing, by_format = _TOKENIZERS[section.row_kind]
     if section.cfg.tokenizer.format:
         inputs_digest = digest_of(inputs_digest, section.cfg.tokenizer.format, section.cfg.tokenizer.role_tags)

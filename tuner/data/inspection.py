@@ -11,7 +11,7 @@ from rich.text import Text
 
 from tuner.config.schema.data import LABEL, SIDES
 from tuner.core.terminal import printable
-from tuner.data.notes import counted, describe_places
+from tuner.data.notes import counted, describe_places, excerpt
 from tuner.data.overlap import overlaps, repeats
 from tuner.data.preparation import Data, describe_counts
 from tuner.data.splits import Selection, Split
@@ -34,6 +34,7 @@ def json_lines(data: Data, rows: int | None) -> Iterator[str]:
             line = {"input_ids": tokens.tolist(), "trained": trained.astype(int).tolist()}
             line |= {"side": SIDES[number]} if selection.corpus.has_pairs else {}
             line |= {LABEL: bool(selection.corpus.labels[example])} if selection.corpus.has_labels else {}
+            line |= {"columns": selection.corpus.prompts[example]["columns"]} if selection.corpus.has_prompts else {}
             yield json.dumps(line | {"pack": int(packs[which][index])} if selection.pack_length else line)
 
 
@@ -73,7 +74,10 @@ def print_report(data: Data, rows: int | None, console: Console) -> None:
     if rows != 0:
         coloured = console.color_system is not None and not console.no_color
         line()
-        heading(f"Sample rows: trained tokens are {'green' if coloured else f'between {_OPEN} and {_CLOSE}'}")
+        if data.row_kind == "prompt":
+            heading("Sample prompts, each with the columns that the rewards get")
+        else:
+            heading(f"Sample rows: trained tokens are {'green' if coloured else f'between {_OPEN} and {_CLOSE}'}")
         for sample in _samples(data, rows, coloured):
             console.print(sample)
 
@@ -102,7 +106,8 @@ def _samples(data: Data, rows: int | None, coloured: bool) -> Iterator[Text]:
             title = f"{place}, {SIDES[number]}" if selection.corpus.has_pairs else place
             if selection.corpus.has_labels:
                 title += ", desirable" if selection.corpus.labels[example] else ", undesirable"
-            yield Text(f"\n--- {title}: {counted(len(tokens), 'token')}, {trained.sum():,} trained", style="dim")
+            count = "" if selection.corpus.has_prompts else f", {trained.sum():,} trained"
+            yield Text(f"\n--- {title}: {counted(len(tokens), 'token')}{count}", style="dim")
             text, shown, end = Text(), "", 0
             for is_trained, run in groupby(trained.tolist()):
                 end += len(list(run))
@@ -114,6 +119,9 @@ def _samples(data: Data, rows: int | None, coloured: bool) -> Iterator[Text]:
                     piece = f"{_OPEN}{piece}{_CLOSE}"
                 text.append(piece, style="green" if is_trained else "")
             yield text
+        if selection.corpus.has_prompts:
+            for name, value in selection.corpus.prompts[example]["columns"].items():
+                yield Text(printable(f"{name}: {excerpt(value, 200)}"), style="dim")
 
 
 def _examples(split: Split) -> Iterator[tuple[int, int]]:

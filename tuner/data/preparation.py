@@ -12,6 +12,7 @@ import numpy as np
 
 from tuner.config.batches import rows_per_step
 from tuner.config.data_checks import require_rows
+from tuner.config.grpo_checks import refuse_grpo
 from tuner.config.layout import check_layout
 from tuner.config.objective_checks import implied_row_kind, refuse_pairs, with_pairs
 from tuner.config.schema import Config
@@ -80,6 +81,7 @@ def prepare_data(cfg: Config, source: ModelSource) -> Data:
         UserError: A file or a row can't be used, or the config is one for preference pairs.
     """
     refuse_pairs(cfg)
+    refuse_grpo(cfg)
     return ROW_READER.current(cfg, source, "single")
 
 
@@ -222,7 +224,9 @@ def describe_counts(selection: Selection) -> str:
         fitting = np.minimum(selection.corpus.sequences["length"][selection.sequences], selection.pack_length).sum()
         fill = np.floor(1000 * fitting / (len(selection) * selection.pack_length)) / 10
         text += f" in {counted(len(selection), 'pack')} of {selection.pack_length:,} tokens ({fill}% full)"
-    text += f", {counted(tokens, 'token')}, {trained:,} trained"
+    text += f", {counted(tokens, 'token')}" + (
+        " of prompts" if selection.corpus.has_prompts else f", {trained:,} trained"
+    )
     return text + (f", weight {selection.weight:g}" if selection.weight != 1 else "")
 
 

@@ -42,10 +42,11 @@ def rows_drawn(cfg: Config, split: Split) -> list[int]:
 
 
 class RowOrder:
-    """Steps are counted from 1."""
+    """Steps are counted from 1. With `grpo.iterations`, that many steps in a row have the same rows."""
 
     def __init__(self, split: Split, cfg: Config, rows_per_step: int) -> None:
         self._split, self._cfg, self.rows_per_step = split, cfg, rows_per_step
+        self._iterations = cfg.grpo.iterations if cfg.grpo else 1
         self._draws = rows_drawn(cfg, split)
         self._epoch_rows = sum(self._draws)
         self._cached_order: tuple[int, np.ndarray] | None = None
@@ -62,10 +63,19 @@ class RowOrder:
     def _steps_left(self, position: Position) -> int:
         """In that epoch. Its last step may be short."""
         drops = self._cfg.drop_last and self._epoch_rows >= self.rows_per_step
-        steps = (math.floor if drops else math.ceil)((self._epoch_rows - position.rows) / self.rows_per_step)
+        batches = (math.floor if drops else math.ceil)((self._epoch_rows - position.rows) / self.rows_per_step)
+        steps = self._iterations_left(position) + batches * self._iterations
         if self._cfg.max_steps_per_epoch is not None:
             steps = min(steps, self._cfg.max_steps_per_epoch - position.steps)
         return max(steps, 0)
+
+    def _iterations_left(self, position: Position) -> int:
+        """On the last of the rows that the position counts as trained."""
+        return -position.steps % self._iterations
+
+    def iteration(self, step: int) -> int:
+        """How many steps before this one have had its rows."""
+        return (self.position_after(step).steps - 1) % self._iterations
 
     def _span(self, step: int) -> tuple[Position, int]:
         """The position after a step, and the first of that epoch's rows that the step trains."""
@@ -77,7 +87,10 @@ class RowOrder:
         if steps > self._steps_left(start):
             epochs, steps = divmod(steps - self._steps_left(start) - 1, self._steps_left(Position(0, 0, 0)))
             start, steps = Position(start.epoch + epochs + 1, 0, 0), steps + 1
-        first = start.rows + (steps - 1) * self.rows_per_step
+        if (batches := math.ceil((steps - self._iterations_left(start)) / self._iterations)) == 0:
+            first = start.rows - (start.rows % self.rows_per_step or self.rows_per_step)
+            return start._replace(steps=start.steps + steps), first
+        first = start.rows + (batches - 1) * self.rows_per_step
         return Position(start.epoch, min(first + self.rows_per_step, self._epoch_rows), start.steps + steps), first
 
     def position_after(self, step: int) -> Position:

@@ -11,11 +11,17 @@ from tuner.data.readers.examples import Example, ExampleReader
 from tuner.data.readers.identity import IDENTITY_FIELDS, TURN
 from tuner.data.readers.labels import LabelledReader
 from tuner.data.readers.pairs import Pair, PairReader
+from tuner.data.readers.prompts import PromptReader
 from tuner.data.readers.sources import Section, open_rows
 from tuner.errors import UserError
 
 _ROW = np.dtype([("file", "<u4"), ("line", "<u4"), *IDENTITY_FIELDS])
-_READERS: dict[str, Any] = {"single": ExampleReader, "pair": PairReader, "labelled": LabelledReader}
+_READERS: dict[str, Any] = {
+    "single": ExampleReader,
+    "pair": PairReader,
+    "labelled": LabelledReader,
+    "prompt": PromptReader,
+}
 
 
 class SectionReader:

@@ -149,6 +149,11 @@ class Split:
         sequences = [TokenSequence(first + index, *selection.sequence(index)) for index in members.tolist()]
         return Row(row, sequences, divisible=not (selection.pack_length or selection.corpus.has_pairs))
 
+    def prompt(self, row: int) -> dict[str, Any]:
+        """Of a row that is a prompt: what `PromptRecords` holds."""
+        which, (sequence,) = self._locate(row)
+        return self.selections[which].corpus.prompts[int(sequence)]
+
     def describe(self, rows: Sequence[int], most: int = 32) -> str:
         located = [self._locate(row) for row in rows]
         described = []

@@ -14,7 +14,7 @@ from tuner.config.objective_checks import implied_row_kind
 from tuner.config.schema import Config
 from tuner.data import held_out
 from tuner.data.notes import EMPTY, SKIPPED, counted, describe_places
-from tuner.data.readers.identity import is_trained, turns_of
+from tuner.data.readers.identity import content_of, is_trained, turns_of
 from tuner.data.readers.messages import Message
 from tuner.data.readers.pairs import Pair
 from tuner.data.readers.sources import Section
@@ -133,6 +133,8 @@ def _questions(reader: SectionReader, wanted: set[int] | None, system: str | Non
             continue
         messages = with_system(example.messages, system) if example.messages else []
         answers = _answers(messages)
+        if example.columns is not None and not content_of(messages[-1:]):  # a prompt alone
+            answers = []
         if not answers:  # plain text, too
             notes.add(EMPTY, place)
             continue

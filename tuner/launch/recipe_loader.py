@@ -12,6 +12,7 @@ from tuner.config import bundled
 from tuner.config.checks import check_training
 from tuner.config.components import import_user_module, see_working_folder
 from tuner.config.generation_keys import for_generating, refuse_unread_overrides
+from tuner.config.grpo_checks import refuse_grpo, with_prompts
 from tuner.config.layout import check_layout
 from tuner.config.objective_checks import refuse_pairs, refuse_teacher, require_teacher, with_pairs
 from tuner.config.schema import Config, Recipe
@@ -33,6 +34,10 @@ def with_recipe(recipe: Recipe | str | None, cfg: Config) -> Config:
         return cfg
     if isinstance(recipe, str) and recipe in ALIASES:
         check_alias(recipe, cfg)
+    if found.name == "grpo":
+        refuse_pairs(cfg)
+        return with_prompts(cfg)
+    refuse_grpo(cfg)
     if found.name == "dpo":
         cfg = with_pairs(cfg)
     else:
@@ -45,6 +50,8 @@ def with_recipe(recipe: Recipe | str | None, cfg: Config) -> Config:
 
 
 def training_recipe(cfg: Config) -> str:
+    if cfg.grpo:
+        return "grpo"
     if cfg.dpo:
         return "dpo"
     return "distill" if cfg.teacher else DEFAULT_RECIPE

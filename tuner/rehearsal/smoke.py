@@ -19,6 +19,7 @@ from tuner.core.terminal import print_table
 from tuner.data.sampler import SAMPLER_CLASS, Sampler
 from tuner.errors import Stopped, UserError
 from tuner.rehearsal.plan.fit_check import GIB
+from tuner.rl.rollout_source import Rollouts
 from tuner.run.metrics.history import peak_memory_gib
 from tuner.run.output import disk_space
 from tuner.run.output.claim import Output
@@ -95,6 +96,8 @@ class _SmokeRun(Run):
         if not isinstance(sampler, _SmokeSampler):
             raise UserError("--smoke chooses the rows through tuner.Sampler, which the recipe does not use.")
         self._real_cfg, self._rows = cfg, sampler
+        if isinstance(sampler, Rollouts):
+            sampler.is_rehearsal = True
         if disk_space.saves_periodically(cfg):  # one save is enough, and may be a terabyte
             cfg, output = replaced(cfg, _ONE_SAVE), replace(output, cfg=replaced(output.cfg, _ONE_SAVE))
         super().__init__(cfg, engine, sampler, output)
@@ -115,6 +118,11 @@ class _SmokeRun(Run):
         step_seconds, steps = self._history.series("step_time_s"), sampler.real_steps
         per_token = sum(map(step_seconds.__getitem__, _ORDINARY_STEPS)) / sum(map(sampler.tokens_of, _ORDINARY_STEPS))
         total = training = per_token * sampler.real_tokens()
+        if cfg.grpo:  # a step takes as long as its completions are, and only some steps sample
+            sampling = self._history.series("sampling_time_s")
+            trained = np.mean([step_seconds[step] - sampling[step] for step in _ORDINARY_STEPS])
+            sampled = [sampling[step] for step in range(1, _STEPS + 1, cfg.grpo.iterations)]
+            total = training = steps * float(trained + np.mean(sampled[1:] or sampled) / cfg.grpo.iterations)
         room = f" of {hardware().memory(device, 1) / GIB:.1f}" if device == "cuda" else ""
         rows = [
             ("peak memory", f"{peak_gib:.2f}{room} GiB, on the fullest rank"),

@@ -84,8 +84,8 @@ class Checkpointer:
             self._cold = False
             self.writer.warm_up(take_snapshot(self._stages, self._engine.optimizer))
 
-    def save(self, step: int, progress: dict[str, Any], metrics: bytes, *, wait: bool) -> None:
-        """Save the training, unless this step is saved already."""
+    def save(self, step: int, progress: dict[str, Any], files: dict[str, bytes], *, wait: bool) -> None:
+        """Save the training with those small files, unless this step is saved already."""
         if self.has_saved(step):
             self.writer.wait()
             return
@@ -111,7 +111,7 @@ class Checkpointer:
             **self._export.describe(self._stages),
         }
         snapshot = ranks.on_every_rank(lambda: take_snapshot(self._stages, optimizer))
-        job = SaveJob(folder, snapshot, manifest, {**self._model_files(step), METRICS: metrics}, when_whole)
+        job = SaveJob(folder, snapshot, manifest, {**self._model_files(step), **files}, when_whole)
         self.writer.save(job, background=self._background and not wait)
         self.latest, self._saved_step, self._saved_at = folder, step, time.monotonic()
 

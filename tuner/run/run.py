@@ -3,7 +3,7 @@
 import logging
 import math
 import signal
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property, update_wrapper
 from pathlib import Path
@@ -26,14 +26,14 @@ from tuner.parallel.compilation import compile_for_length
 from tuner.run.checkpointer import METRICS, Checkpointer
 from tuner.run.metrics.history import MEMORY_KEYS, History, Line, finite
 from tuner.run.metrics.profiler import Profiler
-from tuner.run.metrics.progress import Progress
+from tuner.run.metrics.progress import Progress, objective_metrics, rollout_metrics
 from tuner.run.metrics.step_line import step_line
 from tuner.run.metrics.summary import describe_run, summarise
 from tuner.run.output.claim import Output
 from tuner.run.publish.model_card import record_losses
 from tuner.run.signals import OUT_OF_TIME, Interrupted, StopRequest
 from tuner.run.skipped_steps import SkippedSteps
-from tuner.run.step_source import StepSource
+from tuner.run.step_source import RolloutSource, StepSource, StepUnavailable
 from tuner.run.stopwatch import Stopwatch, Work
 from tuner.run.validation import Validations
 from tuner.run.watchdog import Watchdog
@@ -54,7 +54,7 @@ class Run:
     Args:
         cfg: The config.
         engine: The engine that trains each step.
-        sampler: The source of each step's micro-batches, usually a `Sampler`.
+        sampler: The source of each step's micro-batches, usually a `Sampler` or `Rollouts`.
         output: From `claim_output`.
     """
 
@@ -63,6 +63,7 @@ class Run:
         """The step in progress, from 1; between steps, the last one done."""
         self._cfg, self._engine, self._source, self._output = cfg, engine, sampler, output
         self._folder = output.folder
+        self._rollouts = sampler if isinstance(sampler, RolloutSource) else None
         # Where only its rows made a copied recipe DPO, it built its optimizer before DPO's default rate applied.
         if output.cfg.dpo and not cfg.dpo and output.cfg.optimizer.lr != cfg.optimizer.lr:
             engine.change_peak_lr(output.cfg.optimizer.lr)
@@ -103,6 +104,8 @@ class Run:
             self._engine.stages.applied.add("Run")  # the weights may no longer be the starting ones
             self._checkpointer.restore()
             ranks.on_rank_zero(self._take_over_folder)
+            if self._rollouts:
+                self._rollouts.begin(self._output)
             stack.enter_context(self._profiler.available())
             self._held = stack.pop_all()
         return self
@@ -148,7 +151,7 @@ class Run:
             self._in_step = True
             compile_for_length(self._engine.stages, self._cfg, self.step, flops)
             self._engine.begin_step(self.step, self._source.total_steps)
-            yield self._source.micro_batches(self.step)
+            yield self._micro_batches()
             self._require_finished_step()
         self._progress.close()
         self._watchdog.watch(f"the work after step {self.step}", slow=True)
@@ -172,14 +175,20 @@ class Run:
             raise UserError("The recipe called run.finish_step() twice in one step, or outside run.steps().")
         self._in_step = False
         cfg, step, total_steps = self._cfg, self.step, self._source.total_steps
+        sampled = self._rollouts.finish_step(step) if self._rollouts else {}
         elapsed = self._stopwatch.end_step()
-        line = step_line(step, self._source.epoch(step), self._engine, elapsed, loss, grad_norm, more_metrics)
+        line = step_line(step, self._source.epoch(step), self._engine, elapsed, loss, grad_norm, more_metrics, sampled)
         self._profiler.end_step(step)
         self._skipped.note(step)
         ruined = self._skipped.too_many
         if self._source.data.has_split("val") and self._validations.due(step, total_steps) and not ruined:
-            with suppress(Interrupted):  # the run saves and stops below, and the next launch validates first
-                line |= self._validate_and_keep_best()
+            try:
+                with suppress(Interrupted):  # the run saves and stops below, and the next launch validates first
+                    line |= self._validate_and_keep_best()
+            except StepUnavailable:  # likewise
+                ranks.on_rank_zero(lambda: self._report(finite(line), due=True))
+                self._save_what_is_sound()
+                raise
 
         last = step == total_steps or self._validations.out_of_patience
         reason = self._stop.reason(self._seconds_to_next_stop(), self._checkpointer.writer.longest_seconds)
@@ -274,12 +283,14 @@ class Run:
         best weights, or else on the final ones.
 
         Raises:
-            RunError: The final validation loss is not finite.
+            RunError: The final validation loss is not finite, or no reward ever told two completions apart.
         """
         self._require_finished_step()
         self._progress.close()
         data, checkpointer, folder = self._source.data, self._checkpointer, self._folder
         self._skipped.refuse_ruined_weights(self.step)
+        if self._rollouts:
+            self._rollouts.check_outcome()
         if data.has_split("val"):
             if self.step not in self._validations.losses:
                 with self._stopping_on_signal():
@@ -306,6 +317,30 @@ class Run:
         self._exported = True
         ranks.on_rank_zero(lambda: log.info(describe_run(self._write_summary("finished"), self._history)))
 
+    def _micro_batches(self) -> Sequence[Batch]:
+        try:
+            return self._source.micro_batches(self.step)
+        except StepUnavailable:
+            self.step, self._in_step = self.step - 1, False
+            self._save_what_is_sound()
+            raise
+
+    def _evaluate(
+        self, split: str, until_signalled: Callable[[Iterable[Any]], Iterator[Any]]
+    ) -> tuple[float, dict[str, float]]:
+        """The loss on held-out rows, and the other metrics under their names in the log."""
+        if self._rollouts is None:
+            loss = self._engine.evaluate(until_signalled(self._source.held_out(split)))
+            named = self._engine.held_out_metrics
+        else:
+            loss, named = self._rollouts.evaluate(split, self.step, self._engine, until_signalled)
+        return loss, {f"{split}_{name}": value for name, value in named.items()}
+
+    def _save_what_is_sound(self) -> None:
+        """Before the run fails for a cause outside the model, such as a reward function."""
+        if self.step > self._output.start.step and not self._skipped.in_a_row:
+            self._save(wait=True)
+
     def _reason_to_stop_early(self) -> str | None:
         if self._validations.out_of_patience:
             return self._cfg.describe("early_stopping_patience")
@@ -313,13 +348,11 @@ class Run:
 
     def _score_test_rows(self) -> None:
         self._watchdog.watch("the scoring of dataset_test", slow=True)
-        rounds = self._source.held_out("test")
         # Once the best weights have replaced the last ones, those can no longer be saved for the next launch.
-        if self._checkpointer.has_saved(self.step) or self._checkpointer.best_step in (None, self.step):
-            rounds = self._stop.until_signalled(rounds)
+        may_stop = self._checkpointer.has_saved(self.step) or self._checkpointer.best_step in (None, self.step)
         with self._stopping_on_signal():
-            self._scores["test_loss"] = self._engine.evaluate(rounds)
-        self._scores |= self._held_out_metrics("test")
+            loss, named = self._evaluate("test", self._stop.until_signalled if may_stop else iter)
+        self._scores |= {"test_loss": loss, **named}
         self._output.loggers.send(self.step, finite(self._scores))
 
     @contextmanager
@@ -351,7 +384,15 @@ class Run:
         measured = self._validations.losses
         line = next((line for line in reversed(self._history.lines) if line["step"] == step), {})
         val_loss = measured.get(step, line.get("val_loss"))
-        return {"loss": line.get("loss"), "initial_val_loss": measured.get(0), "val_loss": val_loss}
+        losses = {"loss": line.get("loss"), "initial_val_loss": measured.get(0), "val_loss": val_loss}
+        return losses | self._as_rewards(losses) | {"reward": line.get("reward") if self._rollouts else None}
+
+    def _as_rewards(self, scores: dict[str, Any]) -> dict[str, float]:
+        """Where rewards validate, a validation loss is minus the mean reward."""
+        if not (self._rollouts and self._cfg.grpo and self._cfg.grpo.rewards):
+            return {}
+        losses = {key: value for key, value in scores.items() if key.endswith("val_loss") and value is not None}
+        return {key.replace("loss", "reward"): 0.0 - value for key, value in losses.items()}
 
     def _take_over_folder(self) -> None:
         start = self._output.start
@@ -371,7 +412,8 @@ class Run:
 
     def _report(self, line: Line, *, due: bool) -> None:
         self._history.append(line)
-        self._progress.update(line, due=due, named=self._engine.metrics)
+        shown = rollout_metrics(line) if self._rollouts else objective_metrics(self._engine.metrics)
+        self._progress.update(line, due=due, shown=shown)
         if due or "val_loss" in line:
             self._output.loggers.send(self.step, line)
 
@@ -386,30 +428,28 @@ class Run:
         """The starting model's validation, or the one that a signal cut short in the last launch."""
         validations = self._validations
         if not validations.losses:
-            self._output.loggers.send(self.step, finite({"val_loss": self._validate(), **self._scores}))
+            self._output.loggers.send(self.step, finite(self._validate()))
         elif self.step not in validations.losses and validations.due(self.step, self._source.total_steps):
             scores = finite(self._validate_and_keep_best())
             ranks.on_rank_zero(lambda: self._history.add_to_last_line(scores))
             self._output.loggers.send(self.step, scores)
 
     def _validate_and_keep_best(self) -> Line:
-        scores = {"val_loss": self._validate(), **self._held_out_metrics("val")}
+        scores = self._validate()
         with self._between_steps("save of the best model"):
             self._checkpointer.offer_as_best(self.step, scores["val_loss"])
         return scores
 
-    def _validate(self) -> float:
+    def _validate(self) -> Line:
         with self._between_steps("validation"):
-            loss = self._engine.evaluate(self._stop.until_signalled(self._source.held_out("val")))
+            loss, named = self._evaluate("val", self._stop.until_signalled)
         self._validations.losses[self.step] = loss if math.isfinite(loss) else None
-        self._scores |= (named := self._held_out_metrics("val"))
-        shown = "  ".join(f"{name} {value:.4f}" for name, value in {"val_loss": loss, **named}.items())
-        log.info(f"{shown} " + (f"at step {self.step}" if self.step else "before training"))
-        return loss
-
-    def _held_out_metrics(self, split: str) -> dict[str, float]:
-        """What the objective named, in the last pass over held-out rows."""
-        return {f"{split}_{name}": value for name, value in self._engine.held_out_metrics.items()}
+        self._scores |= named
+        scores = {"val_loss": loss, **named}
+        shown = named if self._as_rewards(scores) else scores
+        text = "  ".join(f"{name} {value:.4f}" for name, value in shown.items())
+        log.info(f"{text} " + (f"at step {self.step}" if self.step else "before training"))
+        return scores
 
     def _save(self, *, wait: bool) -> None:
         progress = {
@@ -418,7 +458,8 @@ class Run:
             "skipped_in_a_row": self._skipped.in_a_row,
         }
         with self._between_steps("save"):
-            self._checkpointer.save(self.step, progress, bytes(self._history.text), wait=wait)
+            files = self._rollouts.checkpoint_files(self.step) if self._rollouts else {}
+            self._checkpointer.save(self.step, progress, files | {METRICS: bytes(self._history.text)}, wait=wait)
 
     @contextmanager
     def _between_steps(self, work: Work, step: int | None = None) -> Iterator[None]:
@@ -439,6 +480,7 @@ class Run:
 
     def _write_summary(self, status: str, error: BaseException | None = None) -> dict[str, Any]:
         scores = self._validations.scores() | self._checkpointer.best_scores() | finite(self._scores)
+        scores |= self._as_rewards(scores)
         patience = self._validations.out_of_patience
         summary = summarise(
             status, error, self._output, self._source, self._engine.mesh, self._history, scores, patience

@@ -1,11 +1,14 @@
-"""Where a run's steps come from. `Sampler` is the source for a fixed corpus."""
+"""Where a run's steps come from. `Sampler` is the source for a fixed corpus, and `Rollouts` samples its own."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, Protocol
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Protocol, runtime_checkable
 
 from tuner.core.batch import Batch
 from tuner.data import Data
 from tuner.data.batcher import Batcher
+from tuner.errors import RunError
+from tuner.run.output.claim import Output
+from tuner.training.engine import Engine
 
 
 class StepSource(Protocol):
@@ -38,3 +41,29 @@ class StepSource(Protocol):
 
     def resume(self, step: int, position: Mapping[str, Any]) -> None:
         """Continue after `step`, from what `position` returned for it."""
+
+
+@runtime_checkable
+class RolloutSource(Protocol):
+    """What a run also asks of a source whose rows the model itself writes. Every rank makes these calls."""
+
+    def begin(self, output: Output) -> None:
+        """The run has its folder, and its checkpoint's weights."""
+
+    def finish_step(self, step: int) -> dict[str, float]:
+        """The step has been trained. Returns its metrics, with `tokens` in place of the engine's count."""
+
+    def evaluate(
+        self, name: str, step: int, engine: Engine, until_signalled: Callable[[Iterable[Any]], Iterator[Any]]
+    ) -> tuple[float, dict[str, float]]:
+        """In place of `held_out`: the loss, by which lower is better, and the other metrics."""
+
+    def checkpoint_files(self, step: int) -> dict[str, bytes]:
+        """What `begin` needs to continue after that step, beside `position`."""
+
+    def check_outcome(self) -> None:
+        """Raises RunError if the run has learnt nothing."""
+
+
+class StepUnavailable(RunError):
+    """The source cannot make a step, though the weights are sound. Every rank raises it, so the run can still save."""

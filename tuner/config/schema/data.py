@@ -5,8 +5,8 @@ from typing import Any, Literal
 from tuner.config.schema.fields import setting
 from tuner.config.schema.settings import Settings, found_at, section
 
-# A conversation or a text; a chosen and a rejected answer; or an answer that is labelled desirable or not.
-RowKind = Literal["single", "pair", "labelled"]
+# A conversation or a text; a chosen and a rejected answer; an answer that is labelled desirable or not; or a prompt.
+RowKind = Literal["single", "pair", "labelled", "prompt"]
 LABEL = "label"  # of a labelled row, and the column of a batch that holds it
 SIDES = ("chosen", "rejected")  # of a preference pair, in the order of its sequences
 # The names that `column_map` gives to a row's columns.

@@ -44,9 +44,14 @@ class Example(NamedTuple):
     turns: list[TurnIdentity]  # its other answers, in order
     documents: Sequence[TokenDocument] = ()  # of a row that is already tokenised
     desirable: bool | None = None  # its label, if it is read for KTO
+    # Of a row that is read as a prompt. Its last message is the expected answer, which is empty if it has none.
+    columns: dict[str, Any] | None = None  # all but the prompt's own
+    asks_in_text: bool = False  # and not in messages
 
     @property
     def has_target(self) -> bool:
+        if self.columns is not None:  # a prompt needs no answer
+            return True
         is_tokenized = any(document.loss_mask[1:].any() for document in self.documents)
         return bool(self.text) or is_tokenized or any(map(is_trained, self.messages))
 

@@ -42,11 +42,12 @@ def guess_peak(cfg: Config, a: Architecture, layout: Layout, row: int) -> float:
         reduced = 0 if cfg.lora else size + 4
         gathered = max((own_tables + 3 * block) * size + table * size + block * reduced, own_tables * (size + reduced))
         gathered += 0 if cfg.fsdp_reshard_after_forward else values * size
+        gathered = max(gathered, values * size if cfg.grpo else 0)  # to sample, a rank gathers all its blocks
     elif dtype == "mixed" and not cfg.lora:  # the bf16 copies
         gathered = values * size
 
     row *= 2 if implied_row_kind(cfg) == "pair" else 1
-    rows = -(-rows_per_step(cfg, layout.dp_size) // layout.dp_size)
+    rows = -(-rows_per_step(cfg, layout.dp_size) * (cfg.grpo.group_size if cfg.grpo else 1) // layout.dp_size)
     budget = cfg.micro_batch_tokens or auto_micro_batch_tokens(cfg, a, cpu_micro_batch_tokens(cfg, a, layout.dp_size))
     rows_at_once = min(cfg.batch_size or rows, max(1, rows // (4 * layout.pp)) if layout.pp > 1 else rows)
     tokens = min(max(row, budget), row * rows_at_once) / layout.cp
@@ -58,5 +59,7 @@ def guess_peak(cfg: Config, a: Architecture, layout: Layout, row: int) -> float:
         kept = 0
     in_flight = rows / rows_at_once if layout.pipeline_schedule == "gpipe" else min(rows, layout.pp)
     layers = a.num_layers / layout.pp * (in_flight if layout.pp > 1 else 1)
-    logits = min(tokens * a.vocab_size / layout.tp, _CHUNK_LOGITS[device]) * (6 if cfg.teacher else size + 2)
+    logits = min(tokens * a.vocab_size / layout.tp, _CHUNK_LOGITS[device]) * (
+        6 if cfg.teacher or cfg.grpo else size + 2
+    )
     return state + gathered + kept * layers + max(1.5 * layer, logits)

@@ -76,6 +76,8 @@ def fullest_data(cfg: Config, architecture: Architecture, layout: Layout, longes
         sampler = Sampler(data, cfg, dp_rank=0, dp_size=layout.dp_size)
         return max(len(batch.tokens) for batch in sampler.micro_batches(1))
 
+    if cfg.grpo:  # the prompt leaves room for the longest completion, which the rollouts add
+        return data(max(longest - cfg.grpo.max_new_tokens, 1))
     cpu_tokens = cpu_micro_batch_tokens(cfg, architecture, layout.dp_size)
     budget = (cfg.micro_batch_tokens or auto_micro_batch_tokens(cfg, architecture, cpu_tokens)) // sequences
     if budget <= longest or budget % longest == 0 or any(section.packed for section in cfg.dataset):

@@ -17,9 +17,11 @@ from tuner.core.batch import Batch
 from tuner.core.params import BlockState, local
 from tuner.data import Sampler
 from tuner.errors import UserError
+from tuner.parallel.fsdp import gathered_weights
 from tuner.parallel.mixed_precision import uses_bf16_copies
 from tuner.rehearsal.plan.memory_tracker import MemoryTracker
 from tuner.rehearsal.plan.trace_result import Trace
+from tuner.rl.rollout_source import Rollouts
 from tuner.run.run import Run
 from tuner.training.engine import Engine
 
@@ -76,6 +78,10 @@ class TracedRun(Run):
         self._make_optimizer_state()
         self.step = 2
         self._watch_stages()
+        if isinstance(self._sampler, Rollouts):  # the KV cache is not counted: it takes a share of what is left
+            self._tracker.mark("sampling")
+            with gathered_weights(engine.stages):
+                pass
         self._tracker.mark("start")
         engine.begin_step(2, 2)
         count = len(batches) if self._every_micro_batch else _enough_micro_batches(layout, len(batches))

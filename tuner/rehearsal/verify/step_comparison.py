@@ -31,13 +31,14 @@ class Check:
         return self.error <= self.tolerance
 
 
-def compare(expected: Training, found: Training) -> list[Check]:
+def compare(expected: Training, found: Training, *, loss_cancels: bool = False) -> list[Check]:
+    """With `loss_cancels`, the loss is a sum near 0 of terms near 1, as it is of advantages, and is judged by those."""
     checks = []
     for number, (one, many) in enumerate(zip(expected.steps, found.steps, strict=False), 1):
         checks += [
             # If every rank trains all the rows, the mean is right and only the count shows it.
             _scalar(number, "trained tokens", one.tokens, many.tokens, 0),
-            _scalar(number, "loss", one.loss, many.loss),
+            _scalar(number, "loss", one.loss, many.loss, least_scale=float(loss_cancels)),
             _scalar(number, "gradient norm", one.grad_norm, many.grad_norm),
             _gradients(number, one, many),
         ]
@@ -67,8 +68,15 @@ def _describe(check: Check) -> str:
     )
 
 
-def _scalar(step: int | None, what: str, expected: float, found: float, tolerance: float = SCALAR_TOLERANCE) -> Check:
-    return Check(step, what, expected, found, abs(found - expected) / (abs(expected) or 1), tolerance)
+def _scalar(
+    step: int | None,
+    what: str,
+    expected: float,
+    found: float,
+    tolerance: float = SCALAR_TOLERANCE,
+    least_scale: float = 0.0,
+) -> Check:
+    return Check(step, what, expected, found, abs(found - expected) / (max(abs(expected), least_scale) or 1), tolerance)
 
 
 def _gradients(step: int, expected: Step, found: Step) -> Check:

@@ -118,6 +118,11 @@ def write_rows(path: Path, count: int, *, packed: bool = False, pairs: bool = Fa
             print(json.dumps(pair if pairs else single), file=file)
 
 
+def arbitrary_reward(completion_ids: list[list[int]], **_: Any) -> list[float]:
+    """It tells most completions apart, and any other token changes it."""
+    return [sum(tokens) % 101 / 100 for tokens in completion_ids]
+
+
 def _text_part(source: ModelSource) -> dict[str, Any]:
     return dict(text_part(source.config))
 

@@ -34,6 +34,7 @@ from tuner.rehearsal.verify.step_comparison import Check, compare
 
 _ORIGIN = "set by tune verify"
 _HELD_OUT_ROWS = 3
+_MOST_OF_ROLLOUTS = {"group_size": 3, "max_new_tokens": 8, "iterations": 2}
 
 _FIXED: dict[str, Any] = {
     # Only fp32 tells a fault from rounding.
@@ -122,8 +123,8 @@ def _verify(
     # Enough for several micro-batches a rank, and to fill a pipeline.
     enough = layout.dp_size * max(4, 2 * layout.stage_count)
     rows = tiny_model.smallest_like(rows_per_step(cfg, layout.dp_size), enough, layout.dp_size)
-    changes = _FIXED | _unquantised_optimizer(cfg) | _for_transforms(cfg, small) | {"global_batch_size": rows}
-    changes["device"] = device
+    changes = _FIXED | _unquantised_optimizer(cfg) | _for_transforms(cfg, small) | _for_rollouts(cfg)
+    changes |= {"global_batch_size": rows, "device": device}
 
     with tempfile.TemporaryDirectory(prefix="tune-verify-") as name:
         scratch = Path(name)
@@ -163,7 +164,7 @@ def _verify(
     shown |= {key: (value_of(cfg, key), value) for key, value in changes.items() if value_of(cfg, key) != value}
     if expected.replaced_eps is not None:
         shown["optimizer.eps"] = expected.replaced_eps, LEAST_EPS
-    return Verification(source.architecture, small, shown, compare(expected, found))
+    return Verification(source.architecture, small, shown, compare(expected, found, loss_cancels=bool(cfg.grpo)))
 
 
 def _write_data(cfg: Config, rows: int, scratch: Path) -> dict[str, Any]:
@@ -194,6 +195,17 @@ def _for_transforms(cfg: Config, small: Architecture) -> dict[str, Any]:
             changes["lora.tokens"] = sorted({token % small.vocab_size for token in cfg.lora.tokens})
     if isinstance(cfg.qat, QatConfig):
         changes["qat.int8_activations"] = False  # an input's last bit would often change its code
+    return changes
+
+
+def _for_rollouts(cfg: Config) -> dict[str, Any]:
+    """The user's rewards and tools could make nothing of random text. Few draws keep a near-tie among them unlikely."""
+    if cfg.grpo is None:
+        return {}
+    changes: dict[str, Any] = {"grpo.tools": [], "grpo.max_turns": None, "grpo.reward_weights": None}
+    changes |= {f"grpo.{key}": min(getattr(cfg.grpo, key), most) for key, most in _MOST_OF_ROLLOUTS.items()}
+    if cfg.grpo.rewards:
+        changes["grpo.rewards"] = [f"{tiny_model.__name__}.{tiny_model.arbitrary_reward.__name__}"]
     return changes
 
 

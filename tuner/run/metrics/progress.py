@@ -15,6 +15,28 @@ from tuner.run.metrics.history import Line
 
 log = logging.getLogger("tuner")
 _METRICS_SHOWN = 2  # of those that the objective names; metrics.jsonl has them all
+_OF_ROLLOUTS = {
+    "completion_length": "length {:.0f}",
+    "cut_off_share": "cut off {:.0%}",
+    "entropy": "entropy {:.2f}",
+    "kl": "kl {:.4f}",
+    "kd_loss": "kd_loss {:.3f}",
+    "no_signal_share": "no signal {:.0%}",
+}
+
+
+def objective_metrics(named: Mapping[str, float]) -> str:
+    return "".join(f"  {name} {value:.3f}" for name, value in islice(named.items(), _METRICS_SHOWN))
+
+
+def rollout_metrics(line: Line) -> str:
+    """The reward, its parts where there are several, and what shows whether the sampling is healthy."""
+    known = {key: value for key, value in line.items() if value is not None}
+    parts = [key for key in known if key.startswith("reward/")]
+    rewards = [key for key in ["reward", *(parts if len(parts) > 1 else [])] if key in known]
+    texts = [f"{key.removeprefix('reward/')} {known[key]:.3f}" for key in rewards]
+    texts += [layout.format(known[key]) for key, layout in _OF_ROLLOUTS.items() if key in known]
+    return "".join(f"  {text}" for text in texts)
 
 
 class Progress:
@@ -34,11 +56,11 @@ class Progress:
         with bar as self._bar:
             yield
 
-    def update(self, line: Line, *, due: bool, named: Mapping[str, float]) -> None:
+    def update(self, line: Line, *, due: bool, shown: str) -> None:
         self._recent.append(line["step_time_s"])
         left = statistics.median(self._recent) * (self._total_steps - line["step"])
         loss = "not finite" if line["loss"] is None else f"{line['loss']:.4f}"
-        loss += "".join(f"  {name} {value:.3f}" for name, value in islice(named.items(), _METRICS_SHOWN))
+        loss += shown
         speed = f"{line['tokens'] / line['step_time_s']:,.0f} tokens/s  {tqdm.format_interval(left)} left"
         if "mfu" in line:
             speed = f"MFU {line['mfu']:.0%}  {speed}"

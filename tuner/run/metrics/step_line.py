@@ -17,22 +17,25 @@ def step_line(
     loss: SupportsFloat,
     grad_norm: SupportsFloat,
     more_metrics: Mapping[str, SupportsFloat],
+    of_rollout: Mapping[str, float],
 ) -> Line:
     """Of the step that the engine has just made. The figures of memory are this rank's."""
+    of_rollout = dict(of_rollout)
+    tokens = of_rollout.pop("tokens", engine.tokens)
     line: Line = {
         "step": step,
         "epoch": epoch,
         "loss": float(loss),
         "grad_norm": float(grad_norm),
         "lr": engine.lr,
-        "tokens": engine.tokens,
+        "tokens": tokens,
         "input_tokens": engine.input_tokens,
         "step_time_s": seconds,
-        "tokens_per_second_per_gpu": engine.tokens / seconds / ranks.world_size(),
+        "tokens_per_second_per_gpu": tokens / seconds / ranks.world_size(),
         **engine.utilisation(seconds),
         **memory_metrics(engine.mesh.device),
     }
-    named = {**engine.metrics, **more_metrics}
+    named = {**of_rollout, **engine.metrics, **more_metrics}
     if taken := named.keys() & {*line, "val_loss", "skipped"}:
         raise UserError(f"The recipe logs a metric named {min(taken)}, as tune does. Give it another name.")
     line |= {key: float(value) for key, value in named.items()}

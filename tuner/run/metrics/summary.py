@@ -96,36 +96,39 @@ def versions() -> dict[str, str]:
 
 
 def describe_run(summary: Mapping[str, Any], history: History) -> str:
-    losses, seconds = history.series("loss"), sum(history.series("step_time_s").values())
+    # On rewards, the loss stays near 0 however well the run goes.
+    name = "reward" if history.series("no_signal_share") else "loss"
+    values, seconds = history.series(name), sum(history.series("step_time_s").values())
     scores = summary["scores"]
+    initial, val, best, test = (f"{kind}_{name}" for kind in ("initial_val", "val", "best_val", "test"))
     rows = {
         "steps": f"{summary['steps']:,}" + (f" ({skipped} skipped)" if (skipped := summary["skipped_steps"]) else ""),
-        "loss": losses and f"{next(iter(losses.values())):.4f} -> {next(reversed(losses.values())):.4f}",
-        "val loss": "val_loss" in scores and f"{_number(scores['initial_val_loss'])} -> {_number(scores['val_loss'])}",
-        "best": "best_step" in scores and f"{scores['best_val_loss']:.4f} at step {scores['best_step']}",
-        "test loss": "test_loss" in scores and _number(scores["test_loss"]),
+        name: values and f"{next(iter(values.values())):.4f} -> {next(reversed(values.values())):.4f}",
+        f"val {name}": val in scores and f"{_number(scores.get(initial))} -> {_number(scores[val])}",
+        "best": best in scores and f"{scores[best]:.4f} at step {scores['best_step']}",
+        f"test {name}": test in scores and _number(scores[test]),
         "trained": seconds
         and f"{summary['tokens']:,} tokens in {tqdm.format_interval(seconds)} ({summary['tokens'] / seconds:,.0f}/s)",
         "peak memory": summary["peak_memory_gib"] and f"{summary['peak_memory_gib']:.2f} GiB a rank",
         "model": reveal(summary["export"] or ""),
         "best model": reveal(summary["best_export"] or ""),
     }
-    table = [f"{name:>11}  {text}" for name, text in rows.items() if text]
-    return "\n".join([*([_curve(losses, history.series("val_loss"))] if len(losses) > 1 else []), *table])
+    table = [f"{title:>11}  {text}" for title, text in rows.items() if text]
+    return "\n".join([*([_curve(name, values, history.series(val))] if len(values) > 1 else []), *table])
 
 
 def _number(value: float | None) -> str:
     return "not finite" if value is None else f"{value:.4f}"
 
 
-def _curve(losses: Mapping[int, float], val_losses: Mapping[int, float]) -> str:
+def _curve(name: str, losses: Mapping[int, float], val_losses: Mapping[int, float]) -> str:
     # The mean of each column, since a long run's noise would fill the whole chart.
     columns = np.array_split(np.array(list(losses.items())), min(len(losses), 2 * _WIDTH))
     steps, means = np.array([column.mean(axis=0) for column in columns]).T.tolist()
     low, high = min(*means, *val_losses.values()), max(*means, *val_losses.values())
     figure = plotille.Figure()
     figure.width, figure.height, figure.origin = _WIDTH, _HEIGHT, False
-    figure.x_label, figure.y_label = "step", "loss"
+    figure.x_label, figure.y_label = "step", name
     figure.x_ticks_fkt = lambda step, _: round(step)
     figure.y_ticks_fkt = lambda loss, _: f"{loss:.4g}"
     # Whole steps at the ticks, one every ten columns; the upper limits are exclusive.

@@ -68,7 +68,8 @@ class Output:
     def __enter__(self) -> "Output":
         recipe = self.cfg.recipe
         if self.start.checkpoint and recipe and recipe.trains:
-            needs_no_reference = self.cfg.dpo and not self.cfg.dpo.needs_reference
+            dpo, grpo = self.cfg.dpo, self.cfg.grpo
+            needs_no_reference = (dpo and not dpo.needs_reference) or (grpo and not grpo.beta)
             if recipe.name in _IGNORE_STARTING_WEIGHTS or needs_no_reference:
                 self.held.enter_context(RESUMED_MODEL.supplied(self.source))
         return self

@@ -55,6 +55,10 @@ class RunFolder:
         return self.logs / "metrics.jsonl"
 
     @property
+    def rollouts(self) -> Path:
+        return self.logs / "rollouts.jsonl"
+
+    @property
     def checkpoints(self) -> Path:
         return self.root / "checkpoints"
 

@@ -12,8 +12,11 @@ from tuner.run.publish.markdown import sealed, unsealed
 HEADING = "Settings"  # of that section in a card
 
 _OF_THE_RUN = ("recipe", "step", "epoch", "global_batch_size", "dtype")
-_ALWAYS_SHOWN = ("optimizer._component_", "optimizer.lr", "lr_scheduler.name", "lora.rank", "lora.alpha", "seed")
-_NAMES_IN_CODE = ("optimizer._component_", "lora.targets")  # the only free text that is shown
+_ALWAYS_SHOWN = (
+    *("optimizer._component_", "optimizer.lr", "lr_scheduler.name", "lora.rank", "lora.alpha", "seed"),
+    *("grpo.loss", "grpo.group_size", "grpo.max_new_tokens"),
+)
+_NAMES_IN_CODE = ("optimizer._component_", "lora.targets", "grpo.rewards", "grpo.tools")  # the only free text shown
 _ROW = re.compile(r"\| `+ ?(.*?) ?`+ \| `+ ?(.*?) ?`+ \|\n")
 
 

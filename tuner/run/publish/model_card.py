@@ -36,6 +36,12 @@ _LOSSES = {
     "val_loss": "validation loss",
     "test_loss": "test loss",
 }
+_REWARDS = {
+    "reward": "training reward, last step",
+    "initial_val_reward": "validation reward before training",
+    "val_reward": "validation reward",
+    "test_reward": "test reward",
+}
 
 
 class Card:
@@ -49,7 +55,9 @@ class Card:
         parts = [set(selection.corpus.record["parts"]) for selection in data.splits["train"].selections]
         self._parts = set.union(*parts)
         # Plain text has no place for a system prompt, so it has no say in it.
-        chats = [(keys, own) for keys, own in zip(self._cfg.dataset, parts, strict=True) if own != {"text"}]
+        chats = [
+            (keys, own) for keys, own in zip(self._cfg.dataset, parts, strict=True) if own != {"text"} or self._cfg.grpo
+        ]
         inherited = data.inherited_system_prompt
         self._ways = list(
             dict.fromkeys(
@@ -91,7 +99,7 @@ class Card:
         front_matter: dict[str, Any] = {
             "library_name": "peft" if is_adapter else "transformers",
             "pipeline_tag": "text-generation",
-            "tags": ["tune", *(name for name in ("lora", "dpo") if getattr(self._cfg, name))],
+            "tags": ["tune", *(name for name in ("lora", "dpo", "grpo") if getattr(self._cfg, name))],
         }
         if self._source.revision:  # the hub refuses a base model that is not one of its ids
             relation = "adapter" if is_adapter else "finetune"
@@ -104,7 +112,7 @@ class Card:
     def _facts(self) -> dict[str, Any]:
         cfg, source, adaptation = self._cfg, self._source, self._adaptation
         requests = Requests(cfg.tokenizer, self._data.tokenizer_files.files, source.generation_config)
-        has_tools = "tools" in self._parts
+        has_tools = "tools" in self._parts or bool(cfg.grpo and cfg.grpo.tools)
         rows = max(adaptation.tokens) + 1 if adaptation and adaptation.tokens else 0
         model_class = str((source.config.get("architectures") or [""])[0])  # the adapter's keys fit this one
         return {
@@ -115,6 +123,8 @@ class Card:
             "revision": source.revision,
             "weights_hash": self._identity["weights"],
             "teacher": cfg.teacher and self._public_name(cfg.teacher.path),
+            "on_own_samples": bool(cfg.grpo),
+            "has_rewards": bool(cfg.grpo and cfg.grpo.rewards),
             "has_lora": bool(cfg.lora),
             "has_rounded_base": bool(cfg.lora and cfg.lora.quantize_base),
             "served_rank": adaptation and served_rank(adaptation),
@@ -150,8 +160,10 @@ def record_losses(export: Path, losses: Mapping[str, Any]) -> None:
 
 
 def _losses(losses: Mapping[str, Any]) -> str:
-    rows = [[name, f"{losses[key]:.4f}"] for key, name in _LOSSES.items() if losses.get(key) is not None]
-    return table(["loss", "value"], rows) if rows else "None was finite."
+    """A training on rewards shows those, since its loss stays near 0."""
+    title, names = ("loss", _LOSSES) if losses.get("reward") is None else ("mean reward", _REWARDS)
+    rows = [[name, f"{losses[key]:.4f}"] for key, name in names.items() if losses.get(key) is not None]
+    return table([title, "value"], rows) if rows else "None was finite."
 
 
 @cache
