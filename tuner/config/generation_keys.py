@@ -71,8 +71,7 @@ def refuse_unread_overrides(cfg: Config, job: str) -> None:
     """A file may serve several commands, but an override is surely meant for this job."""
     for key in _unread_keys(cfg, job):
         if cfg.origins.get(key) in OVERRIDES:
-            hint = _HINTS.get((job, key), "")
-            raise UserError(f"{cfg.describe(key)}, which has no effect on {job}.\nRemove it.{hint}")
+            raise UserError(f"{cfg.describe(key)}, which has no effect on {job}.\nRemove it.{_hint(cfg, job, key)}")
 
 
 def check_generation_keys(cfg: Config, job: str) -> None:
@@ -81,7 +80,9 @@ def check_generation_keys(cfg: Config, job: str) -> None:
         if cfg.recipe and cfg.recipe.trains is None:  # a user's recipe may do several jobs, or read the key itself
             log.info(f"{cfg.describe(key)}, which has no effect on {job} itself.")
         else:
-            log.warning(f"{cfg.describe(key)}, which has no effect on {job}.")
+            log.warning(f"{cfg.describe(key)}, which has no effect on {job}.{_hint(cfg, job, key)}")
+    if job == "training" and cfg.grpo and cfg.max_new_tokens and "grpo.max_new_tokens" not in cfg.origins:
+        log.warning(f"{cfg.describe('max_new_tokens')}, which is for tune eval. Rollouts take grpo.max_new_tokens.")
     if job == "training":
         return
     # These are no mistake in a training's config, or among overrides that are given to the training too.
@@ -97,6 +98,12 @@ def check_generation_keys(cfg: Config, job: str) -> None:
             log.warning(message)
     if job == "generate":
         _check_prompt(cfg)
+
+
+def _hint(cfg: Config, job: str, key: str) -> str:
+    if cfg.grpo and key in _SAMPLING_KEYS:
+        return f" Rollouts take grpo.{key}."
+    return _HINTS.get((job, key), "")
 
 
 def _unread_keys(cfg: Config, job: str) -> list[str]:
