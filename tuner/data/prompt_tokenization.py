@@ -42,7 +42,7 @@ class PromptTokenizer(RowTokenizer):
 
     def write(self, folder: Path) -> dict[str, Any]:
         self._bounds = [0]
-        with (folder / PROMPTS).open("wb") as self._records:
+        with (folder / PROMPTS).open("wb") as self._file:
             learnt = super().write(folder)
         np.array(self._bounds, "<i8").tofile(folder / _BOUNDS)
         return learnt | {PROMPTS: True}
@@ -78,7 +78,7 @@ class PromptTokenizer(RowTokenizer):
         self._add_row(row, [(tokens, np.zeros(len(tokens), bool))])
         *span, digest = self._arrays["sequences"][-1]
         self._arrays["sequences"][-1] = (*span, xxhash.xxh3_64_intdigest(prompt.columns, seed=digest))
-        self._bounds.append(self._bounds[-1] + self._records.write(prompt.record))
+        self._bounds.append(self._bounds[-1] + self._file.write(prompt.record))
         if prompt.end_token is not None:
             self._turn_ends[prompt.end_token] += 1
 
