@@ -63,6 +63,7 @@ nav:
       - docs/lora.md
       - docs/dpo.md
       - docs/distillation.md
+      - docs/grpo.md
       - docs/optimizers.md
       - docs/quantization.md
       - docs/runs.md
@@ -92,6 +93,7 @@ nav:
           - Models: docs/reference/models.md
           - LoRA: docs/reference/lora.md
           - DPO and distillation: docs/reference/objectives.md
+          - GRPO: docs/reference/grpo.md
           - Quantisation: docs/reference/quantization.md
           - Runs: docs/reference/runs.md
           - Checkpoints: docs/reference/checkpoints.md
