@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 
 import pytest
 import torch
@@ -199,7 +200,9 @@ def test_validation_is_the_reward_of_greedy_completions(job, model, tmp_path):
         [reward(model), reward(job.out / "final"), reward(job.out / "best")]
     )
     assert scores["test_reward"] == scores["best_val_reward"]
-    assert f"validation reward | {scores['best_val_reward']:.4f}" in (job.out / "best" / "README.md").read_text()
+    assert re.search(
+        f"validation reward\\W+{scores['best_val_reward']:.4f}", (job.out / "best" / "README.md").read_text()
+    )
     assert all(word in outcome.log for word in ("reward ", "length ", "cut off ", "entropy ", "no signal "))
 
 

@@ -31,7 +31,7 @@ _LACKING = {
     r"vision|multimodal|clip|flux": "vision models",
     r"llama4|moe|mixtral|deepseek|a\d+b|scout|maverick": "mixtures of experts (MoE) from torchtune's builders",
     r"ppo|ppoloss": "PPO",
-    r"grpo\w*": "GRPO",
+    r"grpo\w*": "torchtune's experimental GRPO (`tune run grpo` takes a config of our own)",
     r"reward|classifier": "reward models or classifiers, such as PPO's",
     r"early_exit": "early-exit training",
 }
