@@ -313,7 +313,7 @@ class Run:
             tested, step = (
                 (folder.final, self.step) if checkpointer.best_step is None else (folder.best, checkpointer.best_step)
             )
-            ranks.on_rank_zero(lambda: record_losses(tested, self._losses_at(step) | finite(self._scores)))
+            ranks.on_rank_zero(lambda: record_losses(tested, finite(self._scores) | self._losses_at(step)))
         self._exported = True
         ranks.on_rank_zero(lambda: log.info(describe_run(self._write_summary("finished"), self._history)))
 
