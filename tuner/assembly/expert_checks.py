@@ -4,10 +4,8 @@ import math
 from collections.abc import Mapping
 
 from tuner.config.layout import Layout
-from tuner.config.muon_settings import MUON, is_muon
 from tuner.config.schema import Config
 from tuner.core.architecture import Architecture
-from tuner.core.params import ParamSpec
 from tuner.errors import UserError
 
 
@@ -40,14 +38,4 @@ def check_experts_in_plan(cfg: Config, layout: Layout, tp_plan: Mapping[str, str
         raise UserError(
             f"{cfg.describe('expert_parallel_dim')}, which includes the TP ranks, but tensor_parallel_plan leaves the "
             "experts whole on each.\nGive them the style `experts`, or set tensor_parallel_plan=auto."
-        )
-
-
-def check_optimizer_takes_stacks(cfg: Config, specs: Mapping[str, ParamSpec]) -> None:
-    """torch would refuse only once the weights are read."""
-    stacked = [name for name, spec in specs.items() if spec.saved and len(spec.shape) > 2]
-    if stacked and cfg.lora and cfg.optimizer._component_ == MUON and not is_muon(cfg.optimizer):
-        raise UserError(
-            f"{cfg.describe('optimizer._component_')}, which takes only matrices, but {stacked[0]} is a stack.\n"
-            "Leave the experts out of lora.targets, or choose an optimizer such as AdamW."
         )

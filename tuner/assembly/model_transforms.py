@@ -9,7 +9,6 @@ from functools import partial
 import numpy as np
 
 from tuner import transforms
-from tuner.assembly.expert_checks import check_optimizer_takes_stacks
 from tuner.assembly.vision import add_tower_for, unfreeze_vision
 from tuner.checkpoint.adapters import source_tables
 from tuner.config.no_decay import undecayed
@@ -49,7 +48,6 @@ def apply_transforms(model: Stage, cfg: Config, data: Data | None = None) -> Non
     transforms.apply_transforms(model, cfg, new_tokens)
     unfreeze_vision(model, cfg)
     model.provenance.table_checks.append(partial(check_no_decay, cfg))
-    model.provenance.table_checks.append(partial(check_optimizer_takes_stacks, cfg))
 
 
 def check_no_decay(cfg: Config, specs: Mapping[str, ParamSpec]) -> None:

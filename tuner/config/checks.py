@@ -7,6 +7,7 @@ from tuner.config.batches import check_step_size
 from tuner.config.data_checks import check_data_keys, require_rows
 from tuner.config.grpo_checks import check_grpo_training, warn_of_idle_clipping
 from tuner.config.layout import check_layout
+from tuner.config.objective_checks import check_kto_step
 from tuner.config.run_checks import check_run_keys
 from tuner.config.schema import Config
 from tuner.config.schema.training import ScheduleConfig
@@ -100,4 +101,6 @@ def check_training(cfg: Config, world_size: int | None) -> None:
     """Refuse what only a training needs: rows, and a layout and batch that suit `world_size`, where that is known."""
     require_rows(cfg)
     check_grpo_training(cfg)
-    check_step_size(cfg, None if world_size is None else check_layout(cfg, world_size).dp_size)
+    dp_size = None if world_size is None else check_layout(cfg, world_size).dp_size
+    check_step_size(cfg, dp_size)
+    check_kto_step(cfg, dp_size)

@@ -99,8 +99,10 @@ class Card:
         front_matter: dict[str, Any] = {
             "library_name": "peft" if is_adapter else "transformers",
             "pipeline_tag": "text-generation",
-            "tags": ["tune", *(name for name in ("lora", "dpo", "grpo") if getattr(self._cfg, name))],
+            "tags": ["tune", *(name for name in ("lora", "grpo") if getattr(self._cfg, name))],
         }
+        if dpo := self._cfg.dpo:
+            front_matter["tags"].append("dpo" if dpo.loss == "sigmoid" else dpo.loss)
         if self._source.revision:  # the hub refuses a base model that is not one of its ids
             relation = "adapter" if is_adapter else "finetune"
             front_matter |= {"base_model": self._source.name, "base_model_relation": relation}
