@@ -10,6 +10,7 @@ import torch
 from tests.evaluation.answering import END, our_tokens, run_jobs, their_tokens
 from tests.models import zoo
 from tests.support.ranks import on_shared_ranks
+from tuner.core.randomness import key_of, mix, mix_with_range
 from tuner.generation.sampling import Sampling
 
 NATIVE = {"llama": ("llama", zoo.SIZES | {"attention_bias": True}), **zoo.NATIVE}
@@ -90,3 +91,12 @@ def test_draws_have_transformers_distribution(top_k, top_p):
     counts = Counter(tokens.tolist())
     assert [counts[token] / 3000 for token in range(12)] == pytest.approx(expected[0].tolist(), abs=0.03)
     assert all(expected[0, token] > 0 for token in counts)
+
+
+def test_a_draw_is_the_highest_logit_with_gumbel_noise():
+    keys, logits = [(row, 2, 9) for row in range(40)], torch.randn(40, 9000, generator=torch.Generator().manual_seed(0))
+    row_keys = torch.tensor([key_of("sample", 5, 3, *key) for key in keys])
+    bits = mix(row_keys[:, None], torch.arange(9000))
+    assert torch.equal(mix_with_range(row_keys, 9000).long(), bits)
+    noise = -(-(1 - (bits.double() + 0.5) / 2**32).log()).log()
+    assert torch.equal(Sampling(0.8, seed=5, step=3).choose(logits, keys)[0], (logits / 0.8 + noise).argmax(-1))

@@ -2,9 +2,9 @@
 
 import pytest
 import torch
-from torch.fx.experimental.proxy_tensor import make_fx
 
 from tests.evaluation.answering import our_tokens, their_tokens
+from tests.generation.traces import trace_in_place_of_graphs
 from tests.models import zoo
 from tests.support.ranks import run_ranks
 from tuner.generation import static_step
@@ -16,16 +16,7 @@ ENDS = [262]
 
 @pytest.fixture
 def captures(monkeypatch):
-    """A trace stands in for a graph. It too repeats operators on the same tensors, and runs no Python again."""
-    made = []
-
-    def trace(function, device):
-        made.append(make_fx(lambda: function())())
-        return made[-1]
-
-    monkeypatch.setattr(static_step, "_DEVICES", {"cpu"})
-    monkeypatch.setattr(static_step, "capture", trace)
-    return made
+    return trace_in_place_of_graphs(monkeypatch)
 
 
 def answers_of(folder, prompts=PROMPTS, most=MOST, **options):

@@ -13,7 +13,7 @@ from tests.support.parity import assert_same_training, config_for, on_layout, ou
 from tests.support.prefixes import branching_steps
 from tests.support.tiers import slow
 from tuner.core.batch import Batch, Row, TokenSequence
-from tuner.core.decode_cache import TokenRange
+from tuner.core.decode_cache import Tier, TokenRange
 from tuner.core.model_inputs import PassContext
 from tuner.errors import UserError
 from tuner.models.builder import build_stage
@@ -77,11 +77,11 @@ def test_the_cache_holds_shared_keys_and_values_once(model):
             engine.stages,
             Batch.from_rows([Row(0, [TokenSequence(0, TOKENS.numpy(), TOKENS.numpy() > 0)])]),
         )
-        held = stage.new_cache(1, 19, torch.device("cpu"))
+        held = stage.new_cache([Tier(1, 19)], torch.device("cpu"))
         held.begin([TokenRange(0, 0, 19)])
         with torch.no_grad():
             stage(None, make_inputs(batch, engine.mesh, PassContext(cache=held)), score=lambda head: None)
-        return sum(each.nbytes for each in held._layers.values()), stage.architecture.cache_bytes(19, 1, 4)
+        return sum(each.whole.nbytes for each in held._layers.values()), stage.architecture.cache_bytes(19, 1, 4)
 
     assert with_engine(model, "", held_and_planned) == (2 * 19 * 3 * (8 + 16 + 8) * 4,) * 2
 

@@ -14,7 +14,7 @@ from tests.support.parity import config_for
 from tuner.assembly.build import check_tp_plan
 from tuner.config.layout import check_layout
 from tuner.config.schema.transforms import LoraConfig
-from tuner.core.decode_cache import TokenRange
+from tuner.core.decode_cache import Tier, TokenRange
 from tuner.core.layer_spec import Feature, LayerSpec
 from tuner.errors import UserError
 from tuner.models.attention import AttentionSpec
@@ -47,12 +47,13 @@ def test_the_specs_count_what_the_model_holds(name):
 def test_cache_bytes_are_what_the_cache_holds():
     described, tokens = architecture("qwen3"), 7
     model = build_stage(described)
-    cache = model.new_cache(slots=1, longest=tokens, device=torch.device("cpu"))
+    cache = model.new_cache([Tier(slots=1, tokens=tokens)], torch.device("cpu"))
     cache.begin([TokenRange(0, 0, tokens)])
     q, k = torch.zeros(tokens, 6, 16), torch.zeros(tokens, 3, 16)
     for block in model.blocks():
         cache.attend(block.self_attn, q, k, k)
-    assert described.cache_bytes(tokens, tp=1, itemsize=4) == sum(held.nbytes for held in cache._layers.values())
+    held = sum(each.whole.nbytes for each in cache._layers.values())
+    assert described.cache_bytes(tokens, tp=1, itemsize=4) == held
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,9 +1,21 @@
-"""What generation asks of a model's cache, whatever its layers keep there."""
+"""What generation asks of a model's cache, whatever its layers keep there.
 
-from collections.abc import Sequence
+A slot holds consecutive tokens of a sequence, and may continue another slot, its parent. So tokens that several
+sequences begin with are held once. Slots of one size form a tier, and are numbered through all the tiers.
+"""
+
+from collections.abc import Hashable, Sequence
+from contextlib import AbstractContextManager
 from typing import NamedTuple, Protocol
 
 from torch import Tensor, nn
+
+
+class Tier(NamedTuple):
+    """The first tier has the sequences that are being generated. A slot's parent is in a later tier than itself."""
+
+    slots: int
+    tokens: int  # that each has room for
 
 
 class TokenRange(NamedTuple):
@@ -15,22 +27,31 @@ class TokenRange(NamedTuple):
 
 
 class DecodeCache(Protocol):
-    """What earlier passes computed for the sequences that are being generated, each in a slot of its own."""
+    """What earlier passes computed for the sequences that are being generated."""
+
+    def assign(self, slot: int, parent: int | None, start: int) -> None:
+        """Empty the slot for tokens from position `start` on. The parent must be filled in passes before the slot's."""
+
+    def swap(self, first: int, second: int) -> None:
+        """Exchange what two slots of the first tier hold."""
+
+    def widen(self, tokens: int) -> None:
+        """Give each slot of the first tier room for that many tokens. Only this moves the cache's memory."""
 
     def begin(self, runs: Sequence[TokenRange]) -> None:
         """Say what the next pass's tokens are."""
 
-    def reserve(self, tokens: int) -> int:
-        """Make room for that many tokens in each slot, and return the room. Memory moves only when that changes."""
+    def place_static(self, positions: Sequence[int], width: int) -> Hashable:
+        """The next pass has one token for each of the first `width` slots. Those past `positions` are only padding.
 
-    def begin_static(self, positions: Tensor) -> None:
-        """The next pass has one token for each of the first slots, and its shapes depend on the room alone."""
+        Passes for which this returns the same have the same shapes, and read the same memory.
+        """
 
-    def share_prefix(self, length: int) -> None:
-        """The first slot holds just these tokens. From now on, a run in any slot may start where they end."""
+    def begin_static(self) -> None:
+        """Start that pass. From here on it does nothing on the host that a CUDA graph would have to repeat."""
 
-    def copy(self, source: int, destination: int | slice, length: int) -> None:
-        """Give other slots the sequence in the slot `source`, which has `length` tokens."""
+    def trial(self) -> AbstractContextManager[None]:
+        """Static passes inside give their usual results, and the same pass must still follow them."""
 
     def attend(self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         """Keep this pass's keys and values, and attend to all of the layer's. Each is [tokens, heads, head_dim]."""

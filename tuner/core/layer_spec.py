@@ -21,7 +21,7 @@ class Feature(Enum):
     PIPELINE_PARALLEL = auto()  # `Stage.part` can cut out any run of blocks
     SHARED_PREFIXES = auto()
     CONTINUOUS_BATCHING = auto()  # `Stage.new_cache` works. Without it, `Stage.generate_batch` does
-    # A pass of one token a slot decides nothing on the host, and leaves the same cache if it is repeated.
+    # A pass of one token a slot decides nothing on the host, and can be made as a trial (`DecodeCache.trial`).
     STATIC_DECODING = auto()
 
 

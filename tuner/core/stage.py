@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from tuner.core.adaptation import Adaptation, in_whole_model
 from tuner.core.architecture import Architecture
 from tuner.core.batch import Batch
-from tuner.core.decode_cache import DecodeCache
+from tuner.core.decode_cache import DecodeCache, Tier
 from tuner.core.head import Score
 from tuner.core.mesh import Mesh
 from tuner.core.model_inputs import ModelInputs
@@ -155,8 +155,8 @@ class Stage(nn.Module):
     def check_loaded(self, mesh: Mesh, inputs_of: Callable[[Batch], ModelInputs]) -> None:
         """Refuse a model whose faults show only once it has its weights. Collective, and may run forward passes."""
 
-    def new_cache(self, slots: int, longest: int, device: torch.device) -> DecodeCache:
-        """For continuous batching: an empty cache for `slots` sequences of up to `longest` tokens."""
+    def new_cache(self, tiers: Sequence[Tier], device: torch.device) -> DecodeCache:
+        """For continuous batching: an empty cache with these slots."""
         raise NotImplementedError
 
     def generate_batch(self, prompts: Sequence[list[int]], max_new_tokens: int, choose: ChooseTokens) -> None:

@@ -17,8 +17,9 @@ from tuner.core.batch import Batch, Row, TokenSequence
 from tuner.core.head import Head
 from tuner.errors import UserError
 from tuner.evaluation.lm_eval_settings import TaskSettings, task_settings
-from tuner.generation.completions import progress_bar, share_among_replicas
+from tuner.generation.completions import progress_bar
 from tuner.generation.generator import Answer, Generator
+from tuner.generation.replicas import share_among_replicas
 from tuner.generation.request import Request
 from tuner.generation.sampling import Sampling
 from tuner.parallel.context_parallel import make_inputs

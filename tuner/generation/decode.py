@@ -4,98 +4,178 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
-from os.path import commonprefix
 
 import torch
 
 from tuner.core.batch import Batch, Segment
-from tuner.core.decode_cache import TokenRange
+from tuner.core.decode_cache import Tier, TokenRange
 from tuner.core.head import Head
 from tuner.core.mesh import Axis
 from tuner.core.model_inputs import PassContext
-from tuner.core.stage import Stages
+from tuner.generation.memory import Capacity
 from tuner.generation.pipeline_pass import forward_through_stages
+from tuner.generation.prompt_tree import Prefix, PromptTree, shared_length
 from tuner.generation.request import ActiveRequest, Request
 from tuner.generation.sampling import Sampling
 from tuner.generation.static_step import StaticStep, suits_static_steps
 from tuner.parallel.context_parallel import make_inputs
 
 
-@dataclass
+@dataclass(eq=False)
 class _Slot:
+    """A slot of the cache, with a request's own tokens or with a prefix of several."""
+
+    number: int
     request: ActiveRequest
-    cached: int  # of its tokens
+    parent: "_Slot | None"
+    cached: int  # the position up to which it is filled
+    prefix: Prefix | None = None  # that it holds
+
+    @property
+    def prompt_stop(self) -> int:
+        """Where its prefill ends. A request's last token is left for the pass that all make together."""
+        return self.prefix.stop if self.prefix else self.request.length - 1
+
+    @property
+    def next_to_fill(self) -> "_Slot | None":
+        """The earliest of its ancestors and itself whose prefill has not ended."""
+        earlier = self.parent.next_to_fill if self.parent else None
+        return earlier or (self if self.cached < self.prompt_stop else None)
 
 
 class DecodeLoop:
-    """All the ranks of a replica learn the same tokens, so each takes the same decisions by itself."""
+    """All the ranks of a replica learn the same tokens, so each takes the same decisions by itself.
 
-    def __init__(self, stages: Stages, sampling: Sampling, slots: int, tokens_a_pass: int) -> None:
-        self._stages, self._sampling, self._slot_count, self._tokens_a_pass = stages, sampling, slots, tokens_a_pass
+    The running requests have the first slots. A finished one trades places with the last of them, and stays in the
+    cache until a waiting request takes its slot.
+    """
+
+    def __init__(self, requests: Sequence[ActiveRequest], sampling: Sampling, capacity: Capacity) -> None:
+        stages = capacity.stages
+        self._stages, self._sampling, self._capacity = stages, sampling, capacity
         self._mesh = replace(stages.mesh, cp=Axis())  # context-parallel ranks each have requests of their own
         self._token_multiple = stages.mesh.tp.size if stages.mesh.layout.sequence_parallel else 1
         # Past this length LongRoPE turns every token of a sequence another way, the earlier ones too.
-        self._short_limit = stages.architecture.long_from or float("inf")
+        self._short_limit = limit = stages.architecture.long_from or float("inf")
+        turn_alike = all(each.max_length <= limit for each in requests) or all(each.length > limit for each in requests)
+        self._tree = PromptTree(requests, may_share=turn_alike)
+        self._tiers = self._tree.tiers(self._capacity.most_slots(len(requests), self._tree.tiers))
+        own, groups, common = (tier.slots for tier in self._tiers)
+        self._common_slot, self._padding_slot = own + groups, own + groups + common
+        self._free_group_slots = list(range(own, own + groups))
+        self._prefix_slots: dict[Prefix, _Slot] = {}
+        padding = [Tier(1, self._token_multiple)] if self._token_multiple > 1 else []
+        self._cache = self._stages[0].new_cache([*self._tiers, *padding], self._mesh.device)
+        self._waiting = deque(self._tree.requests)
+        self._slots: list[_Slot] = []
+        self._running = 0  # of the first slots
 
-    def run(self, requests: Sequence[ActiveRequest], finished: Callable[[], object]) -> None:
-        longest = max(request.max_length for request in requests)
-        count = min(self._slot_count, len(requests))
-        self._padding_slot = count
-        spare_slots = 1 if self._token_multiple > 1 else 0
-        self._cache = self._stages[0].new_cache(count + spare_slots, longest, self._mesh.device)
-        self._static_step: StaticStep | None = None
-        if suits_static_steps(self._stages):
-            self._static_step = StaticStep(self._stages[0], self._mesh, self._cache, count)
-        shared = self._share_prefix(requests) if len(requests) > 1 and longest <= self._short_limit else 0
-        # Rows of like length come together, so that few keys are masked.
-        waiting = deque(sorted(requests, key=lambda request: -request.length))
-        slots = [_Slot(waiting.popleft(), shared) for _ in range(count)]
-        while slots:
-            self._advance(slots)
-            for index in reversed(range(len(slots))):
-                if not slots[index].request.done:
-                    continue
-                finished()
-                if waiting:
-                    slots[index] = _Slot(waiting.popleft(), shared)
-                    continue
-                last = slots.pop()
-                if index < len(slots):
-                    self._cache.copy(len(slots), index, last.cached)
-                    slots[index] = last
+    def resume(self, requests: Sequence[ActiveRequest], sampling: Sampling, capacity: Capacity) -> bool:
+        """Go on from the cache, if each request is a later turn of one that it still holds, and they fit in it."""
+        held = {slot.request.key[:2]: slot for slot in self._slots}
+        if self._running or len(self._tree.requests) > len(self._slots) or self._stages.architecture.long_from:
+            return False
+        turns = {}
+        for request in requests:
+            slot = held.pop(request.key[:2], None)
+            if slot is None or shared_length([slot.request, request]) < slot.cached:
+                return False
+            turns[slot] = request
+        tokens = max(request.max_length - (slot.parent.cached if slot.parent else 0) for slot, request in turns.items())
+        tiers = [Tier(len(self._slots), max(tokens, self._tiers[0].tokens)), *self._tiers[1:]]
+        if not capacity.holds(tiers):
+            return False
+        self._sampling, self._capacity, self._tiers = sampling, capacity, tiers
+        self._cache.widen(tiers[0].tokens)
+        for slot in sorted(turns, key=lambda slot: slot.number):
+            slot.request = turns[slot]
+            self._swap(slot.number, self._running)
+            self._running += 1
+        return True
 
-    def _share_prefix(self, requests: Sequence[ActiveRequest]) -> int:
-        """Compute once the tokens that open every prompt. They stay in each slot, for all who come to it."""
-        shared = len(commonprefix([request.tokens[:-1] for request in requests]))  # noqa: RUF071
-        for start in range(0, shared, self._tokens_a_pass):
-            self._forward([(requests[0], TokenRange(0, start, min(shared, start + self._tokens_a_pass)))])
-        self._cache.share_prefix(shared)
-        return shared
+    def run(self, finished: Callable[[], object]) -> None:
+        """Until all its requests are done."""
+        is_static = suits_static_steps(self._stages)
+        step = StaticStep(self._stages[0], self._mesh, self._cache, self._tiers[0].slots) if is_static else None
+        while self._running or self._waiting:
+            while self._running < self._tiers[0].slots and self._admit(self._running):
+                self._running += 1
+            self._advance(step)
+            for slot in self._slots[self._running - 1 :: -1]:
+                if slot.request.done:
+                    finished()
+                    self._release(slot)
 
-    def _advance(self, slots: Sequence[_Slot]) -> None:
+    def _admit(self, number: int) -> bool:
+        """Give that slot to the next request, unless none waits or there is no slot yet for its group's prefix."""
+        if not self._waiting:
+            return False
+        prefix = self._tree.prefixes[self._waiting[0]]
+        if prefix is not self._tree.common and prefix not in self._prefix_slots and not self._free_group_slots:
+            return False
+        self._slots[number : number + 1] = [self._assign(number, self._waiting.popleft(), prefix)]
+        return True
+
+    def _assign(self, number: int, request: ActiveRequest, after: Prefix | None) -> _Slot:
+        """Empty a slot for the tokens after that prefix, which gets a slot too if it has none."""
+        if after and after not in self._prefix_slots:
+            own = self._common_slot if after is self._tree.common else self._free_group_slots.pop(0)
+            self._prefix_slots[after] = replace(self._assign(own, after.request, after.parent), prefix=after)
+        parent = self._prefix_slots[after] if after else None
+        slot = _Slot(number, request, parent, after.stop if after else 0)
+        self._cache.assign(number, parent.number if parent else None, slot.cached)
+        return slot
+
+    def _release(self, slot: _Slot) -> None:
+        group = slot.parent
+        if group and group.prefix and group.prefix is not self._tree.common:
+            group.prefix.users -= 1
+            if not group.prefix.users:
+                self._free_group_slots.append(group.number)
+        if not self._admit(slot.number):
+            self._running -= 1
+            self._swap(slot.number, self._running)
+
+    def _swap(self, first: int, second: int) -> None:
+        if first != second:
+            slots = self._slots
+            slots[first], slots[second] = slots[second], slots[first]
+            slots[first].number, slots[second].number = first, second
+            self._cache.swap(first, second)
+
+    def _advance(self, step: StaticStep | None) -> None:
         """One pass. Prompts go first, so that the answers then move together, each pass reading the weights for all."""
-        runs, room = [], self._tokens_a_pass
-        for index, slot in enumerate(slots):
-            if room and slot.request.length - slot.cached > 1:
-                # Its last token is left for the pass that all make together.
-                runs.append(TokenRange(index, slot.cached, min(slot.request.length - 1, slot.cached + room)))
-                room -= runs[-1].stop - runs[-1].start
-        for run in runs:
-            slots[run.slot].cached = run.stop
-        together = all(slot.request.length - slot.cached == 1 for slot in slots)
-        singles = (
-            [TokenRange(index, slot.cached, slot.cached + 1) for index, slot in enumerate(slots)] if together else []
-        )
-        if self._static_step and not runs:
-            chosen = self._forward_static(self._static_step, [slot.request for slot in slots])
+        running = self._slots[: self._running]
+        runs = self._prompt_runs(running)
+        for slot, run in runs.items():
+            slot.cached = run.stop
+        # A recurrence starts from its parent's last state, which an earlier pass must have left.
+        together = not any(slot.prefix for slot in runs) and not any(slot.next_to_fill for slot in running)
+        requests = [slot.request for slot in running] if together else []
+        if step and not runs:
+            chosen = self._forward_static(step, requests)
         else:  # a layer stores all of a pass's keys before any query reads, so a last token may come before its prompt
-            chosen = self._forward([(slots[run.slot].request, run) for run in singles + runs], len(singles))
-        for slot, (token, log_prob) in zip(slots, chosen, strict=False):
-            slot.cached = 0 if slot.request.length == self._short_limit else slot.request.length
+            singles = [(each, TokenRange(n, each.length - 1, each.length)) for n, each in enumerate(requests)]
+            chosen = self._forward([*singles, *((slot.request, run) for slot, run in runs.items())], len(singles))
+        for slot, (token, log_prob) in zip(running, chosen, strict=False):
+            slot.cached = slot.request.length
+            if slot.cached == self._short_limit:
+                slot.cached = 0
+                self._cache.assign(slot.number, None, 0)
             slot.request.add(int(token), log_prob)
 
+    def _prompt_runs(self, running: Sequence[_Slot]) -> dict[_Slot, TokenRange]:
+        """As much prefill as one pass takes."""
+        runs, room = {}, self._capacity.tokens_a_pass
+        for slot in (each.next_to_fill for each in running):
+            if slot and room > 0 and slot not in runs:
+                runs[slot] = TokenRange(slot.number, slot.cached, min(slot.prompt_stop, slot.cached + room))
+                room -= runs[slot].stop - slot.cached
+        return runs
+
     def _forward_static(self, step: StaticStep, requests: Sequence[ActiveRequest]) -> list[list[float]]:
-        logits = step.logits([each.tokens[-1] for each in requests], [each.length - 1 for each in requests])
+        tokens, positions = [each.tokens[-1] for each in requests], [each.length - 1 for each in requests]
+        logits = step.logits(tokens, positions, unfinished=len(requests) + len(self._waiting))
         return self._choose(logits, requests).tolist()
 
     def _choose(self, logits: torch.Tensor, requests: Sequence[ActiveRequest]) -> torch.Tensor:
@@ -107,6 +187,7 @@ class DecodeLoop:
         """The token that follows each of the first `choices` runs, with its log-probability."""
         # Sequence parallelism splits a pass's tokens evenly. The cache needs a slot for every token, padding too.
         if padding := -sum(run.stop - run.start for _, run in runs) % self._token_multiple:
+            self._cache.assign(self._padding_slot, None, 0)
             runs = [
                 *runs,
                 (ActiveRequest(Request(-1, [0] * padding, 0, ())), TokenRange(self._padding_slot, 0, padding)),

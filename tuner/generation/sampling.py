@@ -6,11 +6,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from tuner.core.randomness import key_of, mix
+from tuner.core.randomness import key_of, mix_with_range
 from tuner.errors import UserError
 
 _BELOW_ONE = 1 - 2**-24  # in fp32
-_NOISE_AT_ONCE = {"cpu": 2**17, "cuda": 2**25}  # values. On CPU they then stay in the cache
+_LOGITS_AT_ONCE = {"cpu": 2**18, "cuda": 2**25}  # on CPU they then stay in the cache
 
 
 @dataclass(frozen=True)
@@ -37,14 +37,10 @@ class Sampling:
         distribution that was drawn from, or the model's own at temperature 0. It is NaN where a logit is NaN or +inf.
         """
         logits = logits.float().contiguous()
-        broken = ~logits.amax(-1).isfinite()
-        if self.temperature:
-            logits = self.warp(logits)
-            tokens = self._draw(logits, keys)
-        else:
-            tokens = logits.argmax(-1)
-        log_probs = logits.gather(1, tokens[:, None])[:, 0] - logits.logsumexp(-1)
-        return tokens, log_probs.masked_fill(broken, torch.nan)
+        row_keys = torch.tensor([key_of("sample", self.seed, self.step, *key) for key in keys], device=logits.device)
+        rows = max(1, _LOGITS_AT_ONCE[logits.device.type] // logits.shape[1])
+        tokens, log_probs = zip(*map(self._choose, logits.split(rows), row_keys.split(rows)), strict=True)
+        return torch.cat(tokens), torch.cat(log_probs).masked_fill(~logits.amax(-1).isfinite(), torch.nan)
 
     def warp(self, logits: Tensor) -> Tensor:
         """Temperature, then top-k, then top-p. A token that is left out gets -inf."""
@@ -57,15 +53,18 @@ class Sampling:
             logits = logits.where(torch.zeros_like(logits, dtype=torch.bool).scatter(1, order, kept), -torch.inf)
         return logits
 
-    def _draw(self, logits: Tensor, keys: Sequence[tuple[int, int, int]]) -> Tensor:
-        """The noise is made of random bits that are the same on every device."""
-        row_keys = torch.tensor([key_of("sample", self.seed, self.step, *key) for key in keys], device=logits.device)
-        token_ids = torch.arange(logits.shape[1], device=logits.device)
-        rows = max(1, _NOISE_AT_ONCE[logits.device.type] // len(token_ids))
-        tokens = []
-        for chunk, chunk_keys in zip(logits.split(rows), row_keys.split(rows), strict=True):
-            uniform = mix(chunk_keys[:, None], token_ids).float().add_(0.5).mul_(2**-32 * _BELOW_ONE)
-            # The highest noise comes from uniform values near 0, where fp32 is finest.
-            gumbel = uniform.neg_().log1p_().neg_().log_().neg_()
-            tokens.append(gumbel.add_(chunk).argmax(-1))
-        return torch.cat(tokens)
+    def _choose(self, logits: Tensor, row_keys: Tensor) -> tuple[Tensor, Tensor]:
+        shifted = self.warp(logits) if self.temperature else logits - logits.amax(-1, keepdim=True)
+        weights = shifted.exp()
+        log_total = weights.sum(-1).log()
+        # The noise is -log(time), so this is the exponential of the noisy logits.
+        scores = weights.div_(_waiting_times(row_keys, logits.shape[1])) if self.temperature else logits
+        tokens = scores.argmax(-1)
+        return tokens, shifted.gather(1, tokens[:, None])[:, 0] - log_total
+
+
+def _waiting_times(row_keys: Tensor, count: int) -> Tensor:
+    """Exponentially distributed, [rows, count], from random bits that are the same on every device."""
+    # The shortest times, which win, come from uniform values near 0, where fp32 is finest.
+    minus_uniform = mix_with_range(row_keys, count).float().add_(0.5).mul_(-(2**-32) * _BELOW_ONE)
+    return minus_uniform.log1p_().neg_()

@@ -5,17 +5,21 @@ from functools import partial
 
 from torch import Tensor
 
-from tuner.core.stage import Stages
+from tuner.core.decode_cache import Tier
+from tuner.generation.memory import Capacity
 from tuner.generation.request import ActiveRequest
 from tuner.generation.sampling import Sampling
 
 
 class StaticBatchLoop:
-    def __init__(self, stages: Stages, sampling: Sampling, slots: int, tokens_a_pass: int) -> None:
-        self._stages, self._sampling, self._slots, self._tokens_a_pass = stages, sampling, slots, tokens_a_pass
+    def __init__(self, requests: Sequence[ActiveRequest], sampling: Sampling, capacity: Capacity) -> None:
+        self._requests, self._sampling = requests, sampling
+        self._stages, self._tokens_a_pass = capacity.stages, capacity.tokens_a_pass
+        longest = max(request.max_length for request in requests)
+        self._slots = capacity.most_slots(len(requests), lambda slots: [Tier(slots, longest)])
 
-    def run(self, requests: Sequence[ActiveRequest], finished: Callable[[], object]) -> None:
-        for batch in self._batches(requests):
+    def run(self, finished: Callable[[], object]) -> None:
+        for batch in self._batches(self._requests):
             longest = max(request.max_length - request.length for request in batch)
             self._stages[0].generate_batch(
                 [list(request.tokens) for request in batch], longest, partial(self._choose, batch)

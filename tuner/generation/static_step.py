@@ -1,12 +1,12 @@
 """Decoding with shapes that seldom change, so that a CUDA graph replays a whole pass in place of its many launches.
 
-A pass covers a power of two of slots, and all the room that the cache has. Slots only become fewer and the room only
+A pass covers a power of two of slots, and all the room that is in use. Slots only become fewer and the room only
 grows, so one graph is kept at a time.
 """
 
 import logging
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 
 import torch
 from torch import Tensor
@@ -37,24 +37,25 @@ class StaticStep:
 
     def __init__(self, stage: Stage, mesh: Mesh, cache: DecodeCache, slots: int) -> None:
         self._stage, self._mesh, self._cache, self._slots = stage, mesh, cache, slots
-        self._shape = 0, 0  # the slots and the room of the current bucket
+        self._shapes: Hashable = None  # of the current bucket
         self._replay: Callable[[], Tensor] | None = None
-        self._is_checked = False
+        self._has_run = self._is_checked = False
         self._may_capture = True
 
-    def logits(self, tokens: Sequence[int], positions: Sequence[int]) -> Tensor:
-        """[len(tokens), vocabulary], valid until the next call. The slots after these must be finished for good."""
-        width = min(self._slots, 1 << (len(tokens) - 1).bit_length())
-        if (shape := (width, self._cache.reserve(max(positions) + 1))) != self._shape:
-            self._start_bucket(shape)
+    def logits(self, tokens: Sequence[int], positions: Sequence[int], unfinished: int) -> Tensor:
+        """[len(tokens), vocabulary], valid until the next call. `unfinished` counts the waiting requests too."""
+        width = min(self._slots, 1 << (unfinished - 1).bit_length())
+        if (shapes := self._cache.place_static(positions, width)) != self._shapes:
+            self._shapes = shapes
+            self._start_bucket(width)
         padding = [0] * (width - len(tokens))
         self._inputs.tokens.copy_(torch.tensor([*tokens, *padding]))
         self._inputs.position_ids.copy_(torch.tensor([*positions, *padding]))
         return self._run()[: len(tokens)]
 
-    def _start_bucket(self, shape: tuple[int, int]) -> None:
-        self._shape, self._replay, self._is_checked = shape, None, False
-        width, each, zeros = shape[0], torch.arange(shape[0]), torch.zeros(shape[0], dtype=torch.int64)
+    def _start_bucket(self, width: int) -> None:
+        self._replay, self._has_run, self._is_checked = None, False, False
+        each, zeros = torch.arange(width), torch.zeros(width, dtype=torch.int64)
         batch = Batch(
             tokens=zeros,
             position_ids=zeros,
@@ -69,25 +70,26 @@ class StaticStep:
         self._inputs = make_inputs(batch, self._mesh, PassContext(cache=self._cache))
 
     def _forward(self) -> Tensor:
-        """It reads only tensors on the device. Running it again stores the same keys in the same places."""
+        """It reads only tensors on the device."""
         inputs = self._inputs
         inputs.shared.clear()
-        self._cache.begin_static(inputs.position_ids)
+        self._cache.begin_static()
         return self._stage(None, inputs, score=lambda head: head.frozen_logits(inputs.own_targets))
 
     def _run(self) -> Tensor:
         if self._replay and self._is_checked:
             return self._replay()
-        # The check comes a token after the capture, so it shows whatever the graph took for a constant.
-        replayed = self._replay() if self._replay else None
-        logits = self._forward()
-        if replayed is None:
-            if self._may_capture:
+        replayed = None
+        with self._cache.trial():  # before the real pass, whose keys a trial would otherwise overwrite
+            if self._replay:  # a token after the capture, so the check shows whatever the graph took for a constant
+                replayed = self._replay()
+            elif self._has_run and self._may_capture:
                 self._capture()
-        elif (replayed - logits).abs().max() <= _TOLERANCE * logits.abs().max():
-            self._is_checked = True
-        else:
-            self._give_up("its logits differed from those of the plain pass")
+        logits, self._has_run = self._forward(), True
+        if replayed is not None:
+            self._is_checked = bool((replayed - logits).abs().max() <= _TOLERANCE * logits.abs().max())
+            if not self._is_checked:
+                self._give_up("its logits differed from those of the plain pass")
         return logits
 
     def _capture(self) -> None:

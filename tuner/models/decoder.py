@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from tuner.core.architecture import Architecture
-from tuner.core.decode_cache import DecodeCache
+from tuner.core.decode_cache import DecodeCache, Tier
 from tuner.core.head import Head, Score
 from tuner.core.images import is_vision_name
 from tuner.core.layer_spec import FeedForwardSpec, LayerSpec
@@ -286,10 +286,10 @@ class Decoder(Stage):
         name = super().hf_name(name)
         return fused_name(name) if self.architecture.fused_weights else name
 
-    def new_cache(self, slots: int, longest: int, device: torch.device) -> DecodeCache:
+    def new_cache(self, tiers: Sequence[Tier], device: torch.device) -> DecodeCache:
         if any(isinstance(layer.mixer, GatedDeltaNetSpec) for layer in self.architecture.layers):
-            return HybridCache(slots, longest, device)
-        return SlotKVCache(slots, longest, device)
+            return HybridCache(tiers, device)
+        return SlotKVCache(tiers, device)
 
 
 def _with_own_children(module: M) -> M:

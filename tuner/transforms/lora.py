@@ -13,7 +13,7 @@ from tuner.config.schema.transforms import LoraConfig
 from tuner.core.dropout import Dropout
 from tuner.core.model_inputs import ModelInputs
 from tuner.core.ops.collectives import reduce_from_group
-from tuner.core.ops.linear import Adapter, Projection
+from tuner.core.ops.linear import Adapter, LowRankUpdate, Projection
 from tuner.core.ops.matmul import add_product, multiply
 from tuner.core.params import local
 
@@ -69,14 +69,21 @@ class Lora(Adapter):
             for p, y in zip(projections, outputs, strict=True)
         ]
 
+    def low_rank_update(self, projection: Projection) -> LowRankUpdate:
+        a, b = self.factors
+        return LowRankUpdate(a, b, self.scale, self._gain(projection, b.dtype))
+
     @property
     def _leader(self) -> "Lora":
         return self._leaders[0] if self._leaders else self
 
     def _lengthened(self, y: Tensor, projection: Projection) -> Tensor:
-        if self.magnitude is None:
-            return y
-        return y * (local(self.magnitude) / self._row_lengths(projection)).to(y.dtype)
+        gain = self._gain(projection, y.dtype)
+        return y if gain is None else y * gain
+
+    def _gain(self, projection: Projection, dtype: torch.dtype) -> Tensor | None:
+        """DoRA's factor for each row."""
+        return None if self.magnitude is None else (local(self.magnitude) / self._row_lengths(projection)).to(dtype)
 
     @torch.no_grad()
     def _row_lengths(self, projection: Projection) -> Tensor:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +15,9 @@ from tuner.core.ops import collectives
 from tuner.core.ops.collectives import reduce_from_group_in_place
 from tuner.core.ops.products import products
 from tuner.core.params import local
+
+Products = Callable[[Tensor], Sequence[Tensor]]
+"""From an input to several projections' products with this rank's weights and adapters: no bias and no collective."""
 
 
 class WeightFormat:
@@ -30,6 +34,25 @@ class WeightFormat:
         raise NotImplementedError
 
 
+class LowRankUpdate(NamedTuple):
+    """This rank's share of an adapter, as constants. The weight acts as `gain[:, None] * (weight + scale * b @ a)`."""
+
+    a: Tensor
+    b: Tensor
+    scale: float
+    gain: Tensor | None
+
+    def merged(self, weight: Tensor) -> Tensor:
+        """A new matrix."""
+        merged = torch.addmm(weight, self.b, self.a, alpha=self.scale)
+        return merged if self.gain is None else merged.mul_(self.gain[:, None])
+
+    def added(self, x: Tensor, y: Tensor) -> Tensor:
+        """The adapted product, from the input and its product with the weight."""
+        y = torch.addmm(y, x @ self.a.T, self.b.T, alpha=self.scale)
+        return y if self.gain is None else y.mul_(self.gain)
+
+
 class Adapter(nn.Module):
     """What a transform trains beside a frozen weight. The export merges it into that weight."""
 
@@ -40,6 +63,10 @@ class Adapter(nn.Module):
     def fused_products(self, x: Tensor, projections: Sequence["Projection"]) -> Sequence[Tensor] | None:
         """The adapted products of projections that share an input, if it has a faster way than one at a time."""
         return None
+
+    def low_rank_update(self, projection: "Projection") -> LowRankUpdate:
+        """In a projection: what it does without dropout. Collective over the projection's TP ranks."""
+        raise NotImplementedError
 
     def in_table(self, table: Tensor, first: int) -> Tensor:
         """In a head: this rank's share of the weight, which starts at token `first`, as the adapter changes it."""
@@ -121,9 +148,14 @@ class Projection(Splittable):
         self.weight = nn.Parameter(torch.empty(out_features, in_features))
         self.bias = nn.Parameter(torch.empty(out_features)) if bias else None
         self._format: WeightFormat | None = None
+        self._frozen: Callable[[tuple[Projection, ...]], Products | None] | None = None
 
     def use_format(self, weight_format: WeightFormat) -> None:
         self._format = weight_format
+
+    def freeze(self, prepared: Callable[[tuple["Projection", ...]], Products | None] | None) -> None:
+        """For `frozen_weights`: what gives the products of the projections that this one is the first of."""
+        self._frozen = prepared
 
     def product(self, x: Tensor) -> Tensor:
         """With this rank's share of the weight alone: no adapter, bias or collective."""
@@ -134,8 +166,16 @@ class Projection(Splittable):
         return partial((self._format or WeightFormat()).matrix, local(self.weight))
 
     @property
+    def has_format(self) -> bool:
+        return self._format is not None
+
+    @property
+    def has_plain_product(self) -> bool:
+        return self._format is None or self._format.plain_product
+
+    @property
     def is_frozen_matrix(self) -> bool:
-        return not self.weight.requires_grad and (self._format is None or self._format.plain_product)
+        return not self.weight.requires_grad and self.has_plain_product
 
     @property
     def local_rows(self) -> int:
@@ -199,11 +239,13 @@ def _project(x: Tensor, inputs: ModelInputs | None, projections: tuple[Projectio
 
 
 def _is_plain(projection: Projection) -> bool:
-    return projection.adapter is None and projection._format is None
+    return projection.adapter is None and projection._format is None and projection._frozen is None
 
 
 def _local_products(x: Tensor, inputs: ModelInputs | None, projections: tuple[Projection, ...]) -> Sequence[Tensor]:
     """With this rank's shares of the weights and adapters: no bias and no collective."""
+    if projections[0]._frozen and (prepared := projections[0]._frozen(projections)):
+        return prepared(x)
     adapter = next((p.adapter for p in projections if p.adapter is not None), None)
     adapted = None if adapter is None else adapter.fused_products(x, projections)
     return adapted or _products_in_turn(x, inputs, projections)

@@ -6,7 +6,7 @@ only on Intel's AMX units. So the flag is on only during these calls, only on su
 seen to round nothing.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
 
@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 _FEWEST_MULTIPLICATIONS = 2**20  # in a smaller product, oneDNN's slower start costs more than it gains
+_TYPICAL_ROWS = 16  # of a product with a packed matrix
 
 
 def multiply(a: Tensor, b: Tensor, out: Tensor | None = None) -> Tensor:
@@ -32,6 +33,21 @@ def add_product(total: Tensor, a: Tensor, b: Tensor, overwrite: bool = False) ->
     """Add `a` [n, k] times `b` [k, m] to `total` [n, m], in place."""
     with library_for(a, b):
         return total.addmm_(a, b, beta=int(not overwrite))
+
+
+def can_pack(matrix: Tensor) -> bool:
+    """Whether `packed_product` takes a matrix like this one, and is known to be faster than `multiply`."""
+    return prefers_onednn(matrix)
+
+
+def packed_product(matrix: Tensor) -> Callable[[Tensor], Tensor]:
+    """From [n, in] to [n, out], with a copy of `matrix`, [out, in], in the order in which oneDNN reads it.
+
+    `multiply` reorders the matrix for every product, which takes longer than a product of a few rows itself.
+    """
+    packed = torch.ops.mkldnn._reorder_linear_weight(matrix.detach(), _TYPICAL_ROWS)
+    linear = torch.ops.mkldnn._linear_pointwise.default
+    return lambda x: linear(x, packed, None, "none", [], "")
 
 
 def prefers_onednn(a: Tensor) -> bool:

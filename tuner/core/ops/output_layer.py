@@ -14,7 +14,7 @@ from tuner.core.hardware import hardware
 from tuner.core.ops.collectives import all_gather, gather_replicated
 from tuner.core.ops.kernels import Kernel
 from tuner.core.ops.linear import Projection
-from tuner.core.ops.matmul import add_product, multiply
+from tuner.core.ops.matmul import add_product, can_pack, multiply
 from tuner.core.ops.products import gradient_so_far, laid_out_like
 from tuner.core.params import local
 
@@ -81,7 +81,11 @@ class OutputLayer(Projection):
 
     def whole_logits(self, hidden: Tensor, weight: Tensor) -> Tensor:
         """[targets, vocabulary] in fp32, gathered from all TP ranks."""
-        return self._gathered_logits(*self._with_bias(hidden, weight))
+        gains = self.bias is None and (self.adapter is not None or can_pack(hidden))  # from being prepared once
+        if not (prepared := self._frozen((self,)) if self._frozen and gains else None):
+            return self._gathered_logits(*self._with_bias(hidden, weight))
+        logits = gather_replicated(prepared(hidden)[0].T, self.tp)[: self.out_features].T.contiguous().float()
+        return _capped(logits, self.cap) if self.cap else logits
 
     def _gathered_logits(self, hidden: Tensor, weight: Tensor) -> Tensor:
         count = len(hidden)

@@ -5,7 +5,7 @@ the terms. Expert-parallel ranks have other tokens, so they send each token to t
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import ClassVar
 
 import torch
@@ -43,10 +43,18 @@ class StackedExperts(Splittable):
             self.register_parameter(name, nn.Parameter(torch.empty(num_experts, *shape)))
         self._formats: dict[str, WeightFormat] = {}
         self._ep = Axis()
+        self._frozen: Callable[[str, Stack], Stack] | None = None
 
     def use_format(self, stack: str, weight_format: WeightFormat) -> None:
         """The parameter then holds each expert's rows in that format, and is not transposed."""
         self._formats[stack] = weight_format
+
+    def has_format(self, stack: str) -> bool:
+        return stack in self._formats
+
+    def freeze(self, prepared: Callable[[str, Stack], Stack] | None) -> None:
+        """For `frozen_weights`: what gives the stack to use in place of a named one."""
+        self._frozen = prepared
 
     def exchange_over(self, ep: Axis) -> None:
         self._ep = ep
@@ -99,7 +107,8 @@ class StackedExperts(Splittable):
             return weight_format.matrix(part.flatten(0, -2)).unflatten(0, part.shape[:-1])
 
         low_rank = None if self.adapter is None else self.adapter.low_rank(name)
-        return Stack(held, read, self.features[name], self.transposed, low_rank)
+        stack = Stack(held, read, self.features[name], self.transposed, low_rank)
+        return self._frozen(name, stack) if self._frozen else stack
 
     def extra_repr(self) -> str:
         return f"{self.num_experts} experts, {dict(self.features)}"

@@ -26,10 +26,13 @@ class CausalConv(nn.Module):
         return _CausalConv.apply(x, weight.T.contiguous(), tree.windows(weight.shape[1]), self)
 
 
-def conv_step(x: Tensor, weight: Tensor, tails: Tensor) -> Tensor:
-    """One token of each sequence. `tails` holds the inputs before it, [tokens, width - 1, channels], and moves on."""
+def conv_step(x: Tensor, weight: Tensor, tails: Tensor, advances: Tensor | None = None) -> Tensor:
+    """One token of each sequence. `tails` holds the inputs before it, [tokens, width - 1, channels], and moves on.
+
+    With `advances`, [tokens], only the tails for which that is true move.
+    """
     windows = torch.cat([tails, x[:, None]], dim=1)
-    tails.copy_(windows[:, 1:])
+    tails.copy_(windows[:, 1:] if advances is None else windows[:, 1:].where(advances[:, None, None], tails))
     return nn.functional.silu((windows * weight.T.float()).sum(1)).to(x.dtype)
 
 

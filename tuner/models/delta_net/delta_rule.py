@@ -47,14 +47,19 @@ def continue_delta_rule(x: DeltaInputs, tree: SegmentTree, initial: Tensor) -> t
     return output, states[chunks.final_states]
 
 
-def delta_rule_step(x: DeltaInputs, states: Tensor) -> Tensor:
-    """One token for each of `states`, [tokens, value heads, key size, value size], which it changes in place."""
+def delta_rule_step(x: DeltaInputs, states: Tensor, advances: Tensor | None = None) -> Tensor:
+    """One token for each of `states`, [tokens, value heads, key size, value size], which it changes in place.
+
+    With `advances`, [tokens], only the states for which that is true change.
+    """
     q, k = (_unit(each.float())[0].repeat_interleave(x.v.shape[1] // x.k.shape[1], 1) for each in (x.q, x.k))
-    states.mul_(x.log_decay.exp()[..., None, None])
-    read_by_q, read_by_k = (torch.stack([q, k], dim=2) @ states).unbind(2)
+    decay = x.log_decay.exp()[..., None, None]
+    read_by_q, read_by_k = (torch.stack([q, k], dim=2) @ states * decay).unbind(2)
     update = x.log_beta.exp()[..., None] * (x.v - read_by_k)
-    states.addcmul_(k[..., None], update[..., None, :])
     output = read_by_q + (q * k).sum(-1, keepdim=True) * update
+    if advances is not None:
+        decay, update = decay.where(advances[:, None, None, None], 1), update.where(advances[:, None, None], 0)
+    states.mul_(decay).addcmul_(k[..., None], update[..., None, :])
     return (output * q.shape[-1] ** -0.5).to(x.v.dtype)
 
 

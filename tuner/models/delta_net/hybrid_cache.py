@@ -1,15 +1,16 @@
 """The cache of a model with recurrent layers: their states, beside the attention layers' keys and values."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from tuner.core.decode_cache import TokenRange
+from tuner.core.decode_cache import Tier, TokenRange
 from tuner.models.delta_net.segment_tree import SegmentTree
-from tuner.models.kv_cache import SlotKVCache
+from tuner.models.kv_cache import SlotKVCache, swap_rows
 
 
 class Recurrence(NamedTuple):
@@ -34,39 +35,42 @@ class Prompts:
 
 
 class HybridCache(SlotKVCache):
-    """A state can't be cut back to an earlier token. So a slot starts again from nothing, or from the shared prefix."""
+    """A slot's recurrence starts from the state in which its parent's ended."""
 
-    def __init__(self, slots: int, longest: int, device: torch.device) -> None:
-        super().__init__(slots, longest, device)
+    def __init__(self, tiers: Sequence[Tier], device: torch.device) -> None:
+        super().__init__(tiers, device)
         self._recurrences: dict[nn.Module, Recurrence] = {}
-        self._prefix: dict[Tensor, Tensor] = {}  # by tensor of a recurrence, one slot's values after the shared prefix
-        self._prefix_length = 0
+        self._slots = len(self._table.contents)
+        self._advances = torch.zeros(tiers[0].slots, dtype=torch.bool, device=device)
+        self.advances: Tensor | None = None  # in a static pass, [singles]: whose state moves on. Otherwise all do
 
     @property
     def singles(self) -> int:
         """How many of the first slots have one token at the start of this pass."""
         return self._singles
 
+    def swap(self, first: int, second: int) -> None:
+        super().swap(first, second)
+        for held in self._tensors():
+            swap_rows(held, first, second)
+
     def begin(self, runs: Sequence[TokenRange]) -> None:
         super().begin(runs)
-        self._prompt_runs = runs[self._singles :]
+        self._prompt_runs, self.advances = runs[self._singles :], None
         self._prompts: dict[int, Prompts] = {}
-        for run in runs:
-            if run.start == 0:
-                for held in self._tensors():
-                    held[run.slot] = 0
-            elif run.start == self._prefix_length:
-                for held, values in self._prefix.items():
-                    held[run.slot] = values
 
-    def share_prefix(self, length: int) -> None:
-        super().share_prefix(length)
-        self._prefix, self._prefix_length = {held: held[0].clone() for held in self._tensors()}, length
+    def place_static(self, positions: Sequence[int], width: int) -> Hashable:
+        self.advances = self._advances[:width].copy_(torch.arange(width) < len(positions))
+        return super().place_static(positions, width)
 
-    def copy(self, source: int, destination: int | slice, length: int) -> None:
-        super().copy(source, destination, length)
-        for held in self._tensors():
-            held[destination] = held[source]
+    @contextmanager
+    def trial(self) -> Iterator[None]:
+        advances = self._advances.clone()
+        self._advances.zero_()
+        try:
+            yield
+        finally:
+            self._advances.copy_(advances)
 
     def recurrence(self, layer: nn.Module, state_shape: Sequence[int], tail: int, x: Tensor) -> Recurrence:
         """`x` is the convolution's input, [tokens, channels]."""
@@ -79,6 +83,14 @@ class HybridCache(SlotKVCache):
         if tail not in self._prompts:
             self._prompts[tail] = Prompts(self._prompt_runs, tail, self._device)
         return self._prompts[tail]
+
+    def _fill(self, runs: Sequence[TokenRange]) -> None:
+        super()._fill(runs)
+        for run in runs:
+            parent, start, _ = self._table.contents[run.slot]
+            if run.start == start:
+                for held in self._tensors():
+                    held[run.slot] = 0 if parent is None else held[parent]
 
     def _tensors(self) -> list[Tensor]:
         return [held for recurrence in self._recurrences.values() for held in recurrence]

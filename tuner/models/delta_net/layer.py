@@ -30,7 +30,7 @@ class GatedDeltaNetSpec(MixerSpec):
 
     kind = "Gated DeltaNet"
     module_name = "linear_attn"
-    features = frozenset(Feature) - {Feature.STATIC_DECODING}  # a repeated pass would advance the state again
+    features = frozenset(Feature)
 
     num_key_heads: int
     num_value_heads: int
@@ -184,9 +184,9 @@ class GatedDeltaNet(nn.Module):
             output, states[prompts.slots] = continue_delta_rule(x, prompts.tree, states[prompts.slots])
             parts.append(output)
         if singles:
-            convolved = conv_step(qkv[:singles], weight, tails[:singles])
+            convolved = conv_step(qkv[:singles], weight, tails[:singles], cache.advances)
             x = self._delta_inputs(convolved, b[:singles], a[:singles], split)
-            parts.insert(0, delta_rule_step(x, states[:singles]))
+            parts.insert(0, delta_rule_step(x, states[:singles], cache.advances))
         return torch.cat(parts).flatten(1)
 
     def _conv_weight(self, split: HeadSplit) -> Tensor:
