@@ -9,7 +9,7 @@ from tuner.core import ranks
 from tuner.core.randomness import key_of
 from tuner.core.stage import Stages
 from tuner.data.readers.messages import Message
-from tuner.generation.completions import generate
+from tuner.generation.completions import generate, sampling_session
 from tuner.generation.prompt import PromptEncoder
 from tuner.generation.request import Completion, Request
 from tuner.generation.sampling import Sampling
@@ -120,13 +120,14 @@ def sample_episodes(
     if tools:
         ends.add(ranks.on_rank_zero(lambda: tools.format_for(encoder).end_token_id))
     active, turn = drafts, 0
-    while active:
-        turn += 1
-        requests = [draft.request(ends) for draft in active]
-        completions = generate(stages, requests, sampling, max_batch_tokens=max_batch_tokens)
-        for draft, completion in zip(active, completions, strict=True):
-            draft.add_turn(completion, encoder)
-        active = _answer_calls(active, tools, encoder, sampling, turn) if tools else []
+    with sampling_session(stages):
+        while active:
+            turn += 1
+            requests = [draft.request(ends) for draft in active]
+            completions = generate(stages, requests, sampling, max_batch_tokens=max_batch_tokens)
+            for draft, completion in zip(active, completions, strict=True):
+                draft.add_turn(completion, encoder)
+            active = _answer_calls(active, tools, encoder, sampling, turn) if tools else []
     return [draft.finished(encoder) for draft in drafts]
 
 
