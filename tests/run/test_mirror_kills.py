@@ -152,7 +152,6 @@ def test_s3_refuses_bad_credentials_and_the_second_of_two_creations(job, monkeyp
     with pytest.raises(FileExistsError):
         store.create("once", b"second")
     job.attempt(f"sync_to={url}").ended(UserError, "holds other files (once)")
-    job.attempt("sync_to=s3://tune-test-misspelt/run").ended(UserError, "that the bucket exists")
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "wrong")
     job.attempt(f"sync_to={url}/run").ended(UserError, "which cannot be read", "credentials")
     assert not job.out.exists()

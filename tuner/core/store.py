@@ -94,8 +94,13 @@ class Store:
         if self.local_folder:  # where fsspec's "create" would look first, and write then
             with self.fs.open(path, "xb") as file:
                 file.write(content)
-        else:
+            return
+        try:
             self.fs.pipe_file(path, content, mode="create")
+        except OSError as error:  # s3fs recognises the refusal only in AWS's own wording
+            if self.fs.exists(path):
+                raise FileExistsError(name) from error
+            raise
 
     def upload(self, file: Path, name: str) -> None:
         self.fs.put_file(str(file), self._writable(name))
