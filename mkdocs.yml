@@ -58,6 +58,7 @@ nav:
       - docs/glossary.md
   - Training:
       - docs/data.md
+      - docs/images.md
       - docs/models.md
       - docs/experts.md
       - docs/lora.md
@@ -90,6 +91,7 @@ nav:
       - In detail:
           - Data: docs/reference/data.md
           - Tokenisation: docs/reference/tokenization.md
+          - Images: docs/reference/images.md
           - Models: docs/reference/models.md
           - LoRA: docs/reference/lora.md
           - DPO and distillation: docs/reference/objectives.md

@@ -68,7 +68,7 @@ def test_keys_become_native_ones(config, overrides, expected):
     [
         ("model=torchtune.models.qwen2.lora_qwen2_7b", "describes a llama model"),
         ("model=torchtune.models.llama3_2.lora_llama3_2_1bb", "not one of torchtune's builders"),
-        ("model=torchtune.models.llama3_2_vision.llama3_2_vision_11b", "does not have vision models"),
+        ("model=torchtune.models.llama3_2_vision.llama3_2_vision_11b", "It trains on images with SmolVLM"),
         ("model=torchtune.models.llama4.llama4_scout_17b_16e", "mixtures of experts"),
         ("model=torchtune.models.qwen3.qwen3_moe_30b_a3b_base", "mixtures of experts"),
         ("loss=torchtune.rlhf.loss.PPOLoss", "does not have PPO"),

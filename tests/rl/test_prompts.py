@@ -114,6 +114,7 @@ class _Rows(list):
     weight = 1.0
     selections = property(lambda self: [self])
     starts = (0,)
+    image_store = None
 
 
 @given(st.integers(1, 9), st.integers(1, 4), st.integers(1, 3), st.booleans(), st.integers(1, 30))

@@ -13,11 +13,13 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
+from tuner.api.row_images import SavedImages, may_name_images, with_absolute_paths
 from tuner.core import atomic_files
 from tuner.errors import UserError
 from tuner.run.output.run_folder import RunFolder
 
 _PARQUET_BATCH = 1_000
+_PARQUET_BATCH_WITH_IMAGES = 64
 
 
 def rows_in(key: str, value: Any) -> tuple[Any, dict[str, Any]] | None:
@@ -43,6 +45,7 @@ class SavedRows:
     def __init__(self, output_dir: Path) -> None:
         self._folder = RunFolder(output_dir)
         self._new_files: list[Path] = []
+        self._images = SavedImages(self._folder.rows)
         self._new_folders = [path for path in (self._folder.rows, output_dir, *output_dir.parents) if not path.exists()]
 
     def save(self, key: str, rows: Any) -> Path:
@@ -54,7 +57,7 @@ class SavedRows:
                 if is_dataset:
                     _write_parquet(rows, partial)
                 else:
-                    _write_jsonl(key, rows, partial)
+                    _write_jsonl(key, rows, partial, self._images)
                 with partial.open("rb") as file:
                     digest = hashlib.file_digest(file, "sha256").hexdigest()
                     os.fsync(file.fileno())
@@ -69,9 +72,13 @@ class SavedRows:
         """Undo `save`, unless the run has started with those rows."""
         with suppress(OSError):
             config = self._folder.config.read_bytes() if self._folder.config.is_file() else b""
-            for path in self._new_files:
-                if path.name.encode() not in config:
+            unused = [path for path in self._new_files if path.name.encode() not in config]
+            for path in unused:
+                path.unlink()
+            if self._images.new_files and not any(self._folder.rows.glob("*.jsonl")):  # no rows are left to name them
+                for path in self._images.new_files:
                     path.unlink()
+                self._images.folder.rmdir()
             for folder in self._new_folders:
                 folder.rmdir()
 
@@ -100,20 +107,27 @@ def _checked(key: str, rows: Any) -> Any:
     return rows
 
 
-def _write_jsonl(key: str, rows: Iterable[Any], path: Path) -> None:
+def _write_jsonl(key: str, rows: Iterable[Any], path: Path, images: SavedImages) -> None:
+    def as_json(value: Any) -> Any:
+        return images.reference(value) or _as_json(value)
+
     # A lone surrogate is written as JSON's own escape, and the reader judges it as in any file.
     with path.open("w", encoding="utf-8", errors="backslashreplace") as file:
         for index, row in enumerate(rows):
-            if isinstance(row, Mapping):
-                row = {
-                    name: None if isinstance(cell, float) and math.isnan(cell) else cell for name, cell in row.items()
-                }
             try:
-                print(json.dumps(row, ensure_ascii=False, default=_as_json), file=file)
+                if isinstance(row, Mapping):
+                    row = {name: _saved_cell(str(name), cell) for name, cell in row.items()}
+                else:
+                    row = with_absolute_paths("messages", row)
+                print(json.dumps(row, ensure_ascii=False, default=as_json), file=file)
             except (TypeError, ValueError, RecursionError) as error:
                 raise UserError(
-                    f"{key}[{index}] cannot be saved: {error}.\nA row may hold text, numbers, lists and dicts."
+                    f"{key}[{index}] cannot be saved: {error}.\nA row may hold text, numbers, images, lists and dicts."
                 ) from None
+
+
+def _saved_cell(column: str, cell: Any) -> Any:
+    return None if isinstance(cell, float) and math.isnan(cell) else with_absolute_paths(column, cell)
 
 
 def _as_json(value: Any) -> Any:
@@ -130,11 +144,20 @@ def _as_json(value: Any) -> Any:
 
 def _write_parquet(dataset: Any, path: Path) -> None:
     """Parquet keeps the columns' features, such as the names of a ClassLabel."""
+    import pyarrow
     from pyarrow import parquet
 
     if dataset.format["type"] == "custom":
         raise UserError("The Dataset has a transform, which only applies as rows are read. Use its map() instead.")
     schema = dataset.features.arrow_schema
+    with_images = [index for index, field in enumerate(schema) if may_name_images(f"{field.name} {field.type}")]
+    batch_rows = _PARQUET_BATCH_WITH_IMAGES if "bytes: binary" in str(schema) else _PARQUET_BATCH
     with parquet.ParquetWriter(path, schema) as writer:
-        for table in dataset.with_format("arrow").iter(_PARQUET_BATCH):
-            writer.write_table(table.combine_chunks().cast(schema))
+        for table in dataset.with_format("arrow").iter(batch_rows):
+            table = table.combine_chunks().cast(schema)
+            for index in with_images:
+                field, cells = schema.field(index), table.column(index).to_pylist()
+                column = "image" if "bytes: binary" in str(field.type) else field.name
+                if (changed := [with_absolute_paths(column, cell) for cell in cells]) != cells:
+                    table = table.set_column(index, field, pyarrow.array(changed, field.type))
+            writer.write_table(table)

@@ -152,7 +152,9 @@ def _columns(dataset: TorchtuneSection, builder: Builder) -> Keys:
     else:
         parts, given = _PARTS[format], dataset.value(key, dict[str, str], {})
         if unknown := [part for part in given if part not in parts]:
-            problem = "tune does not have vision models" if "image" in unknown else f"its keys are {', '.join(parts)}"
+            problem = f"its keys are {', '.join(parts)}"
+            if "image" in unknown:
+                problem = "tune does not have torchtune's vision models. Images need a config in tune's own keys"
             raise dataset.refuse(key, f"and maps {unknown[0]}, but {problem}.")
         mapped = dict(zip(parts.values(), builder.columns, strict=False))
         mapped |= {parts[part]: column for part, column in given.items()}

@@ -27,8 +27,9 @@ _TURN_ON = {
     "lora": "LoRA is off. Name a lora_ model builder, or set lora.rank",
     "qat": "QAT is off. Give a quantizer, or set qat=true",
 }
+_VISION = "torchtune's vision models (Llama 3.2 Vision, CLIP and Flux) or its builders of multimodal data"
 _LACKING = {
-    r"vision|multimodal|clip|flux": "vision models",
+    r"vision|multimodal|clip|flux": _VISION,
     r"llama4|moe|mixtral|deepseek|a\d+b|scout|maverick": "mixtures of experts (MoE) from torchtune's builders",
     r"ppo|ppoloss": "PPO",
     r"grpo\w*": "torchtune's experimental GRPO (`tune run grpo` takes a config of our own)",
@@ -49,12 +50,22 @@ def lacking(name: str) -> str | None:
     )
 
 
+def instead_of(kind: str) -> str:
+    """What to add to a refusal of that kind."""
+    if kind != _VISION:
+        return ""
+    return (
+        "\nIt trains on images with SmolVLM, Qwen3.5, Qwen3-VL, Gemma 3 and Gemma 4, from a config in its own keys:\n"
+        "  tune run --config small_data model.path=HuggingFaceTB/SmolVLM-256M-Instruct dataset.path=YOUR_ROWS"
+    )
+
+
 def our_recipe(name: str) -> str:
     """For a name that is no file or module of the user's."""
     if name in _DEV_RECIPES:
         raise UserError(f"tune does not have torchtune's recipe {name}. Run {_DEV_RECIPES[name]}.")
     if name.endswith(("_single_device", "_distributed")) and (kind := lacking(name)):
-        raise UserError(f"The recipe {name} is for {kind}, which tune does not have.")
+        raise UserError(f"The recipe {name} is for {kind}, which tune does not have.{instead_of(kind)}")
     return ALIASES[name][0] if name in ALIASES else name
 
 
@@ -84,7 +95,8 @@ def refuse_missing_kinds(tree: Node) -> None:
         section = tree.value[key].value
         node = section.get(COMPONENT) if isinstance(section, dict) else None
         if node and is_torchtunes(str(node.value)) and (kind := lacking(node.value)):
-            raise UserError(f"{key}.{COMPONENT} is {node.value} ({node.origin}), but tune does not have {kind}.")
+            named = f"{key}.{COMPONENT} is {node.value} ({node.origin})"
+            raise UserError(f"{named}, but tune does not have {kind}.{instead_of(kind)}")
         if key in ("grpo_samples", "ppo_batch_size", "early_exit_loss"):
             raise UserError(f"{key} is set ({tree.value[key].origin}), but tune does not have {lacking(key)}.")
 

@@ -9,7 +9,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from tuner.compat.recipe_names import lacking
+from tuner.compat.recipe_names import instead_of, lacking
 from tuner.config.writer import dump
 from tuner.errors import UserError, did_you_mean
 
@@ -66,7 +66,7 @@ def stock_config(name: str) -> str | None:
         if family in _FAMILIES and word in name:
             raise UserError(f"tune has no config named {name}, and needs none: `{command}`.")
     if family and (kind := lacking(name)):
-        raise UserError(f"The config {name} is for {kind}, which tune does not have.")
+        raise UserError(f"The config {name} is for {kind}, which tune does not have.{instead_of(kind)}")
     if family not in _FAMILIES:
         return None
     match = _NAME.fullmatch(name)

@@ -24,8 +24,8 @@ _ELSEWHERE = {
     "packed": "Held-out rows are scored one by one, with the same loss; it belongs under dataset.",
 }
 _FORMAT_COLUMNS = {
-    "messages": {"messages", "system", "tools", LABEL},
-    "sharegpt": {"messages", "system", "tools", LABEL},
+    "messages": {"messages", "system", "tools", "image", LABEL},
+    "sharegpt": {"messages", "system", "tools", "image", LABEL},
     "alpaca": set(COLUMNS) - {"messages", "text", *SIDES},
     "prompt_completion": set(COLUMNS) - {"messages", "text", *SIDES},
     "text": {"text"},

@@ -33,8 +33,17 @@ class Batcher:
         if cfg.share_prefixes and architecture.supports(Feature.SHARED_PREFIXES):
             self._sharing = Sharing(architecture.long_from)
 
-    def deal(self, lengths: Sequence[int], load_row: Callable[[int], Row]) -> list[Batch]:
-        """This rank's micro-batches of a step, from the token counts of all its rows. `load_row` takes an index."""
+    def deal(
+        self, lengths: Sequence[int], load_row: Callable[[int], Row], together: Sequence[Sequence[int]] = ()
+    ) -> list[Batch]:
+        """This rank's micro-batches of a step, from the token counts of all its rows. `load_row` takes an index.
+
+        `together` divides all the rows into runs that are best kept on one rank, such as those about one image.
+        """
+        if self._sharing and self.dp_size <= len(together) < len(lengths):
+            loads = [sum(lengths[index] for index in run) for run in together]
+            own = load_balance.deal(loads, self.dp_size)[self.dp_rank]
+            return self.micro_batches([load_row(index) for run in own for index in together[run]])
         cfg, shares = self._cfg, load_balance.deal(lengths, self.dp_size)
         # Token counts overstate rows that share much. All ranks judge that by the first rank's rows, so they agree.
         if self.dp_size == 1 or (self._sharing and self._share_much([load_row(index) for index in shares[0]])):

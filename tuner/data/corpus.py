@@ -1,7 +1,9 @@
 """The tokenised rows of one config section, as they lie in the cache."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -9,6 +11,7 @@ import numpy as np
 from tuner.config.schema.data import COLUMN_ALIASES
 from tuner.data.format_tokenization import FormatPairTokenizer, FormatRowTokenizer
 from tuner.data.held_out import RowHashes
+from tuner.data.images.image_table import FILES, ImageTable, changed_files
 from tuner.data.label_tokenization import LABELS, FormatLabelledTokenizer, LabelledTokenizer
 from tuner.data.notes import (
     CUT_AWAY,
@@ -29,6 +32,8 @@ from tuner.data.packing import pack_length
 from tuner.data.pair_tokenization import PairTokenizer
 from tuner.data.prompt_tokenization import PROMPTS, PromptRecords, PromptTokenizer
 from tuner.data.readers.identity import TURN
+from tuner.data.readers.image_parts import NO_TOWER
+from tuner.data.readers.image_rows import image_folders
 from tuner.data.readers.sources import Section, open_rows
 from tuner.data.token_cache import Entry, code_version, digest_of
 from tuner.data.tokenization import ROW, SEQUENCE, TOKEN, RowTokenizer
@@ -70,6 +75,7 @@ class Corpus:
     files: list[FileName]
     hashes: list[str]
     record: dict[str, Any]
+    images: ImageTable | None = None  # None if no row has one
 
     @cached_property
     def tokens(self) -> np.ndarray:
@@ -89,7 +95,8 @@ class Corpus:
 
     @property
     def row_hashes(self) -> RowHashes:
-        return RowHashes(self.rows, self.entry.array("turns", TURN), self.hashes)
+        hashes = RowHashes(self.rows, self.entry.array("turns", TURN), self.hashes)
+        return hashes._replace(images=self.images.row_images) if self.images else hashes
 
     @cached_property
     def notes(self) -> Notes:
@@ -138,6 +145,7 @@ class Corpus:
 
 
 def load_corpus(section: Section, tokenizer: Tokenizer, max_length: int, group_by: str | None) -> Corpus:
+    _check_image_keys(section, has_tower=tokenizer.images is not None)
     source = open_rows(section)
     settings = [getattr(section.keys, name) for name in _KEYED]
     inputs_digest = digest_of(
@@ -151,11 +159,21 @@ def load_corpus(section: Section, tokenizer: Tokenizer, max_length: int, group_b
     if section.cfg.tokenizer.format:
         inputs_digest = digest_of(inputs_digest, section.cfg.tokenizer.format, section.cfg.tokenizer.role_tags)
         tokenizing = by_format
-    entry = Entry(digest_of(inputs_digest, tokenizing.__name__, max_length, tokenizer.end_tokens, code_version()))
-    entry.ensure(lambda folder: tokenizing(section, source, tokenizer, max_length, group_by).write(folder))
+    store, folders = tokenizer.images, image_folders(section.keys, source.files)
+    processor_digest = store and store.processor.digest
+    entry = _current_entry(
+        digest_of(
+            inputs_digest, tokenizing.__name__, max_length, tokenizer.end_tokens, processor_digest, code_version()
+        ),
+        folders,
+        lambda folder: tokenizing(section, source, tokenizer, max_length, group_by).write(folder),
+    )
     record = entry.record()
     files = [FileName(file.name, unit) for file, unit in zip(source.files, record["units"], strict=True)]
     corpus = Corpus(section.key, entry, inputs_digest, files, source.hashes, record)
+    if store and "images" in record:
+        corpus.images = ImageTable(entry, store, [folder.absolute() for folder in folders])
+        corpus.inputs_digest = digest_of(inputs_digest, record["images_digest"], processor_digest)
     # What changes the tokens of a few rows enters the digest only where there are such rows, so that other runs resume.
     if (longest := int(corpus.sequences["length"].max(initial=0))) > pack_length(section.cfg, max_length):
         corpus.inputs_digest = digest_of(corpus.inputs_digest, longest)
@@ -163,6 +181,23 @@ def load_corpus(section: Section, tokenizer: Tokenizer, max_length: int, group_b
         corpus.inputs_digest = digest_of(corpus.inputs_digest, tokenizer.end_tokens)
     _check(corpus, section, max_length)
     return corpus
+
+
+def _current_entry(name: str, folders: list[Path], write: Callable[[Path], Any]) -> Entry:
+    """An entry's name cannot cover its image files, which only reading the rows finds. Changed ones lead to another."""
+    while not (entry := Entry(name)).ensure(write) and (changes := changed_files(entry, folders)):
+        name = digest_of(name, changes)
+    return entry
+
+
+def _check_image_keys(section: Section, has_tower: bool) -> None:
+    keys = section.keys
+    if not has_tower:
+        section.refuse_set(("image_dir",), NO_TOWER)
+        if keys.column_map.keys() & {"image", "images"}:
+            raise UserError(f"{section.describe('column_map')}, but {NO_TOWER}.")
+    if keys.image_dir is not None and not Path(keys.image_dir).expanduser().is_dir():
+        raise UserError(f"{section.describe('image_dir')}, but there is no such folder.")
 
 
 def _check(corpus: Corpus, section: Section, max_length: int) -> None:
@@ -196,6 +231,8 @@ def _check(corpus: Corpus, section: Section, max_length: int) -> None:
             raise UserError(f"{section.describe('transform')}, which left out every row. It must return the row.")
         sliced = f" within {corpus.key}.split={section.keys.split}" if section.keys.split else ""
         raise UserError(f"{described}, which has no rows{sliced}, so there is nothing to train.")
+    if not ((files := corpus.entry.folder / FILES).exists() and files.stat().st_size):
+        section.refuse_set(("image_dir",), "no row names an image file")
     for part, column in section.keys.column_map.items():
         if COLUMN_ALIASES.get(part, part) not in corpus.record["parts"]:
             raise UserError(f"{section.describe('column_map')}, but no row has the column {column!r}. Correct it.")

@@ -56,6 +56,7 @@ class FormatRowTokenizer(RowTokenizer):
         for message in example.messages:
             role = message["role"]
             lost = "tools" if example.tools or "tool_calls" in message else role not in _ROLES and f"the role {role}"
+            lost = "images" if message.get("images") else lost
             if lost or "reasoning_content" in message:
                 raise RowError(
                     f"{self._section.cfg.describe('tokenizer.format')}, which has no place for {lost or 'reasoning'}. "

@@ -14,6 +14,7 @@ from tuner.config.schema.data import HeldOutConfig
 from tuner.data.readers.identity import IDENTITY_FIELDS, Identity, hash_text
 
 _ODD = np.uint64(0x9E3779B97F4A7C15)
+ROW_IMAGE = np.dtype([("row", "<u4"), ("image", "<u8")])  # a row, and the hash of one of its images
 
 
 class RowHashes(NamedTuple):
@@ -22,13 +23,14 @@ class RowHashes(NamedTuple):
     rows: np.ndarray  # with the fields of `Identity`, `file` and `line`
     turns: np.ndarray  # of the dtype `TURN`
     file_hashes: Sequence[str]
+    images: np.ndarray = np.empty(0, ROW_IMAGE)
 
 
 class Division(NamedTuple):
     """Masks, one for each training section."""
 
     shares: dict[str, list[np.ndarray]]  # "train", and each split that is a fraction
-    moved: list[np.ndarray]  # rows that changed sides, to join a row that they continue or repeat
+    moved: list[np.ndarray]  # rows that changed sides, to join a row that they continue, repeat or share an image with
     withheld: list[np.ndarray]  # rows that a held-out file has too, and that are in no share
 
 
@@ -61,7 +63,8 @@ def divide(cfg: Config, training: Sequence[RowHashes], held_out_files: Sequence[
     groups = [each.rows["group"] for each in training]
     by_prompt = [index for index, column in enumerate(group_columns(cfg)) if column is None]
     if len(bounds) > 1 and by_prompt:
-        for index, joined in zip(by_prompt, _joined_groups([training[index] for index in by_prompt]), strict=True):
+        sections = [training[index] for index in by_prompt]
+        for index, joined in zip(by_prompt, _joined_by_images(sections, _joined_groups(sections)), strict=True):
             groups[index] = joined
     withheld = [_also_in(each, held_out_files) for each in training]
     shares = {
@@ -78,7 +81,7 @@ def divide(cfg: Config, training: Sequence[RowHashes], held_out_files: Sequence[
 def trained_hashes(sections: Sequence[RowHashes], chosen: Sequence[np.ndarray]) -> np.ndarray:
     """All that `seen_in_training` needs to know of the rows that are trained."""
     parts = []
-    for (rows, turns, _), mask in zip(sections, chosen, strict=True):
+    for (rows, turns, *_), mask in zip(sections, chosen, strict=True):
         parts += [
             rows["prompt"][mask],
             _as_written(rows)[mask],
@@ -89,7 +92,7 @@ def trained_hashes(sections: Sequence[RowHashes], chosen: Sequence[np.ndarray]) 
 
 def seen_in_training(section: RowHashes, trained: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Masks of the rows that were trained, and of the other turns that were."""
-    rows, turns, _ = section
+    rows, turns, *_ = section
     return _among(rows, trained), turns["trained"] & contains(trained, turns["context"])
 
 
@@ -129,13 +132,41 @@ def _joined_groups(sections: Sequence[RowHashes]) -> list[np.ndarray]:
     order = np.lexsort((groups.byteswap(), prompts))
     prompts, groups = prompts[order], groups[order]
     joined = []
-    for rows, turns, _ in sections:
+    for rows, turns, *_ in sections:
         roots = rows["prompt"].copy()
         prefixes = turns[turns["asked"] & contains(prompts, turns["context"])]
         continuing, first = np.unique(prefixes["row"], return_index=True)
         roots[continuing] = prefixes["context"][first]
         joined.append(groups[_nearest(prompts, roots)])
     return joined
+
+
+def _joined_by_images(sections: Sequence[RowHashes], groups: list[np.ndarray]) -> list[np.ndarray]:
+    """Groups that show the same image become one, also by way of other groups."""
+    images = np.concatenate([each.images["image"] for each in sections])
+    if not len(images):
+        return groups
+    showing = np.concatenate([own[each.images["row"]] for each, own in zip(sections, groups, strict=True)])
+    # The lowest root wins. The bytes are swapped, so that the choice favours no share.
+    known, numbers = np.unique(showing.byteswap(), return_inverse=True)
+    order = np.argsort(images, kind="stable")
+    same = images[order][1:] == images[order][:-1]
+    links = np.stack([numbers[order][1:][same], numbers[order][:-1][same]])
+    roots = np.arange(len(known))
+    while (roots[links[0]] != roots[links[1]]).any():
+        np.minimum.at(roots, roots[links].max(axis=0), roots[links].min(axis=0))
+        while (roots[roots] != roots).any():
+            roots = roots[roots]
+    joined = known[roots].byteswap()
+    return [np.where(contains(known, own.byteswap()), joined[_nearest(known, own.byteswap())], own) for own in groups]
+
+
+def shows_trained_image(section: RowHashes, training: Sequence[RowHashes], chosen: Sequence[np.ndarray]) -> np.ndarray:
+    """A mask of the section's rows that have an image of the `chosen` training rows."""
+    trained = [each.images["image"][mask[each.images["row"]]] for each, mask in zip(training, chosen, strict=True)]
+    found = np.zeros(len(section.rows), bool)
+    found[section.images["row"][contains(distinct(trained), section.images["image"])]] = True
+    return found
 
 
 def _also_in(section: RowHashes, others: Sequence[RowHashes]) -> np.ndarray:

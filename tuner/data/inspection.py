@@ -11,6 +11,7 @@ from rich.text import Text
 
 from tuner.config.schema.data import LABEL, SIDES
 from tuner.core.terminal import printable
+from tuner.data.images.display import images_of_sequence, shortened
 from tuner.data.notes import counted, describe_places, excerpt
 from tuner.data.overlap import overlaps, repeats
 from tuner.data.preparation import Data, describe_counts
@@ -35,6 +36,7 @@ def json_lines(data: Data, rows: int | None) -> Iterator[str]:
             line |= {"side": SIDES[number]} if selection.corpus.has_pairs else {}
             line |= {LABEL: bool(selection.corpus.labels[example])} if selection.corpus.has_labels else {}
             line |= {"columns": selection.corpus.prompts[example]["columns"]} if selection.corpus.has_prompts else {}
+            line |= {"images": images_of_sequence(selection, index)} if selection.corpus.images else {}
             yield json.dumps(line | {"pack": int(packs[which][index])} if selection.pack_length else line)
 
 
@@ -108,6 +110,10 @@ def _samples(data: Data, rows: int | None, coloured: bool) -> Iterator[Text]:
                 title += ", desirable" if selection.corpus.labels[example] else ", undesirable"
             count = "" if selection.corpus.has_prompts else f", {trained.sum():,} trained"
             yield Text(f"\n--- {title}: {counted(len(tokens), 'token')}{count}", style="dim")
+            images = images_of_sequence(selection, index)
+            for image in images:
+                size = f"{image['width']} x {image['height']} pixels, {counted(image['tokens'], 'token')}"
+                yield Text(printable(f"image {image['file']}: {size}"), style="dim")
             text, shown, end = Text(), "", 0
             for is_trained, run in groupby(trained.tolist()):
                 end += len(list(run))
@@ -115,6 +121,8 @@ def _samples(data: Data, rows: int | None, coloured: bool) -> Iterator[Text]:
                 whole = tokenizer.decode(tokens[:end].tolist(), skip_special_tokens=False)
                 whole = whole.rstrip("\ufffd") if end < len(tokens) else whole
                 piece, shown = printable(whole[len(shown) :]), whole
+                if images:
+                    piece = shortened(piece, tokenizer.id_to_token(int(tokens[images[0]["start"]])))
                 if is_trained and not coloured:
                     piece = f"{_OPEN}{piece}{_CLOSE}"
                 text.append(piece, style="green" if is_trained else "")

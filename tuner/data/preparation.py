@@ -17,6 +17,7 @@ from tuner.config.layout import check_layout
 from tuner.config.objective_checks import implied_row_kind, refuse_pairs, with_pairs
 from tuner.config.schema import Config
 from tuner.config.schema.data import RowKind
+from tuner.config.schema.training import VisionConfig
 from tuner.core.architecture import Architecture
 from tuner.core.model_source import ModelSource, TokenizerFiles
 from tuner.core.ranks import on_rank_zero, world_size
@@ -24,9 +25,12 @@ from tuner.core.seam import Seam
 from tuner.core.terminal import printable
 from tuner.data.cache_transfer import share
 from tuner.data.corpus import Corpus
+from tuner.data.images.display import describe_images, image_count
+from tuner.data.images.file_transfer import share_image_files
 from tuner.data.label_balance import describe_imbalance
 from tuner.data.notes import CUT_AWAY, EMPTY, SAME_SIDES, SAME_WHEN_CUT, SKIPPED, TRUNCATED, counted
 from tuner.data.overlap import overlaps
+from tuner.data.readers.image_parts import NO_TOWER
 from tuner.data.row_order import rows_drawn
 from tuner.data.row_selection import select_rows
 from tuner.data.splits import Selection, Split
@@ -112,6 +116,8 @@ def _prepare(cfg: Config, source: ModelSource, row_kind: RowKind) -> Data:
     data = replace(on_rank_zero(work), trained_rows=trained_rows)
     for corpus in data.corpora:
         share(corpus.entry)
+        if corpus.images:
+            share_image_files(corpus.images)
     for selection in data.splits["train"].selections:
         if selection.packs_entry:
             share(selection.packs_entry)
@@ -134,7 +140,7 @@ def _check_one_whole_step(cfg: Config, data: Data) -> None:
 
 def read_data(cfg: Config, source: ModelSource, row_kind: RowKind = "single") -> Data:
     """What rank 0 does, without the messages about the rows."""
-    tokenizer = Tokenizer(cfg.tokenizer, source, inherited_system_prompt(cfg, source))
+    tokenizer = Tokenizer(cfg.tokenizer, source, inherited_system_prompt(cfg, source), cfg.vision)
     limit = source.architecture.max_positions
     max_length = cfg.tokenizer.max_seq_len or limit
     splits, split_notes, trained_rows = select_rows(cfg, tokenizer, max_length, row_kind)
@@ -151,12 +157,18 @@ def read_data(cfg: Config, source: ModelSource, row_kind: RowKind = "single") ->
             *(cfg.describe("tokenizer.max_seq_len"), f"{longest:,}", f"{limit:,}"),
         )
     trained, tokens = (sum(each.weight * each.total(field) for each in training) for field in ("trained", "length"))
-    corpora = (selection.corpus for split in splits.values() for selection in split.selections)
+    corpora = [selection.corpus for split in splits.values() for selection in split.selections]
+    files = export_files(tokenizer, _end_tokens(cfg, tokenizer, training))
+    if has_images := any(corpus.images for corpus in corpora):
+        assert tokenizer.images is not None
+        files = replace(files, files={**files.files, **tokenizer.images.processor.files()})
+    else:
+        _refuse_image_keys(cfg, "no row has an image" if tokenizer.images else NO_TOWER)
     return Data(
         splits=splits,
         row_kind=row_kind,
         architecture=source.architecture,
-        tokenizer_files=export_files(tokenizer, _end_tokens(cfg, tokenizer, training)),
+        tokenizer_files=files,
         vocab_size=needed_vocab_size(cfg.lora, tokenizer, source.architecture.vocab_size, corpora),
         max_length=max_length,
         trained_share=trained / tokens,
@@ -165,7 +177,14 @@ def read_data(cfg: Config, source: ModelSource, row_kind: RowKind = "single") ->
         split_notes=split_notes,
         trained_rows=trained_rows,
         inherited_system_prompt=tokenizer.default_system_prompt,
+        has_images=has_images,
     )
+
+
+def _refuse_image_keys(cfg: Config, reason: str) -> None:
+    for name in ("processor", "rows_together", "cache_gib"):
+        if getattr(cfg.vision, name) != getattr(VisionConfig(), name):
+            raise UserError(f"{cfg.describe(f'vision.{name}')}, but {reason}. Remove it.")
 
 
 def _end_tokens(cfg: Config, tokenizer: Tokenizer, training: Sequence[Selection]) -> list[int]:
@@ -210,6 +229,7 @@ def _inputs(selection: Selection) -> dict[str, Any]:
         "tokens": selection.total("length"),
         "trained_tokens": selection.total("trained"),
         "weight": selection.weight,
+        **({"images": image_count(selection)} if corpus.images else {}),
     }
 
 
@@ -227,6 +247,8 @@ def describe_counts(selection: Selection) -> str:
     text += f", {counted(tokens, 'token')}" + (
         " of prompts" if selection.corpus.has_prompts else f", {trained:,} trained"
     )
+    if image_count(selection):
+        text += f", {describe_images(selection)}"
     return text + (f", weight {selection.weight:g}" if selection.weight != 1 else "")
 
 

@@ -8,9 +8,11 @@ import numpy as np
 
 from tuner.config.data_checks import shown_key
 from tuner.config.schema import Config
+from tuner.data.images.grouping import together
 from tuner.data.splits import Split
 from tuner.errors import UserError
 
+_RUNS = 1  # sets the shuffle of runs of rows apart from that of the rows
 MAX_REPEATED_ROWS = 50_000_000  # in an epoch, whose order takes about 30 bytes a row to draw
 
 
@@ -114,7 +116,10 @@ class RowOrder:
                 turn = (np.arange(extra) + (epoch - 1) * extra) % size
                 rows = np.concatenate([rows, np.sort(self._permutation(size, 0, index)[turn])])
             drawn.append(int(self._split.starts[index]) + rows)
-        return np.concatenate(drawn)[order]
+        shuffled, most = np.concatenate(drawn)[order], self._cfg.vision.rows_together
+        if not (self._split.image_store and self._cfg.shuffle and most > 1):
+            return shuffled
+        return together(shuffled, self._split.first_images, most, lambda size: self._permutation(size, epoch, _RUNS))
 
     def _permutation(self, size: int, *purpose: int) -> np.ndarray:
         if not self._cfg.shuffle:

@@ -41,14 +41,20 @@ def select_rows(
         return [_with_rows(*each) for each in zip(whole, division.shares[name], strict=True)]
 
     training = [
-        replace(selection, weight=keys.weight, pack_length=pack_length(cfg, max_length) if keys.packed else None)
+        replace(
+            selection,
+            weight=keys.weight,
+            pack_length=pack_length(cfg, max_length) if keys.packed else None,
+            rows_together=cfg.vision.rows_together if selection.corpus.images else 1,
+        )
         for selection, keys in zip(share("train"), cfg.dataset, strict=True)
     ]
     notes: list[str] = []
     for selection, moved, withheld in zip(training, division.moved, division.withheld, strict=True):
         corpus = selection.corpus
         _require_training_rows(cfg, selection, withheld, list(files))
-        notes += _note(corpus.key, corpus, moved, "put on the side of a row that they continue or repeat")
+        related = "continue, repeat or share an image with" if corpus.images else "continue or repeat"
+        notes += _note(corpus.key, corpus, moved, f"put on the side of a row that they {related}")
         notes += _note(corpus.key, corpus, withheld, "also in a held-out file, so not trained")
 
     earlier = trained_before(cfg)
@@ -60,6 +66,11 @@ def select_rows(
         if not any(len(each.examples) for each in candidates):
             raise _too_few(cfg, name, "no row falls in that share", "Raise")
         split = Split([_unseen(each, trained, training, f"dataset_{name}", notes) for each in candidates])
+        for each in split.selections:
+            if each.corpus.images:
+                again = held_out.shows_trained_image(each.corpus.row_hashes, hashes, division.shares["train"])
+                wording = "an image that is trained under another question, so its score says little of new images"
+                notes += _note(f"dataset_{name}", each.corpus, each.chosen() & again, wording)
         if len(split):
             splits[name] = split
         elif any(len(_unseen(each, own, training, "", []).examples) for each in candidates):
@@ -156,7 +167,8 @@ def _describe(cfg: Config, name: str) -> str:
 
 def _too_few(cfg: Config, name: str, problem: str, change: str) -> UserError:
     return UserError(
-        f"{cfg.describe(f'dataset_{name}.fraction')}, but {problem}: rows with the same prompt, document or group stay "
-        f"together, as do a conversation and its beginnings, and there are few. {change} it, add rows, or name a "
-        "conversation's id in group_by. A text file is one document unless dataset.text_unit is paragraph or line."
+        f"{cfg.describe(f'dataset_{name}.fraction')}, but {problem}: rows with the same prompt, image, document or "
+        f"group stay together, as do a conversation and its beginnings, and there are few. {change} it, add rows, or "
+        "name a conversation's id in group_by. A text file is one document unless dataset.text_unit is paragraph or "
+        "line."
     )

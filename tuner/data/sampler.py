@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import update_wrapper
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,9 +14,11 @@ from tuner.config.batches import DEFAULT_ROWS, rows_per_step
 from tuner.config.schema import Config
 from tuner.config.schema.data import LABEL
 from tuner.core.batch import Batch
+from tuner.core.images import Picture
 from tuner.core.ranks import rank
 from tuner.core.seam import Seam, combined
 from tuner.data.batcher import Batcher
+from tuner.data.images.grouping import runs_of
 from tuner.data.notes import counted
 from tuner.data.preparation import Data
 from tuner.data.row_order import BEGINNING, RowOrder, position_in
@@ -45,6 +48,7 @@ class Sampler:
         if data.row_kind == "labelled":
             self.columns[LABEL] = lambda split, batch: torch.from_numpy(split.labels[list(batch.row_ids)])
         self.rows_per_step = rows_per_step(cfg, dp_size)
+        self._rows_together = cfg.vision.rows_together
         self._split = data.splits["train"]
         self._order = RowOrder(self._split, cfg, self.rows_per_step)
         self.total_steps = self._order.total_steps
@@ -61,7 +65,11 @@ class Sampler:
 
     def micro_batches(self, step: int) -> list[Batch]:
         """This rank's share of a step, counted from 1. It is empty when the step has fewer rows than ranks."""
-        return self.deal(self._split, self.rows_of(step))
+        batches = self.deal(self._split, self.rows_of(step))
+        if self._split.image_store:  # so that the next step's first images are decoded during this one
+            coming = self._dealt(self._split, self.rows_of(step + 1)) if step < self.total_steps else []
+            self._split.image_store.expect(_pictures(batches + coming))
+        return batches
 
     def epoch(self, step: int) -> int:
         """The epoch that a step belongs to, counted from 1."""
@@ -101,7 +109,9 @@ class Sampler:
 
     def deal(self, split: Split, rows: Sequence[int]) -> list[Batch]:
         """This rank's share of those rows."""
-        batches = self.batcher.deal([split.length(row) for row in rows], lambda index: split.row(rows[index]))
+        batches = self._dealt(split, rows)
+        if split.image_store:
+            split.image_store.expect(_pictures(batches))
         step_values = {name: make(split, rows) for name, make in self.step_values.items()}
         return [
             replace(
@@ -112,9 +122,20 @@ class Sampler:
             for batch in batches
         ]
 
+    def _dealt(self, split: Split, rows: Sequence[int]) -> list[Batch]:
+        together: list[list[int]] = []
+        if split.image_store and len(rows):
+            runs = runs_of(split.first_images[list(rows)], self._rows_together)
+            together = [np.flatnonzero(runs == run).tolist() for run in range(runs.max() + 1)]
+        return self.batcher.deal([split.length(row) for row in rows], lambda index: split.row(rows[index]), together)
+
     def estimate_tokens(self) -> int:
         """Of the whole run, from its first step's."""
         return self.total_steps * sum(map(self._split.length, self.rows_of(1)))
+
+
+def _pictures(batches: Sequence[Batch]) -> Iterator[Picture]:
+    return (span.picture for batch in batches for span in batch.images)
 
 
 SAMPLER_CLASS: Seam[type[Sampler]] = Seam(Sampler)

@@ -5,10 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from tuner.data.held_out import RowHashes
+from tuner.data.held_out import ROW_IMAGE, RowHashes
 from tuner.data.notes import SKIPPED, Notes, Place, RowError, counted, describe_places, in_section
 from tuner.data.readers.examples import Example, ExampleReader
 from tuner.data.readers.identity import IDENTITY_FIELDS, TURN
+from tuner.data.readers.image_rows import ImageRows, images_of
 from tuner.data.readers.labels import LabelledReader
 from tuner.data.readers.pairs import Pair, PairReader
 from tuner.data.readers.prompts import PromptReader
@@ -27,9 +28,11 @@ _READERS: dict[str, Any] = {
 class SectionReader:
     """It reads once."""
 
-    def __init__(self, section: Section, group_by: str | None) -> None:
+    def __init__(self, section: Section, group_by: str | None, has_tower: bool = False) -> None:
+        """`has_tower` says whether the model takes images. They are hashed here, but not decoded."""
         self.section, self.source, self.notes = section, open_rows(section), Notes()
-        self._reader = _READERS[section.row_kind](section.keys, group_by, Notes())
+        images = ImageRows.of_files(section.keys, self.source.files) if has_tower else None
+        self._reader = _READERS[section.row_kind](section.keys, group_by, Notes(), images=images)
 
     def examples(self) -> Iterator[tuple[Place, Any, Example | Pair]]:
         """Each row that is not broken: its place, its columns, and what they mean."""
@@ -56,11 +59,14 @@ class SectionReader:
         """Of the examples that have something to train; and their numbers among all that `examples` gives."""
         rows: list[tuple[int, ...]] = []
         turns: list[tuple[int, ...]] = []
+        images: list[tuple[int, int]] = []
         numbers = []
         for number, (place, _, example) in enumerate(self.examples()):
             sides = example.sides if isinstance(example, Pair) else [example]
             if all(side.has_target for side in sides):
                 turns += [(len(rows), *turn) for turn in example.turns]
+                images += [(len(rows), image.number) for image in images_of(example)]
                 rows.append((*place, *example.identity))
                 numbers.append(number)
-        return RowHashes(np.array(rows, _ROW), np.array(turns, TURN), self.source.hashes), np.array(numbers, int)
+        hashes = RowHashes(np.array(rows, _ROW), np.array(turns, TURN), self.source.hashes, np.array(images, ROW_IMAGE))
+        return hashes, np.array(numbers, int)

@@ -12,6 +12,8 @@ import xxhash
 from tuner.core.batch import Row, TokenSequence
 from tuner.data.corpus import Corpus
 from tuner.data.held_out import within
+from tuner.data.images.grouping import packing_units
+from tuner.data.images.store import ImageStore
 from tuner.data.notes import describe_places
 from tuner.data.packing import pack
 from tuner.data.token_cache import Entry, digest_of
@@ -28,6 +30,7 @@ class Selection:
     pack_length: int | None = None
     exceptions: list[int] = field(default_factory=list)  # rows of the interval that it lacks, and others that it has
     scored_from: dict[int, int] = field(default_factory=dict)  # by sequence: earlier tokens were seen in training
+    rows_together: int = 1  # most sequences about one image that are put into one pack
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self.__dataclass_fields__}
@@ -57,11 +60,18 @@ class Selection:
     def packs_entry(self) -> Entry | None:
         if not self.pack_length:
             return None
-        return Entry(digest_of(self.corpus.entry.name, self.low, self.high, self.pack_length, self.exceptions))
+        settings = self.low, self.high, self.pack_length, self.exceptions, self.rows_together
+        return Entry(digest_of(self.corpus.entry.name, *settings))
 
     def form_packs(self) -> None:
         def write(folder: Path) -> None:
-            packs = pack(self.corpus.sequences["length"][self.sequences], self.pack_length or 0)
+            lengths, capacity = self.corpus.sequences["length"][self.sequences], self.pack_length or 0
+            if self.corpus.images:
+                images = self.corpus.images.first_images(self.sequences)
+                units = packing_units(images, lengths, self.rows_together, capacity)
+                packs = pack(np.bincount(units, lengths).astype(np.int64), capacity)[units]
+            else:
+                packs = pack(lengths, capacity)
             self.sequences[np.argsort(packs, kind="stable")].astype("<u4").tofile(folder / "members")
             np.concatenate([[0], np.cumsum(np.bincount(packs))]).astype("<u4").tofile(folder / "bounds")
 
@@ -85,6 +95,13 @@ class Selection:
         members, bounds = self._layout
         ends = np.concatenate([[0], np.cumsum(self.corpus.sequences["length"][members], dtype=np.int64)])
         return np.diff(ends[bounds])
+
+    def first_images(self) -> np.ndarray:
+        """For each row, a number above 0 that stands for its first image; 0 if it has none, or is a pack."""
+        if self.corpus.images is None or self.pack_length:
+            return np.zeros(len(self), np.int64)
+        members, bounds = self._layout
+        return self.corpus.images.first_images(members[bounds[1:] - 1])
 
     def members(self, row: int) -> np.ndarray:
         members, bounds = self._layout
@@ -132,6 +149,17 @@ class Split:
     def _first_sequences(self) -> np.ndarray:
         return np.cumsum([0, *(len(selection.corpus.sequences) for selection in self.selections)])
 
+    @cached_property
+    def image_store(self) -> ImageStore | None:
+        """None if no row has an image."""
+        return next((each.corpus.images.store for each in self.selections if each.corpus.images), None)
+
+    @cached_property
+    def first_images(self) -> np.ndarray:
+        """By row: a number that is equal for rows of a section with the same first image, and 0 without one."""
+        parts = (each.first_images() for each in self.selections)
+        return np.concatenate([(own * len(self.selections) + which) * (own > 0) for which, own in enumerate(parts)])
+
     def __len__(self) -> int:
         return int(self.starts[-1])
 
@@ -147,6 +175,8 @@ class Split:
         which, members = self._locate(row)
         first, selection = int(self._first_sequences[which]), self.selections[which]
         sequences = [TokenSequence(first + index, *selection.sequence(index)) for index in members.tolist()]
+        if table := selection.corpus.images:
+            sequences = [each._replace(images=table.image_spans(each.id - first)) for each in sequences]
         return Row(row, sequences, divisible=not (selection.pack_length or selection.corpus.has_pairs))
 
     def prompt(self, row: int) -> dict[str, Any]:

@@ -80,10 +80,13 @@ class Entry:
         path = self.folder / name
         return np.asarray(np.memmap(path, dtype, mode="r")) if path.stat().st_size else np.empty(0, dtype)
 
-    def ensure(self, write: Callable[[Path], Any], expected: Manifest | None = None) -> None:
-        """Unless the entry is whole, call `write` with an empty folder; what that returns is the entry's record."""
+    def ensure(self, write: Callable[[Path], Any], expected: Manifest | None = None) -> bool:
+        """Unless the entry is whole, call `write` with an empty folder; what that returns is the entry's record.
+
+        Returns whether it did.
+        """
         if self.is_whole(expected):
-            return
+            return False
         try:
             self.folder.parent.mkdir(parents=True, exist_ok=True)
             lock = FileLock(f"{self.folder}.lock")
@@ -93,8 +96,9 @@ class Entry:
                 log.info("Waiting for another run that is preparing the same rows.")
                 lock.acquire()
             try:
-                if not self.is_whole(expected):
+                if is_missing := not self.is_whole(expected):
                     self._publish(write)
+                return is_missing
             finally:
                 lock.release()
         except OSError as error:

@@ -16,6 +16,8 @@ from tqdm import tqdm
 from tuner.data.chat.loss_mask import Marked, Span
 from tuner.data.encoder import TOKEN, Encoded, choose_encoder
 from tuner.data.escaping import any_of
+from tuner.data.images.placeholders import expanded
+from tuner.data.images.table_writer import CheckedImage, ImageTableWriter
 from tuner.data.notes import (
     CUT_AWAY,
     EMPTY,
@@ -31,6 +33,7 @@ from tuner.data.notes import (
 from tuner.data.packing import pack_length
 from tuner.data.readers.examples import Example, ExampleReader
 from tuner.data.readers.identity import IDENTITY_FIELDS, TURN, Identity, TurnIdentity, is_trained
+from tuner.data.readers.image_rows import ImageRows, images_of
 from tuner.data.readers.sources import RowSource, Section
 from tuner.data.readers.tokenized_rows import TokenDocument
 from tuner.data.system_prompt import with_default_system
@@ -52,6 +55,7 @@ class Rendered(NamedTuple):
     turns: list[TurnIdentity]
     documents: Sequence[TokenDocument] = ()
     desirable: bool | None = None
+    images: Sequence[CheckedImage] = ()
 
 
 class RowTokenizer:
@@ -62,7 +66,9 @@ class RowTokenizer:
     ) -> None:
         self._section, self._source, self._tokenizer, self._max_length = section, source, tokenizer, max_length
         self._notes = Notes()
-        self._examples = self.reader(section.keys, group_by, self._notes)
+        self._image_rows = ImageRows.of_files(section.keys, source.files) if tokenizer.images else None
+        self._image_table: ImageTableWriter | None = None
+        self._examples = self.reader(section.keys, group_by, self._notes, images=self._image_rows)
         added = tokenizer.backend.get_added_tokens_decoder()
         self._added = set(added)
         self._special = any_of(token.content for token in added.values() if token.special)
@@ -85,6 +91,9 @@ class RowTokenizer:
             stack.callback(gc.set_threshold, *gc.get_threshold())
             gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
             files = {name: stack.enter_context((folder / name).open("wb")) for name in self._arrays}
+            if self._tokenizer.images and self._image_rows:
+                self._image_table = ImageTableWriter(self._tokenizer.images.processor, folder, stack)
+                self._image_rows.finder.watcher = self._image_table.watch_file
             for batch, encodings in self._encoded_batches():
                 for row in batch:
                     if row.documents:
@@ -107,6 +116,7 @@ class RowTokenizer:
             "text_ends": list(self._text_ends.items()),
             "units": [file.unit for file in self._source.files],
             "encodings": list(self._source.encoding_notices.items()),
+            **(self._image_table.record() if self._image_table else {}),
         }
 
     def _encoder(self) -> Callable[[list[Marked]], list[Encoded]]:
@@ -134,17 +144,31 @@ class RowTokenizer:
     def _records(self) -> Iterator[tuple[Place, Any]]:
         return iter(self._source.read(self._notes))
 
-    def _rendered_batches(self) -> Iterator[list[Rendered]]:
-        batch: list[Rendered] = []
-        characters = 0
+    def _read_examples(self) -> Iterator[tuple[Place, Any]]:
+        """Each row's example, or the RowError in its place."""
         for place, row in self._records():
-            self._rows_read += 1
             try:
                 example = self._examples.read(place, row)
                 if (system := self._tokenizer.default_system_prompt) is not None:
                     example = with_default_system(example, system)
+            except RowError as error:
+                example = error
+            yield place, example
+
+    def _rendered_batches(self) -> Iterator[list[Rendered]]:
+        batch: list[Rendered] = []
+        characters = 0
+        table = self._image_table
+        for place, example in table.ahead(self._read_examples()) if table else self._read_examples():
+            self._rows_read += 1
+            try:
+                if isinstance(example, RowError):
+                    raise example
+                images = [table.checked(image) for image in images_of(example)] if table else ()
                 documents = self._checked(example.documents) if isinstance(example, Example) else ()
                 sequences = [] if documents else self._render(example, place)
+                if table and images and sequences:
+                    sequences = expanded(sequences, table.placeholder, [image.layout for image in images])
             except RowError as error:
                 self._skip(place, error)
                 continue
@@ -155,7 +179,9 @@ class RowTokenizer:
                 continue
             is_text = example.text is not None
             desirable = example.desirable if isinstance(example, Example) else None
-            batch.append(Rendered(place, example.identity, sequences, is_text, example.turns, documents, desirable))
+            batch.append(
+                Rendered(place, example.identity, sequences, is_text, example.turns, documents, desirable, images)
+            )
             characters += sum(len(sequence.text) for sequence in sequences)
             characters += sum(len(document.tokens) for document in documents) if documents else 0
             if characters > _BATCH_CHARACTERS or len(batch) == _BATCH_ROWS:
@@ -283,10 +309,17 @@ class RowTokenizer:
         self._arrays["rows"].append((self._sequence_count, len(sequences), piece, *row.place, *row.identity))
         if row.turns:
             self._arrays["turns"] += [(self._row_count, *turn) for turn in row.turns]
+        table = self._image_table if row.images else None
+        if table:
+            table.add_row(self._row_count, row.images)
         self._row_count += 1
         for tokens, trained in sequences:
+            image_bytes = b""
+            if table:
+                length, image_bytes = table.add_sequence(self._sequence_count, tokens, row.images)
+                tokens, trained = tokens[:length], trained[:length]
             token_bytes, mask_bytes = tokens.tobytes(), trained.tobytes()
-            digest = xxhash.xxh3_64_intdigest(token_bytes + mask_bytes)
+            digest = xxhash.xxh3_64_intdigest(token_bytes + mask_bytes + image_bytes)
             self._arrays["sequences"].append((self._token_count, len(tokens), np.count_nonzero(trained), digest))
             self._arrays["tokens"].append(token_bytes)
             self._arrays["trained"].append(mask_bytes)

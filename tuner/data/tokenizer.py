@@ -12,15 +12,24 @@ import tokenizers
 import xxhash
 
 from tuner.config.schema.data import TokenizerConfig
+from tuner.config.schema.training import VisionConfig
 from tuner.core.model_source import ModelSource
 from tuner.core.terminal import printable
 from tuner.data.chat.bundled_templates import BUNDLED, bundled_source
 from tuner.data.chat.fixed_formats import FORMATS
 from tuner.data.chat.loss_mask import Chat
 from tuner.data.chat.renderer import Renderer
-from tuner.data.chat.template_capabilities import TemplateCapabilities, marker_pattern, probe_template
+from tuner.data.chat.template_capabilities import (
+    TemplateCapabilities,
+    marker_pattern,
+    probe_template,
+    with_image_format,
+)
 from tuner.data.chat.turn_markers import TurnMarkers
 from tuner.data.encoder import Encoded, Encoder
+from tuner.data.images.families import image_tokens
+from tuner.data.images.processor import ImageProcessor
+from tuner.data.images.store import ImageStore
 from tuner.data.notes import RowError
 from tuner.errors import UserError, did_you_mean
 
@@ -42,7 +51,13 @@ _CHOICES = "\n".join(f"  tokenizer.chat_template={name:<7} {each.summary}" for n
 class Tokenizer:
     """tokenizer.json is the authority. Only rank 0 builds this."""
 
-    def __init__(self, keys: TokenizerConfig, source: ModelSource, default_system_prompt: str | None = None) -> None:
+    def __init__(
+        self,
+        keys: TokenizerConfig,
+        source: ModelSource,
+        default_system_prompt: str | None = None,
+        vision: VisionConfig | None = None,
+    ) -> None:
         self._keys = keys
         self._owner = printable(keys.describe("path") if keys.path else source.describe())
         folder = self._find_folder(source)
@@ -59,6 +74,10 @@ class Tokenizer:
         self.templates = self._find_templates(folder)
         self.end_tokens = self._end_tokens(source)
         self._chats: dict[str, Chat] = {}
+        tower, vision = source.architecture.vision, vision or VisionConfig()
+        self._image_tokens = tower and image_tokens(tower, self.backend)
+        # None for a model that takes no images.
+        self.images = tower and ImageStore(ImageProcessor(vision, source, tower, self._image_tokens), vision.cache_gib)
         self.added = self._add_tokens()
         self.default_system_prompt = default_system_prompt  # for conversations that have none
 
@@ -227,6 +246,8 @@ class Tokenizer:
             render = Renderer(source, self.special_tokens, printable(opening))
             markers = marker_pattern(token.content for token in self.backend.get_added_tokens_decoder().values())
             capabilities = probe_template(render, markers, self.special_tokens.get("eos_token"), source)
+            if self._image_tokens:
+                capabilities = with_image_format(capabilities, render, self._image_tokens.written)
             return Chat(render, capabilities, self._turn_markers(name, capabilities))
         except jinja2.TemplateSyntaxError as error:
             raise UserError(printable(f"{opening} is not valid Jinja: line {error.lineno}: {error.message}")) from None
@@ -238,4 +259,5 @@ class Tokenizer:
         if name != "default" and "default" in self.templates:
             return self.chat().markers
         named = [self.special_tokens.get(key, "") for key in ("bos_token", "pad_token", "unk_token")]
-        return TurnMarkers(self.backend, capabilities, self.end_tokens, named)
+        for_images = self._image_tokens.names if self._image_tokens else ()
+        return TurnMarkers(self.backend, capabilities, self.end_tokens, named, for_images)

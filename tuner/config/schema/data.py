@@ -12,9 +12,9 @@ SIDES = ("chosen", "rejected")  # of a preference pair, in the order of its sequ
 # The names that `column_map` gives to a row's columns.
 COLUMNS = (
     *("messages", "prompt", "input", "completion", "reasoning", "system", "history", "tools", "text"),
-    *(*SIDES, LABEL),
+    *("image", *SIDES, LABEL),
 )
-PAIR_COLUMNS = ("messages", "prompt", "input", "system", "history", "tools", *SIDES)
+PAIR_COLUMNS = ("messages", "prompt", "input", "system", "history", "tools", "image", *SIDES)
 # Names from Alpaca, ShareGPT and question/answer files that mean the same.
 COLUMN_ALIASES = {
     "conversations": "messages",
@@ -24,6 +24,7 @@ COLUMN_ALIASES = {
     "output": "completion",
     "answer": "completion",
     "response": "completion",
+    "images": "image",
 }
 # The arguments of a `_component_` in which `datasets.load_dataset` and fsspec take credentials.
 CREDENTIAL_ARGUMENTS = ("token", "storage_options")
@@ -73,6 +74,9 @@ class RowsConfig(Settings):
     )
     columns: list[str] | None = setting(
         None, doc="The only columns to read, besides those in `column_map`. Unset: any with a known name.", trains=False
+    )
+    image_dir: str | None = setting(
+        None, doc="The folder at which the paths of images start. Unset: the data file's.", trains=False
     )
     encoding: str | None = setting(None, doc="The files' text encoding. Unset: detected.", trains=False)
     allow_garbled_text: bool = setting(

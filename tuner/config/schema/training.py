@@ -68,6 +68,12 @@ class VisionConfig(Settings):
         factory=dict,
         doc="Settings of the checkpoint's image processor to override, such as `{do_image_splitting: false}`.",
     )
+    rows_together: int = setting(
+        4,
+        doc="Most rows about one image that stay together when rows are shuffled or packed, so that its tokens are "
+        "computed once for them. 1 shuffles each row on its own.",
+        minimum=1,
+    )
     cache_gib: float = setting(
         20.0,
         doc="Most disk space for the features of a frozen tower, which are computed once for each image. 0 keeps none.",

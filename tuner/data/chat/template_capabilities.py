@@ -9,6 +9,7 @@ from os.path import commonprefix
 from typing import Any
 
 from tuner.data.chat.renderer import Renderer
+from tuner.data.images.image_file import MARK
 from tuner.data.notes import RowError
 from tuner.data.readers.messages import Message, as_text
 
@@ -36,6 +37,7 @@ class MessageFormat:
     null_content: bool = False  # beside tool calls
     call_ids: bool = False
     developer: bool = False
+    image_as_text: str | None = None  # what to write for an image, where the template does not take it as a part
 
     def __call__(self, messages: Iterable[Message]) -> list[Message]:
         formatted, waiting = [], []
@@ -45,7 +47,10 @@ class MessageFormat:
                 message["role"] = "system"
             if "reasoning_content" in message:
                 message["thinking"] = message["reasoning"] = message["reasoning_content"]
-            if self.content_as_parts:
+            if message.get("images"):
+                message["content"] = self._with_images(message["content"])
+                del message["images"]
+            if self.content_as_parts and isinstance(message["content"], str):
                 message["content"] = [{"type": "text", "text": message["content"]}]
             if "tool_calls" in message:
                 calls = enumerate(message["tool_calls"])
@@ -57,6 +62,13 @@ class MessageFormat:
                 message.setdefault("tool_call_id", waiting.pop(0))
             formatted.append(message)
         return formatted
+
+    def _with_images(self, content: str) -> Any:
+        texts = MARK.split(content)
+        if self.image_as_text is not None:
+            return self.image_as_text.join(texts)
+        parts = [part for text in texts for part in ({"type": "image"}, {"type": "text", "text": text})]
+        return [part for part in parts[1:] if part.get("text") != ""]
 
     def _call(self, call: dict[str, Any], spare_id: str) -> dict[str, Any]:
         if self.arguments_as_text:
@@ -159,6 +171,16 @@ def probe_template(
         shows_calls=calling is not None,
         shows_results=_RESULT in with_result,
     )
+
+
+def with_image_format(capabilities: TemplateCapabilities, render: Renderer, written: str) -> TemplateCapabilities:
+    """`written` stands for an image in a prompt. A model's own template writes that for a part of type `image`."""
+    form = capabilities.message_format
+    with suppress(RowError):
+        text = render([{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": QUESTION}]}])
+        if text.count(written) == 1 and QUESTION in text:
+            return capabilities
+    return replace(capabilities, message_format=replace(form, image_as_text=written))
 
 
 def _markers_around(word: str, texts: list[str], markers: re.Pattern[str]) -> set[str]:

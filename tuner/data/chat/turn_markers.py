@@ -23,15 +23,22 @@ class TurnMarkers:
         capabilities: TemplateCapabilities,
         ends: Collection[str],
         others: Collection[str],
+        image_tokens: Collection[str] = (),
     ) -> None:
-        """`ends` are the tokens at which generation stops; `others` are the rest that the tokenizer names."""
+        """`ends` are the tokens at which generation stops; `others` are the rest that the tokenizer names.
+
+        `image_tokens` are text too, in a conversation that has images.
+        """
         added = {token.content: token for token in backend.get_added_tokens_decoder().values()}
         self._ends = sorted({*ends, capabilities.terminator}, key=len, reverse=True)
         # A template's own system text may mention ordinary tags, as OLMo's does <functions>.
         around_system = [name for name in capabilities.around_system if name in added and added[name].special]
         markers = {*capabilities.between_turns, *around_system, *self._ends, *others}
         # A template that puts nothing between a prompt and its answer leaves the markers to the rows.
-        self.escaper = Escaper(backend, markers & added.keys() if capabilities.separates_turns else ())
+        markers = markers & added.keys() if capabilities.separates_turns else set()
+        self.escaper = Escaper(backend, {*markers, *image_tokens})
+        # `<image>` is how rows name a place for an image, so without one it is text, even where it is a token.
+        self._without_images = Escaper(backend, markers | ({"<image>"} & set(image_tokens)))
         self._any_marker = any_of({*self.escaper.tokens, *self._ends})
 
     def escape(
@@ -44,12 +51,13 @@ class TurnMarkers:
         shortened = [self.without_end(message) for message in messages]
         if shortened != messages:
             note(END_WRITTEN_TWICE)
+        escaper = self.escaper if any(message.get("images") for message in messages) else self._without_images
         # The role is the template's to read, even where a token was added for its name.
         escaped = [
-            {key: value if key == "role" else self.escaper.escape(value) for key, value in message.items()}
+            {key: value if key == "role" else escaper.escape(value) for key, value in message.items()}
             for message in shortened
         ]
-        escaped_tools = self.escaper.escape(tools)
+        escaped_tools = escaper.escape(tools)
         if escaped != shortened or escaped_tools != tools:
             note(MARKER_AS_TEXT)
         return escaped, escaped_tools

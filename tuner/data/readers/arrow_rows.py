@@ -57,7 +57,20 @@ def read_dataset(table: Any) -> Rows:
     shown = getattr(table, "format", {})
     if shown.get("type") not in (None, "custom"):
         table = table.with_format(None)
+    if shown.get("type") != "custom" and _image_features(features):
+        # `datasets` would fetch an image whose path is a URL. This changes a copy.
+        table = table.with_format(None)
+        for feature in _image_features(table.info.features):
+            feature.decode = False
     return _read_rows(table, class_names(features.to_dict() if features else None))
+
+
+def _image_features(feature: Any) -> list[Any]:
+    """At any depth."""
+    if getattr(feature, "_type", None) == "Image":
+        return [feature]
+    inner = feature.values() if isinstance(feature, dict) else [feature.feature] if hasattr(feature, "feature") else []
+    return [found for each in inner for found in _image_features(each)]
 
 
 def read_parquet(raw: IO[bytes]) -> Rows:

@@ -78,7 +78,8 @@ class Columns:
     def __init__(self, keys: RowsConfig, group_by: str | None = None) -> None:
         self._format = keys.format
         self._mapped = {COLUMN_ALIASES.get(part, part): column for part, column in keys.column_map.items()}
-        self._mapped.pop(LABEL, None)  # it has no say in the shape
+        for part in (LABEL, "image"):  # they have no say in the shape
+            self._mapped.pop(part, None)
         self._only = keys.columns
         self._group_by = group_by
         self._shapes: dict[tuple[str, ...], RowFormat] = {}

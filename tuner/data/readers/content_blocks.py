@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 from tuner.data.notes import RowError, excerpt
+from tuner.data.readers.image_parts import SLOT, is_image_block, own_image
 from tuner.data.readers.values import as_list, as_text
 
 # A block's kind is its `type` or, for Bedrock and Vertex, the name of its field.
@@ -14,6 +15,7 @@ _NOTHING_TO_READ = {"cachePoint", "redacted_thinking"}
 _MEDIA = {"image", "image_url", "input_image", "audio", "input_audio", "video", "video_url", "file", "input_file"}
 _MEDIA_FIELDS = {"inlineData", "inline_data", "fileData", "file_data"}
 _KNOWN = _TEXT | _REASONING | _CALLS | _RESULTS | _NOTHING_TO_READ | _MEDIA | _MEDIA_FIELDS
+_ONLY = "Only text, images, reasoning, tool calls and results are read."
 _ANNOTATIONS = {"thought", "thoughtSignature", "thought_signature", "cache_control", "annotations", "citations"}
 
 
@@ -22,6 +24,7 @@ class Content(NamedTuple):
     reasoning: str
     calls: list[Any]
     results: list[dict[str, Any]]  # each as a message with the role `tool`
+    images: list[Any]  # one for each SLOT in the text: its block, or None for a placeholder
 
 
 def has_blocks(value: Any) -> bool:
@@ -49,6 +52,7 @@ def read_blocks(blocks: Any) -> Content:
     thoughts: list[str] = []
     calls: list[Any] = []
     results: list[dict[str, Any]] = []
+    images: list[Any] = []
     for block in blocks if isinstance(blocks, list) else [blocks]:
         block = block if isinstance(block, dict) else {"text": block}
         kind = _kind(block) or ("text" if "text" in block else None)
@@ -63,14 +67,17 @@ def read_blocks(blocks: Any) -> Content:
             calls += [block] if held is None else as_list(held, "the tool call")
         elif kind in _RESULTS:
             results.append(_result(_object(block.get(kind, block))))
+        elif is_image_block(block, kind):
+            texts.append(SLOT)
+            images.append(own_image(block))
         elif kind in _MEDIA | _MEDIA_FIELDS:
-            raise RowError(f"it has a block of type {kind!r}. Only text, reasoning, tool calls and results are read.")
+            raise RowError(f"it has a block of type {kind!r}. {_ONLY}")
         elif kind not in _NOTHING_TO_READ:
             raise RowError(
-                f"the block {excerpt(block)} is not known. Only text, reasoning, tool calls and results are read. "
-                "If the content is meant as JSON, write it as a string."
+                f"the block {excerpt(block)} is not known. {_ONLY} If the content is meant as JSON, write it as a "
+                "string."
             )
-    return Content("".join(texts), "".join(thoughts), calls, results)
+    return Content("".join(texts), "".join(thoughts), calls, results, images)
 
 
 def result_text(output: Any) -> str:
@@ -87,6 +94,8 @@ def only_text(blocks: Any, what: str) -> str:
         content = read_blocks(blocks)
     except RowError as error:
         raise RowError(f"{what}: {error}") from None
+    if content.images:
+        raise RowError(f"{what} has an image, but can hold only text.")
     if content.reasoning or content.calls or content.results:
         raise RowError(f"{what} has reasoning, tool calls or their results, but can hold only text.")
     return content.text

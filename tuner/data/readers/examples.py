@@ -19,6 +19,7 @@ from tuner.data.readers.identity import (
     is_trained,
     prompt_and_turns,
 )
+from tuner.data.readers.image_rows import PLACEHOLDER, ImageRows, RowImages, images_in, refuse_images
 from tuner.data.readers.messages import Message, read_messages, read_system, read_tools
 from tuner.data.readers.roles import is_message
 from tuner.data.readers.tokenized_rows import TokenDocument, prompt_and_answer, read_documents
@@ -26,6 +27,7 @@ from tuner.data.readers.unread_columns import maps_the_answer, refuse_bad_answer
 from tuner.data.readers.values import as_list, as_text, is_missing
 
 _EXCHANGE = ("prompt", "completion")
+_NO_IMAGES = RowImages()
 _MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|from|content|value)["']\s*:""")
 
 # Stanford Alpaca's prompt, to the byte.
@@ -57,14 +59,24 @@ class Example(NamedTuple):
 
 
 class ExampleReader:
-    def __init__(self, keys: RowsConfig, group_by: str | None, notes: Notes, reads_answers: bool = True) -> None:
+    def __init__(
+        self,
+        keys: RowsConfig,
+        group_by: str | None,
+        notes: Notes,
+        reads_answers: bool = True,
+        images: ImageRows | None = None,
+    ) -> None:
+        """Without `images`, as for a model that has no vision tower, a row with one is refused."""
+        self._images = images
         self._reads_answers = reads_answers
         self._keys = keys
         self._group_by = group_by
         self._notes = notes
         self._columns = Columns(keys, group_by)
 
-    def read(self, place: Place, row: Any) -> Example:
+    def read(self, place: Place, row: Any, images: RowImages | None = None) -> Example:
+        """`images` are those of the row's columns, if the caller has already taken them out."""
         if isinstance(row, RowError):
             raise row
         if isinstance(row, list) and row and is_message(row[0]):
@@ -72,13 +84,24 @@ class ExampleReader:
         if not isinstance(row, dict):
             raise RowError(f'The row is {excerpt(row)}, not an object such as {{"prompt": ..., "completion": ...}}.')
         row = from_api_row(row, self._keys)
-        shape = self._columns.shape(row)
+        if images is None:
+            images = self._images.in_columns(row) if self._images else _NO_IMAGES
+        others = images.without(row)
+        caption = self._images.caption_shape(others) if self._images and images.values else None
+        shape = caption or self._columns.shape(others)
         if shape.unused:
-            refuse_media(row, shape, self._keys)
+            refuse_media(row, shape, self._keys, has_tower=self._images is not None)
             if self._reads_answers:
                 refuse_bad_answer(row, shape, self._keys)
             self._notes.add("unused_columns", place, *(excerpt(name, 40) for name in shape.unused))
         values = {part: row[column] for part, column in shape.columns.items()}
+        if caption:
+            values["prompt"] = PLACEHOLDER * len(images.values)
+        if images.values and shape.family in ("text", "tokenized"):
+            raise RowError(
+                f"The row has an image in {images.columns[0]!r}, but is not a conversation. Give it a prompt and an "
+                "answer, or leave the image out with KEY.columns."
+            )
         if shape.family == "tokenized":
             return self._tokenized(values, row, shape)
         if self._keys.prompt_style:
@@ -99,7 +122,11 @@ class ExampleReader:
             elif messages[0]["content"] != system:
                 raise RowError(f"The row has a system message, and another in {shape.columns['system']!r}. Keep one.")
         tools = read_tools(values["tools"]) if "tools" in values else []
-        return self._conversation(messages, tools, place, row, shape)
+        if self._images:
+            self._images.place(messages, images.values, place)
+        else:
+            refuse_images(messages)
+        return self._conversation(messages, tools, place, row, images.added_to(shape))
 
     def _conversation(
         self, messages: list[Message], tools: list[dict[str, Any]], place: Place, row: dict[str, Any], shape: RowFormat
@@ -108,6 +135,8 @@ class ExampleReader:
         written, answer = content_of(messages[:last]), hash_text(content_of(messages[last:]).strip())
         system = self._keys.system_prompt
         group = None if self._group_by is None else group_of(row, self._group_by)
+        if group is None and self._images and (shown := images_in(messages)):
+            group = shown[0].number  # all questions about it stay on one side
         replaces = system is not None and last and messages[0]["role"] == "system" and messages[0]["content"] != system
         if group is None and replaces:  # the model never sees the row's own system message
             group = hash_prompt(content_of(messages[1:last]))

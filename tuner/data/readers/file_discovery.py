@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tuner.config.data_checks import SPLIT
+from tuner.core.image_formats import has_image_suffix
 from tuner.core.terminal import printable
 from tuner.errors import UserError, did_you_mean
 
@@ -99,6 +100,11 @@ def _in_folder(folder: Path, wanted: Wanted) -> list[Path]:
         if file.is_file() and not any(map(_NOT_DATA.fullmatch, file.relative_to(folder).parts))
     ]
     readable = [file for file in files if kind_of(file)]
+    if not readable and any(has_image_suffix(file.name) for file in files):
+        raise UserError(
+            f"{described}, a folder with images but no rows about them. Add a metadata.csv or metadata.jsonl with "
+            "each image's file_name, and its caption or a question and an answer."
+        )
     if not readable:
         raise UserError(
             f"{described}, a folder with no data file. These are read, also as .gz or .zst: {', '.join(KINDS)}."
@@ -122,7 +128,7 @@ def _in_folder(folder: Path, wanted: Wanted) -> list[Path]:
                 "To mix them, list a section for each, or give a glob."
             )
         )
-    if left := sorted(set(files) - set(chosen)):
+    if left := sorted(file for file in set(files) - set(chosen) if not has_image_suffix(file.name)):
         names = ", ".join(str(file.relative_to(folder)) for file in left[:5])
         more = f" and {len(left) - 5:,} more" if len(left) > 5 else ""
         shown = wanted.shown_folder or folder

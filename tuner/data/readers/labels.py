@@ -11,6 +11,7 @@ from tuner.data.readers import limits
 from tuner.data.readers.columns import NAMES, among, find_column, listed, pasted, plain_name
 from tuner.data.readers.examples import Example, ExampleReader
 from tuner.data.readers.identity import prompt_and_turns
+from tuner.data.readers.image_rows import ImageRows
 from tuner.data.readers.pairs import PairReader
 from tuner.data.readers.values import as_text
 from tuner.errors import did_you_mean
@@ -42,10 +43,10 @@ class _PairSide(dict[str, Any]):
 
 
 class LabelledReader:
-    def __init__(self, keys: RowsConfig, group_by: str | None, notes: Notes) -> None:
+    def __init__(self, keys: RowsConfig, group_by: str | None, notes: Notes, images: ImageRows | None = None) -> None:
         self._keys = keys
-        self._examples = ExampleReader(keys, group_by, notes, reads_answers=False)
-        self._pairs = PairReader(keys, group_by, notes)
+        self._examples = ExampleReader(keys, group_by, notes, reads_answers=False, images=images)
+        self._pairs = PairReader(keys, group_by, notes, images)
         self._label_column = lru_cache(1000)(self._find_label_column)
         self._is_pair = lru_cache(1000)(self._names_a_pair)
         self._undesirable_number: int | None = None  # 0 or -1, whichever came first

@@ -4,12 +4,14 @@ from typing import Any
 
 from tuner.data.notes import RowError, excerpt
 from tuner.data.readers.content_blocks import has_blocks, only_text, read_blocks
+from tuner.data.readers.image_parts import take_images
 from tuner.data.readers.json_rows import parse_json
 from tuner.data.readers.limits import MAX_MESSAGES, too_many_messages
 from tuner.data.readers.roles import CONTENT_KEYS, ROLE_KEYS, ROLES
 from tuner.data.readers.values import MEDIA_KEYS, as_list, as_text
 
-# role and content (always text); an assistant's may have reasoning_content, tool_calls and weight 0
+# role and content (always text); an assistant's may have reasoning_content, tool_calls and weight 0, and
+# another's may have images, each of which has a mark in the text
 Message = dict[str, Any]
 
 _USUAL_ROLES = ("user", "assistant", "system")
@@ -141,20 +143,23 @@ def _read_turn(turn: Any) -> list[Message]:
     reasoning = as_text(_take(fields, _REASONING_KEYS))
     calls = as_list(_take(fields, ("tool_calls", "function_call")), "tool_calls")
     weight = _weight(fields)
-    if media := next((key for key in fields if key in MEDIA_KEYS and fields[key]), None):
-        raise RowError(f"it has {media!r}, and only text is trained.")
+    if media := next((key for key in fields if key in MEDIA_KEYS - {"image", "images"} and fields[key]), None):
+        raise RowError(f"it has {media!r}, and only text and images are read.")
     if content is None and not (calls or reasoning):
         raise RowError(f"its content is missing or null: {excerpt(turn)}.")
     results: list[Message] = []
+    images: list[Any] = []
     if role == "call":
         content, calls = "", calls + as_list(content, "the tool call")
         if not calls:
             raise RowError("the tool call is empty.")
     elif has_blocks(content) or (role != "tool" and _is_list_of_objects(content)):  # a tool may return any JSON
-        content, thought, more_calls, results = read_blocks(content)
+        content, thought, more_calls, results, images = read_blocks(content)
         reasoning, calls = reasoning or thought, calls + more_calls
     if (calls or reasoning) and role not in ("assistant", "call"):
         raise RowError(f"it has tool calls or reasoning, but its role is {role}. Only the assistant has those.")
+    if (images := take_images(fields, images)) and role in ("assistant", "call"):
+        raise RowError("it has an image, but is the assistant's, who can only write text. Move it to the user's.")
     if results and role not in ("user", "tool"):
         raise RowError(f"it has the result of a tool, but its role is {role}. Give the result a message of its own.")
 
@@ -164,6 +169,8 @@ def _read_turn(turn: Any) -> list[Message]:
         message["reasoning_content"] = reasoning
     if calls:
         message["tool_calls"] = [_read_call(call) for call in calls]
+    if images:
+        message["images"] = images
     if weight == 0:
         message["weight"] = 0
     return results if results and not message["content"].strip() else [*results, message]

@@ -28,6 +28,7 @@ from tuner.data.readers.identity import (
     hash_text,
     pair_prompt_and_turns,
 )
+from tuner.data.readers.image_rows import PLACEHOLDER, ImageRows, RowImages, images_in
 from tuner.data.readers.messages import Message
 from tuner.data.readers.unread_columns import refuse_media
 from tuner.data.readers.values import as_text, is_missing, parse_cell
@@ -48,10 +49,12 @@ class Pair(NamedTuple):
 
 
 class PairReader:
-    def __init__(self, keys: RowsConfig, group_by: str | None, notes: Notes) -> None:
+    def __init__(self, keys: RowsConfig, group_by: str | None, notes: Notes, images: ImageRows | None = None) -> None:
         # Each side is read as a row of its own, and what is noted about both then counts once.
         self._side_notes = Notes()
-        self._sides = ExampleReader(replace(keys, format=None, column_map={}, columns=None), None, self._side_notes)
+        plain_keys = replace(keys, format=None, column_map={}, columns=None)
+        self._sides = ExampleReader(plain_keys, None, self._side_notes, images=images)
+        self._images = images
         self._mapped = {COLUMN_ALIASES.get(part, part): column for part, column in keys.column_map.items()}
         self._notes, self._group_by, self._only = notes, group_by, keys.columns
         self._keys = keys
@@ -62,9 +65,10 @@ class PairReader:
             raise row
         if not isinstance(row, dict):
             raise RowError(f"The row is {excerpt(row)}, not an object with a prompt, chosen and rejected.")
-        shape = self._shape(tuple(row))
+        images = self._images.in_columns(row) if self._images else RowImages()
+        shape = self._shape(tuple(images.without(row)))
         if shape.unused:
-            refuse_media(row, shape, self._keys)
+            refuse_media(row, shape, self._keys, has_tower=self._images is not None)
             self._notes.add("unused_columns", place, *(excerpt(name, 40) for name in shape.unused))
         values = {part: _unwrapped(row[column], column) for part, column in shape.columns.items()}
         if "messages" in values:
@@ -73,7 +77,9 @@ class PairReader:
             values |= {"prompt": values["prompt"]["messages"], "tools": values["prompt"].get("tools")}
 
         self._side_notes.clear()
-        sides = [self._side(place, values, side, shape) for side in SIDES]
+        sides = [self._side(place, values, side, shape, images) for side in SIDES]
+        if (shown := images_in(sides[0].messages)) != images_in(sides[1].messages):
+            raise RowError("The chosen and the rejected side have different images. They need the same prompt.")
         for kind, note in self._side_notes.items():
             self._notes.add(kind, place, *note.details)
         shared = _mark_prompt(*(side.messages for side in sides))
@@ -81,11 +87,13 @@ class PairReader:
         answers = hash_text("\0".join(content_of(side.messages[shared:]) for side in sides).strip())
         if self._group_by is not None:
             group = group_of(row, self._group_by)
+        elif shown:
+            group = sides[0].identity.group
         else:  # tools have no say in a row's share
             group = hash_prompt(content_of(sides[0].messages[:shared])) if sides[0].tools else prompt
-        return Pair(Identity(prompt, answers, group, sides[0].identity.original), shape, sides, turns)
+        return Pair(Identity(prompt, answers, group, sides[0].identity.original), images.added_to(shape), sides, turns)
 
-    def _side(self, place: Place, values: dict[str, Any], side: str, shape: RowFormat) -> Example:
+    def _side(self, place: Place, values: dict[str, Any], side: str, shape: RowFormat, images: RowImages) -> Example:
         answer, prompt = values[side], values.get("prompt")
         if is_missing(answer):
             raise RowError(f"The column {shape.columns[side]!r} is null.")
@@ -95,7 +103,9 @@ class PairReader:
             if isinstance(prompt, str) and prompt.strip() not in content_of(turns):
                 column = shape.columns.get("prompt") or shape.columns["messages"]
                 self._side_notes.add("unused_columns", place, excerpt(column, 40))
-            return self._sides.read(place, {"messages": turns, **common})
+            return self._sides.read(place, {"messages": turns, **common}, images)
+        if "prompt" not in values and images.values:
+            values = values | {"prompt": PLACEHOLDER * len(images.values)}
         if "prompt" not in values:
             columns = {"prompt": (shape.unused or ["YOUR_COLUMN"])[0], **{each: shape.columns[each] for each in SIDES}}
             raise RowError(
@@ -103,7 +113,7 @@ class PairReader:
                 f"Name the prompt's column, for example: {pasted(columns)}"
             )
         common |= {part: values[part] for part in ("prompt", "input", "history") if part in values}
-        return self._sides.read(place, {"completion": turns or answer, **common})
+        return self._sides.read(place, {"completion": turns or answer, **common}, images)
 
     def _detect(self, names: tuple[str, ...]) -> RowFormat:
         if len(names) > limits.MAX_COLUMNS:

@@ -20,6 +20,7 @@ from tuner.data.readers.columns import (
 )
 from tuner.data.readers.examples import Example, ExampleReader, as_messages
 from tuner.data.readers.identity import content_of, group_of, hash_text
+from tuner.data.readers.image_rows import ImageRows, RowImages
 from tuner.data.readers.messages import Message, read_messages
 from tuner.data.readers.roles import is_message
 from tuner.data.readers.values import MEDIA_KEYS, as_list, as_text, is_missing
@@ -33,8 +34,9 @@ _BESIDE = {"messages": ("system", "tools"), "prompt": ("input", "system", "histo
 class PromptReader:
     """A row has the hashes that it would have as a supervised one, so the same rows are held out for both."""
 
-    def __init__(self, keys: RowsConfig, group_by: str | None, notes: Notes) -> None:
-        self._exchanges = ExampleReader(replace(keys, format=None, column_map={}, columns=None), None, notes)
+    def __init__(self, keys: RowsConfig, group_by: str | None, notes: Notes, images: ImageRows | None = None) -> None:
+        plain_keys = replace(keys, format=None, column_map={}, columns=None)
+        self._exchanges, self._images = ExampleReader(plain_keys, None, notes, images=images), images
         self._mapped = {COLUMN_ALIASES.get(part, part): column for part, column in keys.column_map.items()}
         self._keys, self._group_by = keys, group_by
         self._shape = lru_cache(1000)(self._detect)
@@ -47,6 +49,8 @@ class PromptReader:
         if not isinstance(row, dict):
             raise RowError(f'The row is {excerpt(row)}, not an object such as {{"prompt": ...}}.')
         row = from_api_row(row, self._keys)
+        images = self._images.in_columns(row) if self._images else RowImages()
+        whole, row = row, images.without(row)
         shape = self._shape(tuple(row))
         values = {part: row[column] for part, column in shape.columns.items()}
         asking = shape.columns[shape.family]
@@ -58,10 +62,10 @@ class PromptReader:
         media = {name: row[name] for name in kept if plain_name(name) in MEDIA_KEYS}
         beside = {part: values[part] for part in _BESIDE[shape.family] if part in values}
         # Any answer will do here: it marks the place where the prompt ends.
-        exchange = self._exchanges.read(place, {"prompt": prompt, "completion": "?", **beside, **media})
+        exchange = self._exchanges.read(place, {"prompt": prompt, "completion": "?", **beside, **media}, images)
         identity = exchange.identity._replace(answer=hash_text(content_of([answer]).strip()))
         if self._group_by is not None:
-            identity = identity._replace(group=group_of(row, self._group_by))
+            identity = identity._replace(group=group_of(whole, self._group_by))
 
         columns = {str(name): row[name] for name in kept if name != asking and name not in media}
         if (answer["content"] or "tool_calls" in answer) and shape.columns.get("completion") != ANSWER:
@@ -69,7 +73,7 @@ class PromptReader:
         messages = [*exchange.messages[:-1], answer]
         in_text = isinstance(prompt, str) and "history" not in beside
         return exchange._replace(
-            identity=identity, shape=shape, messages=messages, columns=columns, asks_in_text=in_text
+            identity=identity, shape=images.added_to(shape), messages=messages, columns=columns, asks_in_text=in_text
         )
 
     def _detect(self, names: tuple[str, ...]) -> RowFormat:

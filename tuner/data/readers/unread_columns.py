@@ -8,13 +8,14 @@ from tuner.config.schema.data import COLUMN_ALIASES, RowsConfig
 from tuner.data.notes import RowError, excerpt
 from tuner.data.readers.arrow_rows import ClassLabel
 from tuner.data.readers.columns import RowFormat, among, as_yaml, plain_name
+from tuner.data.readers.image_parts import NO_TOWER
 from tuner.data.readers.values import MEDIA_KEYS, as_text, is_missing
 
 _VERDICTS = {"label", "ktotag", "desirable", "isdesirable", "correct", "iscorrect"}  # as KTO's rows have
 _IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp")
 
 
-def refuse_media(row: Mapping[str, Any], shape: RowFormat, keys: RowsConfig) -> None:
+def refuse_media(row: Mapping[str, Any], shape: RowFormat, keys: RowsConfig, has_tower: bool) -> None:
     columns = _named(shape.unused, media=True)
     image_files = [column for column in shape.unused if _names_an_image(row[column])]
     if image_files and any("<image>" in str(row[column]) for column in shape.columns.values()):
@@ -25,10 +26,9 @@ def refuse_media(row: Mapping[str, Any], shape: RowFormat, keys: RowsConfig) -> 
             continue
         if shape.family == "text" and "<image>" not in as_text(row[shape.columns["text"]]):
             continue  # a document stands without the picture that it came with
-        raise RowError(
-            f"The row has {column!r}, and only text is read, so the model would not see it. "
-            f"If the text stands without it, leave it out: {_only(shape)}"
-        )
+        is_image = column in image_files or plain_name(column).startswith("image")
+        cause = f"but {NO_TOWER}" if is_image and not has_tower else "which is not read, so the model would not see it"
+        raise RowError(f"The row has {column!r}, {cause}.\nIf the text stands without it, leave it out: {_only(shape)}")
 
 
 def refuse_bad_answer(row: Mapping[str, Any], shape: RowFormat, keys: RowsConfig) -> None:

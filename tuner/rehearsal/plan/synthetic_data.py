@@ -24,6 +24,7 @@ class _Rows:
     tokens: int
     sequences: int  # in a row
     weight: float = 1.0
+    image_store: None = None
 
     def __len__(self) -> int:
         return self.count

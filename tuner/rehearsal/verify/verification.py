@@ -52,7 +52,7 @@ _FIXED: dict[str, Any] = {
     "tokenizer.format": None,
     "tokenizer.role_tags": None,
     # The pictures are random, and need no image processor.
-    **{f"vision.{key}": getattr(VisionConfig(), key) for key in ("processor", "cache_gib")},
+    **{f"vision.{key}": getattr(VisionConfig(), key) for key in ("processor", "rows_together", "cache_gib")},
     "drop_last": False,  # the short step is the one that leaves ranks with no rows
     "tokenizer.max_seq_len": tiny_model.ROW_TOKENS,
     "micro_batch_tokens": tiny_model.ROW_TOKENS,

@@ -125,7 +125,8 @@ def differences(saved: Identity, current: Identity, cfg: Config) -> list[str]:
             found.append(f"{cfg.describe(key)}, whose code has changed")
     for split in _differing(saved["data"], current["data"]):
         change = "is new" if split not in saved["data"] else "is gone" if split not in current["data"] else None
-        found.append(f"{_SPLIT_KEYS[split]} {change or 'gives other tokens (from its rows, tokenizer or template)'}")
+        change = change or "gives other tokens (from its rows, images, tokenizer or template)"
+        found.append(f"{_SPLIT_KEYS[split]} {change}")
     if saved["rows_per_step"] != current["rows_per_step"]:
         found.append(
             f"a step has {current['rows_per_step']} rows, and had {saved['rows_per_step']} "

@@ -1,0 +1,1 @@
+"""From the images that rows name to their tokens, pixels and features. Pillow and transformers load on first use."""
