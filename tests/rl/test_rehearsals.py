@@ -23,7 +23,7 @@ def always_one(completions, **_):
 def test_verify_passes(settings, command):
     start_fork_server()
     shown = command("verify", "--nproc_per_node=2", "--config", "llama1b_grpo", *settings.split()).out
-    assert "Passed: grpo as " in shown and "arbitrary_reward" in shown
+    assert "Passed: grpo as " in shown and "grpo.rewards" in shown
 
 
 def test_a_plan_counts_the_weights_that_are_gathered_to_sample_and_the_reference(command):

@@ -1,5 +1,6 @@
 """The recipe grpo, whole: a plain transformers loop over the logged rollouts must get its losses and gradients."""
 
+import math
 from itertools import product
 
 import pytest
@@ -12,6 +13,7 @@ from tests.parity.matrix import FAMILIES, LAYOUTS, is_supported
 from tests.rl.replay import (
     GROUP_SIZE,
     MAX_NEW_TOKENS,
+    REWARDS,
     Method,
     assert_replays,
     ending_often,
@@ -79,6 +81,19 @@ def test_the_reference_of_an_adapter_is_the_adapter_that_it_started_from(model, 
     job = grpo_job(model, prompts, tmp_path / "run", *method.settings(teacher), f"lora.adapter={adapter}")
     lines = assert_replays(observed(job), job, method, teacher, adapter)
     assert lines[0]["kl"] < 1e-9 < lines[-1]["kl"]
+
+
+def test_the_sampler_s_rounding_is_corrected_for(model, prompts, teacher, tmp_path, monkeypatch):
+    """A sampler that reports half the trainer's probability doubles the gradient; no token counts more than thrice."""
+    from tuner.generation.request import ActiveRequest
+
+    add, norms = ActiveRequest.add, []
+    for factor in (1, 2, 10):
+        monkeypatch.setattr(ActiveRequest, "add", lambda self, token, p, f=factor: add(self, token, p - math.log(f)))
+        job = grpo_job(model, prompts, tmp_path / str(factor), REWARDS, "max_steps=1", "save_at_end=false")
+        job.train()
+        norms += job.column("grad_norm")
+    assert norms == pytest.approx([norms[0], 2 * norms[0], 3 * norms[0]], rel=1e-4)
 
 
 def _family_cases():

@@ -40,6 +40,10 @@ def always_one(completions, **_):
     return [1.0] * len(completions)
 
 
+def none_if_flat(completion_ids, is_flat, **_):
+    return [None if flat else sum(tokens) for tokens, flat in zip(completion_ids, is_flat, strict=True)]
+
+
 def untimed(job):
     return [{key: value for key, value in line.items() if key not in _TIMED} for line in job.lines()]
 
@@ -211,3 +215,36 @@ def test_a_teacher_alone_validates_by_its_divergence(job, model, tmp_path):
     job.train(f"teacher.path={model}", f"dataset_val.path={held_out}", "max_steps=1", "optimizer.weight_decay=9")
     scores = job.summary()["scores"]
     assert abs(scores["initial_val_loss"]) < 1e-6 < scores["val_loss"] == pytest.approx(scores["val_kd_loss"])
+
+
+@pytest.mark.slow
+def test_rewards_that_apply_to_no_held_out_row_cost_no_export(job, tmp_path):
+    held_out = write_rows(tmp_path / "held_out.jsonl", [{"prompt": "a", "is_flat": True}])
+    outcome = job.train(f"grpo.rewards=[{__name__}.none_if_flat]", f"dataset_val.path={held_out}", "max_steps=1")
+    assert "so it has no score" in outcome.log and (job.out / "final").exists()
+    assert [(line["reward"], line["advantage"]) for line in rollouts_of(job) if line["row"] == 1] == [(None, 0)] * 3
+
+
+def test_a_student_may_draw_tokens_that_its_teacher_lacks(job, model, tmp_path):
+    student = make_model(tmp_path / "student", vocab_size=600, num_hidden_layers=1)
+    job.train(f"model.path={student}", f"teacher.path={model}", "max_steps=1")
+    assert max(max(line["completion_ids"][:-1]) for line in rollouts_of(job)) > 263 and job.column("kd_loss")[0] > 0
+
+
+@pytest.mark.parametrize(
+    ("settings", "ranks"),
+    [
+        ("dtype=mixed", 1),
+        *slow(("dtype=mixed", 2), ("dtype=bf16 lora.rank=2 lora.use_dora=true lora.quantize_base=true", 2)),
+        *slow(("optimizer_in_bwd=true clip_grad_norm=null", 1), ("fsdp_cpu_offload=true", 1)),
+    ],
+)
+def test_the_reference_is_the_starting_model_and_leaves_the_weights_as_they_were(settings, ranks, job, tmp_path):
+    """With a weight too small to change a gradient's bits, the run is the one without a reference."""
+    job = job.plus(REWARDS, *settings.split(), "export_dtype=fp32", "grpo.top_k=50", "dataset.split=train[2:]")
+    without = job.at(tmp_path / "without")
+    job.train("grpo.beta=1e-30", ranks=ranks)
+    without.train(ranks=ranks)
+    first, second = job.column("kl")
+    assert first < 1e-6 < second
+    assert_same_weights(job.out / "final", without.out / "final")

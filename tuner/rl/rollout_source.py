@@ -127,7 +127,8 @@ class Rollouts(Sampler):
 
         if self._grpo.rewards:
             deque(rollouts(), maxlen=0)
-            named = means.result()
+            if "reward" not in (named := means.result()):
+                log.warning(f"Every reward returned None for every row of dataset_{name}, so it has no score.")
             return 0.0 - named.get("reward", math.nan), named
         loss = engine.evaluate(self._batches_of(self._with_reference(each, split), split) for each in rollouts())
         return loss, engine.held_out_metrics | means.result()

@@ -64,6 +64,7 @@ class Run:
         self._cfg, self._engine, self._source, self._output = cfg, engine, sampler, output
         self._folder = output.folder
         self._rollouts = sampler if isinstance(sampler, RolloutSource) else None
+        self._validates_by_reward = bool(self._rollouts and cfg.grpo and cfg.grpo.rewards)
         # Where only its rows made a copied recipe DPO, it built its optimizer before DPO's default rate applied.
         if output.cfg.dpo and not cfg.dpo and output.cfg.optimizer.lr != cfg.optimizer.lr:
             engine.change_peak_lr(output.cfg.optimizer.lr)
@@ -295,7 +296,8 @@ class Run:
             if self.step not in self._validations.losses:
                 with self._stopping_on_signal():
                     self._validate_and_keep_best()
-            if self._validations.losses[self.step] is None:
+            # A reward that applies to no held-out row says nothing about the weights.
+            if self._validations.losses[self.step] is None and not self._validates_by_reward:
                 raise self._skipped.ruin(self.step, "the final validation loss is not finite")
         if self._cfg.save_at_end:
             self._save(wait=True)
@@ -389,7 +391,7 @@ class Run:
 
     def _as_rewards(self, scores: dict[str, Any]) -> dict[str, float]:
         """Where rewards validate, a validation loss is minus the mean reward."""
-        if not (self._rollouts and self._cfg.grpo and self._cfg.grpo.rewards):
+        if not self._validates_by_reward:
             return {}
         losses = {key: value for key, value in scores.items() if key.endswith("val_loss") and value is not None}
         return {key.replace("loss", "reward"): 0.0 - value for key, value in losses.items()}
@@ -446,7 +448,7 @@ class Run:
         self._validations.losses[self.step] = loss if math.isfinite(loss) else None
         self._scores |= named
         scores = {"val_loss": loss, **named}
-        shown = named if self._as_rewards(scores) else scores
+        shown = named if self._validates_by_reward else scores
         text = "  ".join(f"{name} {value:.4f}" for name, value in shown.items())
         log.info(f"{text} " + (f"at step {self.step}" if self.step else "before training"))
         return scores

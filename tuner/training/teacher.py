@@ -55,7 +55,7 @@ class Teacher:
     def with_logits(self, batches: Sequence[Batch]) -> list[Batch]:
         """The batches with their `teacher_logits`. The engine calls this just before the student's forward pass."""
         # Its head stays gathered afterwards, as FSDP leaves a stage's own weights until a backward pass.
-        readers = forward_only(self.stages, batches, lambda head, _: head.frozen_logits)
+        readers = forward_only(self.stages, list(map(self._readable, batches)), lambda head, _: head.frozen_logits)
         return [replace(batch, teacher_logits=reader) for batch, reader in zip(batches, readers, strict=True)]
 
     def logits(self, batch: Batch, index: Tensor) -> Tensor:
@@ -67,6 +67,10 @@ class Teacher:
     def shared(self, logits: Tensor) -> Tensor:
         """Of either model's logits, those of the tokens that both have."""
         return logits[:, self._shared]
+
+    def _readable(self, batch: Batch) -> Batch:
+        """No row has a token that the teacher lacks, but a student may draw one, such as a row of its padding."""
+        return replace(batch, tokens=batch.tokens.clamp(max=self.stages.architecture.vocab_size - 1))
 
 
 def find_teacher(cfg: Config, data: Data, layout: Layout) -> TeacherSource:

@@ -79,9 +79,9 @@ class TracedRun(Run):
         self.step = 2
         self._watch_stages()
         if isinstance(self._sampler, Rollouts):  # the KV cache is not counted: it takes a share of what is left
-            self._tracker.mark("sampling")
+            self._tracker.mark("gathering")
             with gathered_weights(engine.stages):
-                pass
+                self._tracker.mark("sampling")
         self._tracker.mark("start")
         engine.begin_step(2, 2)
         count = len(batches) if self._every_micro_batch else _enough_micro_batches(layout, len(batches))
