@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection
 from functools import partial
 from typing import Any
 
-from tuner.evaluation.answer_parser import Call, Untyped, _json_at, _json_values, parse_json
+from tuner.evaluation.answer_parser import NOT_JSON, Call, Untyped, _json_at, _json_values, parse_json
 
 Notation = Callable[[str, Collection[str]], list[Call]]  # the calls in a text, given the names of the tools
 
@@ -21,12 +21,23 @@ _GEMMA_TEXT_OR_KEY = re.compile(r'<\|"\|>(.*?)<\|"\|>|(?<=[{,])\s*([^\s{}\[\],:<
 _PYTHON_CALLS = re.compile(
     r"(?:<function_calls>|<\|tool_call_start\|>)(.*?)(?:</function_calls>|<\|tool_call_end)", re.S
 )
+_NOT_A_LITERAL = (SyntaxError, ValueError, TypeError, AttributeError, RecursionError, MemoryError)
 _BEFORE_ARGUMENTS = 80  # characters of markers between a tool's name and its JSON
 
 
 def tool_calls(text: str, names: Collection[str]) -> list[Call]:
     """The calls in a model's own notation. `names` are the tools that the row knows."""
     return next(filter(None, (notation(text, names) for notation in NOTATIONS)), [])
+
+
+def parse_literal(text: str) -> Any:
+    """JSON, or the same values as Python prints them, which some templates do. Otherwise `NOT_JSON`."""
+    if (value := parse_json(text)) is not NOT_JSON:
+        return value
+    try:
+        return _literal(_parsed(text, "eval").body)
+    except _NOT_A_LITERAL:
+        return NOT_JSON
 
 
 def _tagged_calls(call: str, argument: str, text: str, _: Collection[str]) -> list[Call]:
@@ -50,14 +61,23 @@ def _python_calls(text: str, _: Collection[str]) -> list[Call]:
     """OLMo and LFM write `name(key=value)`. It is parsed, and never run: a value must be a literal."""
     found = _PYTHON_CALLS.search(text)
     try:
-        with warnings.catch_warnings(action="ignore"):  # about escapes in the model's strings
-            statements = _JsonConstants().visit(ast.parse(found[1].strip() if found else "")).body
+        statements = _parsed(found[1] if found else "", "exec").body
         nodes = [node for each in statements for node in getattr(each.value, "elts", [each.value])]
         if any(node.args or not all(each.arg for each in node.keywords) for node in nodes):
             return []
-        return [(node.func.id, {each.arg: ast.literal_eval(each.value) for each in node.keywords}) for node in nodes]
-    except (SyntaxError, ValueError, TypeError, AttributeError, RecursionError, MemoryError):
+        return [(node.func.id, {each.arg: _literal(each.value) for each in node.keywords}) for node in nodes]
+    except _NOT_A_LITERAL:
         return []
+
+
+def _parsed(text: str, mode: str) -> Any:
+    with warnings.catch_warnings(action="ignore"):  # about escapes in the model's strings
+        return _JsonConstants().visit(ast.parse(text.strip(), mode=mode))
+
+
+def _literal(node: ast.expr) -> Any:
+    """Only what JSON can hold too."""
+    return json.loads(json.dumps(ast.literal_eval(node), allow_nan=False))
 
 
 class _JsonConstants(ast.NodeTransformer):

@@ -11,8 +11,8 @@ from tuner.data.escaping import Escaper, any_of
 from tuner.data.notes import RowError
 from tuner.data.readers.messages import Message
 from tuner.errors import UserError
-from tuner.evaluation.answer_parser import NOT_JSON, Untyped, parse_json, same_arguments
-from tuner.evaluation.tool_notations import NOTATIONS, Notation
+from tuner.evaluation.answer_parser import NOT_JSON, Untyped, same_arguments
+from tuner.evaluation.tool_notations import NOTATIONS, Notation, parse_literal
 from tuner.generation.prompt import PromptEncoder
 
 log = logging.getLogger("tuner")
@@ -21,7 +21,6 @@ _NAME, _VALUE = "probe_tool", "probeValue"
 _ARGUMENTS = {"count": 3, "query": _VALUE}
 _ASKED: Message = {"role": "user", "content": "probeQuestion"}
 _MARKER = re.compile(r"<[^<>\n=]+>|\[[A-Z_]+\]")
-_PYTHON_CONSTANTS = {"True": True, "False": False, "None": None}  # as some templates write them
 
 
 class ToolCall(NamedTuple):
@@ -79,15 +78,16 @@ class ToolFormat:
         self.end_token_id = tokens[-1]
         self._end = self._encoder.decode(tokens[-1:])
         call = self._encoder.reasoning.answer_in(self._encoder.decode(tokens[:-1]))
-        opening = call.partition(_NAME)[0]
-        found = _MARKER.search(opening)
+        opening = call.rpartition(_NAME)[0]
+        own = [each for each in _MARKER.findall(opening) if each not in self._chat.capabilities.between_turns]
         # Llama's call is a bare JSON object, and gpt-oss's is addressed `to=functions.`.
-        self._opening = found[0] if found else "" if opening.startswith("{") else opening.strip()
+        self._opening = own[0] if own else "" if opening.startswith("{") else opening.strip()
         self._closing = "".join(_MARKER.findall(call.rpartition(_VALUE)[2])[-1:])
         self._before_name = re.compile(re.escape(opening.strip()[-12:]) + r"\s*([\w.-]+)")
         self._notation = next(filter(lambda each: _reads_probe(each, call), NOTATIONS), None)
-        if self._notation is None or not (self._opening or opening):
-            raise RowError("No notation reads the call.")
+        ends_with_marker = self.end_token_id in self._encoder.tokenizer.backend.get_added_tokens_decoder()
+        if not (self._notation and opening and ends_with_marker):
+            raise RowError("The call cannot be told from other text.")
 
     def _split(self, answer: str) -> tuple[str, list[ToolCall]]:
         """The words before the first call, and the calls. A malformed call stays among the words."""
@@ -119,7 +119,7 @@ class ToolFormat:
         def typed(key: str, value: Any) -> Any:
             if not isinstance(value, Untyped):
                 return value
-            parsed = _PYTHON_CONSTANTS.get(value, parse_json(value))
+            parsed = parse_literal(value)
             wanted = properties.get(key, {})
             if parsed is NOT_JSON or (wanted.get("type") == "string" and not (parsed is None and "nullable" in wanted)):
                 return str(value)
