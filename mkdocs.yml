@@ -65,6 +65,7 @@ nav:
       - docs/dpo.md
       - docs/distillation.md
       - docs/grpo.md
+      - docs/rewards.md
       - docs/optimizers.md
       - docs/quantization.md
       - docs/runs.md
@@ -96,6 +97,7 @@ nav:
           - LoRA: docs/reference/lora.md
           - DPO and distillation: docs/reference/objectives.md
           - GRPO: docs/reference/grpo.md
+          - Rewards and tools: docs/reference/rewards.md
           - Quantisation: docs/reference/quantization.md
           - Runs: docs/reference/runs.md
           - Checkpoints: docs/reference/checkpoints.md

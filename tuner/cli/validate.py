@@ -48,9 +48,10 @@ def run(args: argparse.Namespace) -> None:
     layout = check_layout(cfg, world_size or _fewest_processes(cfg))
 
     # Only now, so that a mistake in the config is refused without waiting for torch.
+    from tuner.data.tool_definitions import tool_definitions
     from tuner.models.families import architecture_of
     from tuner.optim.optimizer import check_optimizer
-    from tuner.run.output.function_sources import function_sources
+    from tuner.rl.rewards import Rewards
     from tuner.training.teacher import check_teacher_plan
 
     import_recipe(recipe)
@@ -59,7 +60,9 @@ def run(args: argparse.Namespace) -> None:
         for name in ["_component_", "transform"]:
             if dotted_name := getattr(section, name):
                 resolve(dotted_name, cfg.describe(f"{key}.{name}"))
-    list(function_sources(cfg))  # imports the rewards and the tools
+    if cfg.grpo:
+        Rewards(cfg).load()
+        tool_definitions(cfg)
     if description := _description(cfg.model):
         tuner.check_tp_plan(cfg, architecture_of(description, f"{cfg.model.path}/config.json"), layout)
     else:

@@ -70,6 +70,10 @@ class Rewards:
         self._columns: dict[str, None] = {}
         self._caller = Caller()
 
+    def load(self) -> list[str]:
+        """Import the functions, or refuse one. Returns the names under which the rewards are logged."""
+        return list(self._rewards)
+
     def check(self, prompts: Iterable[PromptRow]) -> None:
         """Refuse a reward that does not load, or that needs what these rows lack. It calls none. Rank 0 only."""
         scores = [reward for reward in self._rewards.values() if isinstance(reward, ScoreReward)]
