@@ -61,7 +61,7 @@ class _FrozenWeights:
             readers = [partial(Tensor.detach, first.adapted(readers[0]()))]
         else:
             updates = [None if p.adapter is None else p.adapter.low_rank_update(p) for p in projections]
-        like = readers[0]()
+        like = readers[0]().detach()
         merges = like.dtype == torch.float32 and any(updates)
         gains = merges or can_pack(like) or any(projection.has_format for projection in projections)
         if not (gains and self._take(sum(widths) * like.shape[1] * like.itemsize)):
@@ -69,7 +69,7 @@ class _FrozenWeights:
         matrices = [read() for read in readers]
         if merges:
             matrices = [each.merged(m) if each else m for m, each in zip(matrices, updates, strict=True)]
-        joined = _joined_products(torch.cat(matrices) if len(matrices) > 1 else matrices[0], widths)
+        joined = _joined_products(torch.cat(matrices) if len(matrices) > 1 else matrices[0].detach(), widths)
         return partial(_with_updates, joined, updates) if any(updates) and not merges else joined
 
     def _prepare_stack(self, stack: Stack, is_packed: bool) -> Stack:
