@@ -13,31 +13,32 @@ import subprocess
 import sys
 import tempfile
 from collections import deque
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from types import FrameType
 from typing import Any
 
 from tqdm import tqdm
 
 from tuner.config import given_functions
+from tuner.core.process import stop_signals
 from tuner.errors import RunError, UserError
 from tuner.launch import events
 from tuner.launch.console import prefix_for
-from tuner.launch.exit_status import ExitStatus, Kind
+from tuner.launch.exit_status import ExitStatus, Kind, died
 from tuner.launch.job_folder import JobFolder, JobRequest
 
 log = logging.getLogger("tuner")
 
 _TICK_S = 0.1
 _INTERRUPTS_TO_KILL = 3  # a double press of Ctrl-C must not cost the save
-_OUT_OF_TIME = 128 + signal.SIGALRM
+OUT_OF_TIME = 128 + signal.SIGALRM
 
 
 def run_job(request: JobRequest) -> Any:
     """What the job returned on rank 0. It has ended, and saved if it could, before this returns or raises."""
-    with tempfile.TemporaryDirectory(prefix="tune-", ignore_cleanup_errors=True) as path:
-        folder = JobFolder(Path(path))
-        folder.write_request(request)
+    with _folder_with(request) as folder:
         with _start(folder, given_functions.pack(request.tree)) as child, _Output(child) as output:
             interruption = _wait(child, output)
         ending = output.ending
@@ -49,11 +50,51 @@ def run_job(request: JobRequest) -> Any:
             raise interruption
         if ending is None:
             raise RunError("\n".join([f"The job ended with {_how(child.returncode)}.", *output.last_lines]))
-        if ending.status not in (0, _OUT_OF_TIME):
+        if ending.status not in (0, OUT_OF_TIME):
             raise (UserError if ending.status == 2 else RunError)(ending.message.removeprefix("error: "))
         if ending.message:
             output.show(logging.INFO, ending.message)
         return folder.read_result()
+
+
+class SignalRelay:
+    """Runs jobs for a command, which owns its process: a signal that stops a run goes on to the job as it is."""
+
+    def __init__(self) -> None:
+        self.received = 0  # the first such signal
+        self._child: subprocess.Popen[bytes] | None = None
+
+    @contextmanager
+    def listening(self) -> Iterator[None]:
+        before = {number: signal.signal(number, self._relay) for number in stop_signals()}
+        try:
+            yield
+        finally:
+            for number, handler in before.items():
+                signal.signal(number, handler)
+
+    def run(self, request: JobRequest) -> tuple[ExitStatus, Any]:
+        """How the job ended, and what it returned on rank 0."""
+        with _folder_with(request) as folder:
+            with _start(folder, functions=b"") as child, _Output(child) as output:
+                self._child = child
+                if self.received:  # while the child was being started
+                    child.send_signal(self.received)
+                output.relay_until_exit()
+            return output.ending or died("the run", child.returncode), folder.read_result()
+
+    def _relay(self, number: int, frame: FrameType | None) -> None:
+        self.received = self.received or number
+        if self._child is not None:
+            self._child.send_signal(number)  # it does nothing once the child has ended
+
+
+@contextmanager
+def _folder_with(request: JobRequest) -> Iterator[JobFolder]:
+    with tempfile.TemporaryDirectory(prefix="tune-", ignore_cleanup_errors=True) as path:
+        folder = JobFolder(Path(path))
+        folder.write_request(request)
+        yield folder
 
 
 def _start(folder: JobFolder, functions: bytes) -> "subprocess.Popen[bytes]":

@@ -1,6 +1,7 @@
 """`tune eval`: score generated answers on the held-out rows."""
 
 import argparse
+import logging
 import math
 import os
 import shlex
@@ -9,15 +10,19 @@ from pathlib import Path
 from tuner.cli.arguments import add_config_arguments, tree_from
 from tuner.config import bundled
 from tuner.errors import UserError
+from tuner.evaluation.report.ranking import rank_sweep
 from tuner.launch import torchrun
 from tuner.launch.eval_job import Output, evaluation_of
 from tuner.launch.job import start_job
 from tuner.launch.job_folder import JobRequest
+from tuner.run.output.sweep_folder import SweepFolder, without_sweep_files
+
+log = logging.getLogger("tuner")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_config_arguments(parser)
-    parser.epilog = "A run's folder stands for its config: tune eval runs/first, or tune eval runs/*"
+    parser.epilog = "Name the folder of a run or of a sweep, or several: tune eval runs/first, or tune eval runs/*"
     parser.add_argument(
         "--model",
         action="append",
@@ -36,10 +41,32 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    sweeps = _expand_sweeps(args)
     trees = [tree_from(each) for each in _for_each_run(args)]
     output: Output = "json" if args.json else "table"
-    evaluation = evaluation_of(trees, models=args.model, fail_below=args.fail_below, output=output)
+    evaluation = evaluation_of(trees, models=args.model, fail_below=args.fail_below, output=output, sweeps=sweeps)
     start_job(JobRequest(trees[0], torchrun.flags_from(args), evaluation))
+
+
+def _expand_sweeps(args: argparse.Namespace) -> list[str]:
+    """Put each sweep's finished runs in its place, in the order of their ranking. Returns the sweeps' folders."""
+    words, sweeps = without_sweep_files(args.overrides), []
+    if args.config and SweepFolder(Path(args.config)).exists():
+        words, args.config = [args.config, *words], None
+    args.overrides = []
+    for word in words:
+        if not (folder := SweepFolder(Path(word))).exists():
+            args.overrides.append(word)
+            continue
+        runs = rank_sweep(folder)["runs"]
+        finished = [each["path"] for each in runs if each["status"] == "finished"]
+        if not finished:
+            raise UserError(f"The sweep in {word} has no finished run to score. Run its command again to continue it.")
+        if unfinished := [each["name"] for each in runs if each["status"] != "finished"]:
+            log.warning(f"These runs of {word} have not finished, and are left out: {', '.join(unfinished)}.")
+        args.overrides += finished
+        sweeps.append(word)
+    return sweeps
 
 
 def _for_each_run(args: argparse.Namespace) -> list[argparse.Namespace]:

@@ -18,6 +18,7 @@ from tuner.launch.start_up import hold_garbage_collection, use_expandable_segmen
 # Each is a module of this package, with add_arguments(parser) and run(args).
 COMMANDS = {
     "run": "finetune a model",
+    "sweep": "finetune with each combination of some settings, and rank the runs",
     "ls": "list the bundled recipes, configs and job scripts",
     "cp": "copy one of them, to edit it",
     "cat": "print a config with every setting resolved",

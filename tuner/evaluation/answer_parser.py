@@ -41,6 +41,15 @@ def same_json(first: Any, second: Any) -> bool:
     return isinstance(first, bool) == isinstance(second, bool) and first == second
 
 
+def fields_of(value: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """An object's values by dotted name, such as `address.city`."""
+    for key, inner in value.items() if isinstance(value, dict) else ():
+        if isinstance(inner, dict) and inner:
+            yield from fields_of(inner, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", inner
+
+
 def tool_calls(text: str, names: Collection[str]) -> list[Call]:
     """The calls in a model's own notation. `names` are the tools that the row knows."""
     for call, argument in _TAGGED_CALLS:

@@ -1,6 +1,7 @@
 """`tune eval`: each model answers the held-out rows, and the answers are scored and written."""
 
 import gc
+import json
 import logging
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -8,7 +9,10 @@ from itertools import compress
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import xxhash
+
 from tuner.config.schema import Config
+from tuner.config.writer import with_values
 from tuner.core import atomic_files, ranks
 from tuner.core.terminal import printable
 from tuner.data.notes import RowError, counted
@@ -29,6 +33,13 @@ from tuner.run.output.run_folder import STAMP, RunFolder
 log = logging.getLogger("tuner")
 # The least that max_new_tokens defaults to: for an answer alone, for one that may show its work, and for reasoning.
 _ANSWER_TOKENS, _WORKED_ANSWER_TOKENS, _REASONING_TOKENS = 64, 512, 4096
+# The keys that a sweep usually varies, and that change no answer of a model without an adapter.
+_ONLY_FOR_TRAINING = (
+    *("output_dir", "sync_to", "metric_logger", "optimizer", "lr_scheduler", "clip_grad_norm", "lora"),
+    *("epochs", "max_steps", "global_batch_size", "dpo", "grpo", "teacher", "kd_ratio"),
+)
+
+BaseAnswers = dict[str, list[Answer | None]]  # by all that decides them
 
 
 class _Posed(NamedTuple):
@@ -41,8 +52,13 @@ class _Posed(NamedTuple):
     problem: str | None = None  # why this model cannot be asked it
 
 
-def evaluate(cfg: Config, names: Sequence[str], gated: bool) -> tuple[dict[str, Any], list[Scored]] | None:
-    """Call it on all ranks. Rank 0 gets the scores, and each model's predictions for the rows that were held out."""
+def evaluate(
+    cfg: Config, names: Sequence[str], gated: bool, base_answers: BaseAnswers
+) -> tuple[dict[str, Any], list[Scored]] | None:
+    """Call it on all ranks. Rank 0 gets the scores, and each model's predictions for the rows that were held out.
+
+    Through `base_answers`, a base model that several runs share answers once.
+    """
     split, folder = held_out_split(cfg), RunFolder(cfg.output_path)
     labelled = ranks.on_rank_zero(lambda: _choose_models(cfg, folder, names, gated))
     ranks.on_rank_zero(lambda: check_against_run(cfg, folder, list(labelled.values())))
@@ -75,9 +91,15 @@ def evaluate(cfg: Config, names: Sequence[str], gated: bool) -> tuple[dict[str, 
     with ExitStack() as cleanup:
         questions, posed, long_answers = ranks.on_rank_zero(prepare)
         for label, model in models.items():
-            rows = counted(len(questions), "row")
-            log.info("%s", printable(f"{label}: {model.name} answers {rows} of dataset_{split}."))
-            answers = _answers(cfg, model, posed[label], long_answers)
+            asked = _how_asked(cfg, posed[label], long_answers) if label == "base" and not model.lora else None
+            if asked in base_answers:
+                answers = base_answers[asked]
+            else:
+                rows = counted(len(questions), "row")
+                log.info("%s", printable(f"{label}: {model.name} answers {rows} of dataset_{split}."))
+                answers = _answers(cfg, model, posed[label], long_answers)
+            if asked is not None:
+                base_answers[asked] = answers
             gc.collect()  # modules refer to each other, and the next model needs their memory
             ranks.on_rank_zero(lambda: score(label, answers))  # noqa: B023
     if ranks.rank() > 0:
@@ -137,6 +159,15 @@ def check_threshold(evaluation: dict[str, Any], least: float) -> None:
         if value is None or value < least:
             found = f"has no {metric}" if value is None else f"has {metric} {value:.4g}"
             raise RunError(printable(f"{model['model']} {found}, and --fail-below is {least:g}."))
+
+
+def _how_asked(cfg: Config, posed: Sequence[_Posed], long_answers: bool) -> str:
+    """A hash of all that a base model's answers depend on. It is the same on every rank."""
+    ignored = {*_ONLY_FOR_TRAINING, *(() if cfg.temperature else ("seed",))}
+    settings = {key: value for key, value in with_values(cfg).items() if key not in ignored}
+    questions = [(each.prompt.row, each.text, each.expected_tokens, each.problem) for each in posed]
+    content = json.dumps([settings, questions, long_answers], default=str).encode()
+    return ranks.on_rank_zero(lambda: xxhash.xxh3_128_hexdigest(content))
 
 
 def _answers(cfg: Config, model: GeneratorSource, posed: Sequence[_Posed], long_answers: bool) -> list[Answer | None]:

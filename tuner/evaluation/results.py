@@ -1,7 +1,6 @@
-"""What `tune eval` writes into OUTPUT_DIR/eval, and what it prints."""
+"""What `tune eval` writes into OUTPUT_DIR/eval, and the same as JSON."""
 
 import logging
-import math
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,10 +9,10 @@ from typing import Any, NamedTuple
 from tuner.config.environment import Environment
 from tuner.config.schema import Config
 from tuner.core import atomic_files
-from tuner.core.terminal import print_table, printable
+from tuner.core.terminal import printable
 from tuner.data.notes import counted
 from tuner.errors import UserError
-from tuner.evaluation.scorers import summarise
+from tuner.evaluation.set_scores import differences, score_set
 from tuner.inference.chat import json_line
 from tuner.run.output.run_folder import RunFolder
 from tuner.run.publish.eval_scores import record_scores
@@ -22,9 +21,7 @@ log = logging.getLogger("tuner")
 
 FORMAT = 1
 _PARTIAL, _TRAINED = "partial", "trained"  # within eval/
-_SCORES_SHOWN = 30
-_MISTAKES_SHOWN = 3
-_SHOWN_CHARACTERS = 160
+_DETAILS = ("by_class", "by_field", "versus", "trained")  # that only some models have
 
 
 class Scored(NamedTuple):
@@ -68,7 +65,7 @@ def write_results(
     """
     heading = {"format": FORMAT, "split": split, "rows_hash": rows_hash, "metric": metric}
     if not results[0].predictions:  # every row was trained
-        return heading | {"models": [_summary(each) for each in results]}
+        return heading | {"models": _summaries(results, metric)}
     had_final = any(model["label"] == "final" for model in _earlier(folder.scores).get("models", []))
     partial = partial or (had_final and all(each.label != "final" for each in results))
     place = folder.evaluation / _PARTIAL if partial else folder.evaluation
@@ -111,7 +108,7 @@ def _write(
     models: list[dict[str, Any]] = []
     with atomic_files.writing(place):
         place.mkdir(exist_ok=True)
-        for result in results:
+        for result, summary in zip(results, _summaries(results, heading["metric"]), strict=True):
             stem = re.sub(r"[^\w.-]+", "_", result.label)[:100]
             taken = {path.name for path in place.iterdir()} - replaced | {m["predictions"] for m in models}
             names = [f"{stem}.jsonl", *(f"{stem}-{number}.jsonl" for number in range(2, len(taken) + 2))]
@@ -119,7 +116,7 @@ def _write(
             wrong_first = sorted(result.predictions, key=lambda each: each["correct"])
             lines = (json_line(_concealed(each, ("row", "unanswered"), environment)) + "\n" for each in wrong_first)
             atomic_files.replace_file(place / name, "".join(lines).encode())
-            models.append(_summary(result) | {"predictions": name})
+            models.append(summary | {"predictions": name})
         evaluation = heading | {"models": models}
         stored = [each if each["label"] == "base" else _concealed(each, ("model",), environment) for each in models]
         atomic_files.replace_file(scores_file, atomic_files.json_bytes(evaluation | {"models": stored}))
@@ -129,7 +126,16 @@ def _write(
     return evaluation
 
 
-def _summary(result: Scored) -> dict[str, Any]:
+def _summaries(results: Sequence[Scored], metric: str) -> list[dict[str, Any]]:
+    """Each model after the first is compared with the first."""
+    first, summaries = results[0], [_summary(each, metric) for each in results]
+    for result, summary in zip(results[1:], summaries[1:], strict=True):
+        compared = differences(first.predictions, result.predictions, list(summary["scores"]))
+        summary["versus"] = {"label": first.label, "scores": compared}
+    return summaries
+
+
+def _summary(result: Scored, metric: str) -> dict[str, Any]:
     model, label, predictions = result
     return {
         "model": model,
@@ -137,7 +143,7 @@ def _summary(result: Scored) -> dict[str, Any]:
         "rows": len(predictions),
         "cut_off": sum(each["cut_off"] for each in predictions),
         "unanswered": sum("unanswered" in each for each in predictions),
-        "scores": summarise([each["scores"] for each in predictions]),
+        **score_set(predictions, metric),
     }
 
 
@@ -148,55 +154,11 @@ def as_json(*evaluations: dict[str, Any]) -> str:
             | {name: score["value"] for name, score in model["scores"].items()}
             | {"metric": evaluation["metric"]}
             | {"intervals": {name: [score["low"], score["high"]] for name, score in model["scores"].items()}}
-            | ({"trained": model["trained"]} if "trained" in model else {})
+            | {key: model[key] for key in _DETAILS if key in model}
             for evaluation in evaluations
             for model in evaluation["models"]
         ]
     )
-
-
-def print_results(evaluation: dict[str, Any], results: Sequence[Scored]) -> None:
-    models, metric = evaluation["models"], evaluation["metric"]
-    if "trained" in models[0]:
-        values = ", ".join(f"{each['label']} {each['trained'].get(metric, math.nan):.4g}" for each in models)
-        rows_trained = counted(models[0]["trained"]["rows"], "trained row")
-        print(printable(f"{metric} on {rows_trained}, which says nothing of new ones: {values}\n"))
-    if not models[0]["rows"]:
-        print("No row was held out from training, so there are no other scores.")
-        return
-    names = list(dict.fromkeys([metric, *(name for model in models for name in model["scores"])]))
-    headings, table = ["score (95% interval)", "rows", *(model["label"] for model in models)], []
-    for name in names[:_SCORES_SHOWN]:
-        scores = [model["scores"].get(name) for model in models]
-        shares = all(0 <= score["low"] <= score["high"] <= 1 for score in scores if score)
-        form = "{value:.1%} ({low:.0%} to {high:.0%})" if shares else "{value:.4g} ({low:.4g} to {high:.4g})"
-        rows = max((score["rows"] for score in scores if score), default=0)
-        table.append([_shown(name), f"{rows:,}", *(form.format(**score) if score else "" for score in scores)])
-    print_table(headings, table, numbers=range(1, len(headings)))
-    if len(names) > _SCORES_SHOWN:
-        print(f"--json has {len(names) - _SCORES_SHOWN:,} more scores.")
-
-    first, last = results[0], results[-1]
-    if len(results) > 1:
-        print()
-    for other in results[1:]:
-        pairs = [(a["correct"], b["correct"]) for a, b in zip(first.predictions, other.predictions, strict=True)]
-        gained, lost = pairs.count((False, True)), pairs.count((True, False))
-        print(printable(f"Against {first.label}, {other.label} gains {counted(gained, 'row')} and loses {lost:,}."))
-    for mistake in [each for each in last.predictions if not each["correct"]][:_MISTAKES_SHOWN]:
-        print(printable(f"\n{last.label} is wrong on {mistake['row']}"))
-        texts = {
-            "asked": mistake["prompt"][-1]["content"],
-            "expected": mistake["expected"],
-            "answer": mistake["answer"],
-        }
-        for title, text in texts.items():
-            print(f"  {title:<9} {_shown(text)}")
-
-
-def _shown(text: str) -> str:
-    line = printable(text.replace("\n", "\\n"))
-    return line if len(line) <= _SHOWN_CHARACTERS else f"{line[:_SHOWN_CHARACTERS]}..."
 
 
 def _earlier(scores_file: Path) -> dict[str, Any]:

@@ -1,10 +1,9 @@
-"""The scores of one answer, and their means with 95% confidence intervals."""
+"""The scores of one answer."""
 
 import inspect
 import math
-import statistics
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import redirect_stdout
 from numbers import Real
 from typing import Any
@@ -18,14 +17,14 @@ from tuner.data.notes import excerpt
 from tuner.data.readers.sources import _failure
 from tuner.errors import UserError, did_you_mean
 from tuner.evaluation import answer_parser
-from tuner.evaluation.answer_parser import NOT_JSON, parse_json, same_json
+from tuner.evaluation.answer_parser import NOT_JSON, fields_of, parse_json, same_json
 from tuner.evaluation.math_answers import MathComparer, final_result, is_numeric_answer
 from tuner.evaluation.questions import Question
+from tuner.run.publish.score_terms import MACRO_F1, MOST_CLASSES
 
 Scores = dict[str, float]
-_Z = statistics.NormalDist().inv_cdf(0.975)
-_RESAMPLES = 2000
-_RESERVED = ("model", "label", "rows", "intervals", "metric", "cut_off", "unanswered")  # beside the scores, in --json
+# Beside the scores, in --json.
+_RESERVED = ("model", "label", "rows", "intervals", "metric", "cut_off", "unanswered", "by_class", "by_field", "versus")
 
 
 class Scorer:
@@ -60,7 +59,8 @@ class Scorer:
 
     def score_unanswered(self, question: Question, expected: str) -> Scores:
         """0 in each score that the row would have had."""
-        return dict.fromkeys([self.metric, *self.score(question, expected, expected)], 0.0)
+        of_a_row = [] if self.metric == MACRO_F1 else [self.metric]
+        return dict.fromkeys([*of_a_row, *self.score(question, expected, expected)], 0.0)
 
     def close(self) -> None:
         self._math.close()
@@ -78,6 +78,8 @@ class Scorer:
                 "Return a number, True or False, or a dict of those."
             )
         metric = self._cfg.eval.metric or [*own, "exact_match"][0]
+        if 2 <= len({text.strip() for text in expected}) <= MOST_CLASSES:
+            names[MACRO_F1] = None
         if metric not in names:
             raise UserError(
                 printable(
@@ -94,8 +96,9 @@ class Scorer:
         elif _is_structured(expected):
             wanted, given = parse_json(expected), answer_parser.json_within(answer)
             scores |= {"json_valid": parse_json(answer) is not NOT_JSON, "json_match": same_json(given, wanted)}
-            fields = dict(_fields(given))
-            scores |= {f"field.{name}": same_json(fields.get(name, NOT_JSON), value) for name, value in _fields(wanted)}
+            fields = dict(fields_of(given))
+            for name, value in fields_of(wanted):
+                scores[f"field.{name}"] = same_json(fields.get(name, NOT_JSON), value)
         elif self._numbers and (result := final_result(expected)) is not None:
             # The number at which an answer was cut off is not its result.
             scores["final_number"] = self._math.equal(result, final_result(answer, only_marked=cut_off))
@@ -128,34 +131,8 @@ class Scorer:
         return {str(key): float(value) for key, value in scores.items()}
 
 
-def summarise(rows: Sequence[Scores]) -> dict[str, dict[str, Any]]:
-    """Each score's mean, over the rows that have it."""
-    names = dict.fromkeys(name for scores in rows for name in scores)
-    return {name: _mean_of([scores[name] for scores in rows if name in scores]) for name in names}
-
-
-def _mean_of(values: Sequence[float]) -> dict[str, Any]:
-    mean, n = statistics.fmean(values), len(values)
-    if set(values) <= {0.0, 1.0}:  # Wilson's interval, which is still right for few rows, and at 0 and 1
-        centre, spread = mean + _Z**2 / (2 * n), _Z * math.sqrt(mean * (1 - mean) / n + _Z**2 / (4 * n**2))
-        low, high = (min(1.0, max(0.0, (centre + side * spread) / (1 + _Z**2 / n))) for side in (-1, 1))
-    else:
-        generator, array = np.random.default_rng(0), np.array(values)
-        means = [generator.choice(array, n).mean() for _ in range(_RESAMPLES)]
-        low, high = np.quantile(means, [0.025, 0.975]).tolist()
-    return {"value": mean, "low": min(low, mean), "high": max(high, mean), "rows": n}
-
-
 def _is_structured(text: str) -> bool:
     return isinstance(parse_json(text), dict | list)
-
-
-def _fields(value: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, inner in value.items() if isinstance(value, dict) else ():
-        if isinstance(inner, dict) and inner:
-            yield from _fields(inner, f"{prefix}{key}.")
-        else:
-            yield f"{prefix}{key}", inner
 
 
 def _tool_scores(wanted: list[dict[str, Any]], question: Question, answer: str, exact: bool) -> dict[str, bool]:

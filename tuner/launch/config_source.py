@@ -28,7 +28,7 @@ def read_tree(
     needs_model: bool = True,
 ) -> tuple[Node, str | None]:
     """The tree, and the recipe: the named one, or else the one that a config of torchtune's is written for."""
-    tree = config if isinstance(config, Node) else _read(config)
+    tree = config if isinstance(config, Node) else read_config(config)
     for override in overrides:
         apply_override(tree, spelt_out(override))
     for key, value in (keywords or {}).items():
@@ -48,7 +48,8 @@ def is_run_folder(name: str) -> bool:
     return os.path.isfile(RunFolder(Path(name).expanduser()).config)  # noqa: PTH113  (Path raises on a long name)
 
 
-def _read(config: str | None) -> Node:
+def read_config(config: str | None) -> Node:
+    """As it is written, which may be in torchtune's keys."""
     if config is None or os.path.isfile(config):  # noqa: PTH113
         return read_layers(config)
     if stock := stock_config(config):

@@ -5,7 +5,8 @@ import logging
 import os
 import signal
 import sys
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 from tuner.core.process import STOP_SIGNALS
 from tuner.launch import events
@@ -39,6 +40,16 @@ def prepare_to_exit() -> None:
         except OSError as error:
             if error.errno in (errno.EIO, errno.EPIPE):
                 os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
+@contextmanager
+def without_notices() -> Iterator[None]:
+    """For checking a job ahead of time. It will give the notices itself."""
+    logging.disable(logging.WARNING)
+    try:
+        yield
+    finally:
+        logging.disable(logging.NOTSET)
 
 
 def set_up_logging(rank: int = 0) -> None:

@@ -1,6 +1,8 @@
 """The job of `tune eval` and `tuner.evaluate`. It is launched as a recipe is, and is its own `main`."""
 
 import json
+import logging
+import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,8 +13,12 @@ from tuner.config.generation_keys import check_generation_keys, for_generating
 from tuner.config.loader import config_of
 from tuner.config.schema import Recipe
 from tuner.config.tree import Node
+from tuner.core.terminal import printable
 from tuner.errors import UserError
 from tuner.launch.job_folder import return_to_caller
+from tuner.run.output.run_folder import RunFolder
+
+log = logging.getLogger("tuner")
 
 Output = Literal["table", "json", "return"]
 
@@ -25,10 +31,16 @@ class Evaluation(Recipe):
     fail_below: float | None
     output: Output
     other_runs: list[Node]  # the configs of the run folders after the first
+    sweeps: list[str]  # the folders of the sweeps that the runs belong to
 
 
 def evaluation_of(
-    trees: Sequence[Node], *, models: list[str], output: Output, fail_below: float | None = None
+    trees: Sequence[Node],
+    *,
+    models: list[str],
+    output: Output,
+    fail_below: float | None = None,
+    sweeps: Sequence[str] = (),
 ) -> Evaluation:
     """`trees` has a config for each run to score."""
     if any("output_dir" not in tree.value or tree.value["output_dir"].value is None for tree in trees):
@@ -44,13 +56,15 @@ def evaluation_of(
         fail_below=fail_below,
         output=output,
         other_runs=[*trees[1:]],
+        sweeps=[*sweeps],
     )
 
 
 def main(cfg: Config) -> None:
     from tuner.core import ranks
     from tuner.evaluation import results
-    from tuner.evaluation.evaluator import check_threshold, evaluate
+    from tuner.evaluation.evaluator import BaseAnswers, check_threshold, evaluate
+    from tuner.evaluation.score_tables import print_results, print_runs
 
     asked = cfg.recipe
     assert isinstance(asked, Evaluation)
@@ -60,14 +74,23 @@ def main(cfg: Config) -> None:
         check_generation_keys(each, "eval")
         if asked.fail_below is not None and asked.fail_below > 1 and not each.eval.scorer:
             raise UserError(f"--fail-below is {asked.fail_below:g}, but scores go from 0 to 1. Write 0.8, or 80%.")
-    evaluations = []
+    outcomes = []
+    base_answers: BaseAnswers = {}
     for each in configs:
-        if outcome := evaluate(each, asked.models, gated=asked.fail_below is not None):
-            evaluations.append(outcome[0])
-            if asked.output == "table":
+        # A sweep ranks a run that kept its best weights by those.
+        has_best = bool(asked.sweeps) and RunFolder(each.output_path).best.is_dir()
+        models = asked.models or (["base", "final", "best"] if has_best else [])
+        if outcome := evaluate(each, models, gated=asked.fail_below is not None, base_answers=base_answers):
+            outcomes.append(outcome)
+            if asked.output == "table" and (not asked.sweeps or each is configs[0]):
                 if asked.other_runs:
                     print(f"\n{each.output_dir}")
-                results.print_results(*outcome)
+                print_results(*outcome)
+    evaluations = [evaluation for evaluation, _ in outcomes]
+    if outcomes[1:] and asked.output == "table":
+        print_runs([str(each.output_dir) for each in configs], outcomes)
+    for sweep in asked.sweeps:
+        log.info("%s", printable(f"To add the scores to the sweep's page: tune report {shlex.quote(sweep)}"))
     if evaluations and asked.output == "json":
         print(results.as_json(*evaluations))
     if evaluations and asked.output == "return":

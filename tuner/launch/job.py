@@ -1,6 +1,5 @@
 """Starting a job, for a command or a Python call: refuse what can be refused at once, then run it."""
 
-import logging
 import os
 import signal
 import sys
@@ -18,7 +17,7 @@ from tuner.core import process
 from tuner.core.process import stop_signals
 from tuner.errors import UserError
 from tuner.launch import torchrun
-from tuner.launch.console import announce
+from tuner.launch.console import announce, without_notices
 from tuner.launch.exit_status import ExitStatus, interrupted
 from tuner.launch.job_folder import JobRequest, JobSpec
 from tuner.launch.launcher import launch
@@ -31,7 +30,7 @@ def start_job(request: JobRequest) -> None:
     tree, flags = request.tree, request.flags
     if not flags:
         _refuse_outer_launcher()
-    recipe = _check_quietly(request)
+    recipe = check_quietly(request)
     policy = process.Policy(owns_process=True, started=request.started or psutil.Process().create_time())
     if not flags:
         with process.under(policy):
@@ -50,19 +49,16 @@ def _refuse_outer_launcher() -> None:
         )
 
 
-def _check_quietly(request: JobRequest) -> Recipe:
+def check_quietly(request: JobRequest) -> Recipe:
     """Rank 0 will give the notices."""
     world_size = torchrun.world_size_of(request.flags)
-    logging.disable(logging.WARNING)
-    try:
+    with without_notices():
         cfg = config_of(request.tree, world_size)
         cfg = with_recipe(request.recipe or generating_recipe(cfg), cfg)
         assert cfg.recipe is not None
         if cfg.recipe.trains is False:
             _refuse_as_training(request, cfg.recipe.name)
         check_bundled_job(cfg, world_size)
-    finally:
-        logging.disable(logging.NOTSET)
     if request.must_train:
         _ = cfg.output_path  # where its result will be
     return cfg.recipe

@@ -6,13 +6,20 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from tuner.evaluation.report.differences import compare_models
+from tuner.evaluation.report.ranking import rank_sweep
 from tuner.evaluation.report.run_record import RunRecord, read_run
 from tuner.evaluation.report.samples import choose_samples
+from tuner.run.output.run_folder import RunFolder
+from tuner.run.output.sweep_folder import SweepFolder
 
 _HELD_OUT = {"val": "Validation", "test": "Test"}
 
 
 def compare(paths: Sequence[Path]) -> dict[str, Any]:
+    """A sweep's folder stands for its runs that have started, in the order of their ranking."""
+    sweeps = {path: rank_sweep(SweepFolder(path)) for path in paths if SweepFolder(path).exists()}
+    paths = [each for path in paths for each in (_started(sweeps[path]) if path in sweeps else [path])]
     distinct = list({path.resolve(): path for path in paths}.values())
     runs = [read_run(path, name) for path, name in zip(distinct, _short_names(distinct), strict=True)]
     by_rows = _grouped([(run.evaluation["rows_hash"], run) for run in runs if run.evaluation])
@@ -29,12 +36,18 @@ def compare(paths: Sequence[Path]) -> dict[str, Any]:
             )
     # Before the runs are copied, since this notes their damaged predictions.
     row_sets = [
-        {"rows_hash": digest, "runs": [run.name for run in group], "samples": choose_samples(group)}
+        {
+            "rows_hash": digest,
+            "runs": [run.name for run in group],
+            "samples": choose_samples(group),
+            "comparisons": compare_models(group),
+        }
         for digest, group in by_rows.items()
     ]
     return {
         "format": 1,
         "runs": [asdict(run) | {"curves": {n: list(c.items()) for n, c in run.curves.items()}} for run in runs],
+        "sweeps": list(sweeps.values()),
         "same_rows": len(by_rows) <= 1,
         "warnings": warnings,
         "row_sets": row_sets,
@@ -45,10 +58,14 @@ def compare(paths: Sequence[Path]) -> dict[str, Any]:
     }
 
 
+def _started(sweep: Mapping[str, Any]) -> list[Path]:
+    return [path for run in sweep["runs"] if RunFolder(path := Path(run["path"])).read_record()]
+
+
 def _short_names(paths: Sequence[Path]) -> list[str]:
     """As many of the paths' last parts as tell them apart."""
     parts = [Path(os.path.normpath(path.absolute())).parts for path in paths]
-    longest = max(map(len, parts))
+    longest = max(map(len, parts), default=0)
     depth = next((n for n in range(1, longest) if len({each[-n:] for each in parts}) == len(parts)), longest)
     return [str(Path(*each[-depth:])) for each in parts]
 

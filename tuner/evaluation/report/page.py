@@ -2,13 +2,18 @@
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import jinja2
 from tqdm import tqdm
 
+from tuner.core import atomic_files
+from tuner.errors import UserError
 from tuner.evaluation.report.charts import chart, look_of
+from tuner.run.publish.score_terms import confusions, majority_scores, verdict
 
+_OURS = b'<meta name="generator" content="tune report">'
 _REWARDS = {"reward": "Reward", "val_reward": "Validation reward"}
 _FROM_ZERO = {
     "completion_length": "Tokens in a completion",
@@ -42,6 +47,22 @@ _LOSSES = {
 }
 
 
+def write_page(page: Path, report: Mapping[str, Any]) -> None:
+    """It replaces an earlier report, and no other file."""
+    with atomic_files.writing(page, UserError):
+        if page.exists() and not _is_a_report(page):
+            raise UserError(f"{page} exists, and is not a page that tune wrote. Name another file with --output.")
+        page.parent.mkdir(parents=True, exist_ok=True)
+        atomic_files.replace_file(page, render(report))
+
+
+def _is_a_report(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return _OURS in file.read(256)
+
+
 def render(report: Mapping[str, Any]) -> bytes:
     runs = report["runs"]
     environment = jinja2.Environment(
@@ -52,15 +73,36 @@ def render(report: Mapping[str, Any]) -> bytes:
         lstrip_blocks=True,
     )
     environment.filters |= {"number": _number, "setting": _setting, "duration": tqdm.format_interval}
+    environment.filters |= {"verdict": verdict, "confusions": confusions, "by_name": _by_name}
+    swept = {each["path"] for sweep in report["sweeps"] for each in sweep["runs"]}
     page = environment.get_template("page.html.jinja").render(
         report,
+        title=_title(report, swept),
+        names_by_path={run["path"]: run["name"] for run in runs},
+        # A ranking already says that a run has finished.
+        carded=[run for run in runs if run["path"] not in swept or not _is_uneventful(run)],
         looks={run["name"]: look_of(index) for index, run in enumerate(runs)},
         unscored=[run["name"] for run in runs if not any(map(_is_tuned, (run["evaluation"] or {}).get("models", [])))],
         charts=list(_charts(runs)),
         losses=_titled([run["losses"] for run in runs], _LOSSES),
-        row_sets=[each | _scores(runs, each["runs"]) for each in report["row_sets"]],
+        row_sets=[each | _scores(runs, each["runs"], each["comparisons"]) for each in report["row_sets"]],
     )
     return page.encode(errors="backslashreplace")  # a file's name need not be Unicode
+
+
+def _title(report: Mapping[str, Any], swept: set[str]) -> str:
+    runs, sweeps = report["runs"], report["sweeps"]
+    if len(sweeps) == 1 and all(run["path"] in swept for run in runs):
+        return f"Sweep {Path(sweeps[0]['path']).resolve().name}"
+    return runs[0]["name"] if len(runs) == 1 else f"{len(runs)} runs compared"
+
+
+def _is_uneventful(run: Mapping[str, Any]) -> bool:
+    return run["status"] == "finished" and not (run["skipped_steps"] or run["rows_skipped"] or run["problems"])
+
+
+def _by_name(classes: Sequence[Mapping[str, Any]]) -> list[tuple[str, Mapping[str, Any]]]:
+    return [(each["name"], each) for each in classes]
 
 
 def _titled(by_run: Sequence[Mapping[str, Any]], titles: Mapping[str, str]) -> dict[str, str]:
@@ -82,7 +124,7 @@ def _charts(runs: Sequence[Mapping[str, Any]]) -> Iterator[tuple[str, str]]:
         yield title, chart(curves, from_zero=name in _FROM_ZERO)
 
 
-def _scores(runs: Sequence[Mapping[str, Any]], names: Sequence[str]) -> dict[str, Any]:
+def _scores(runs: Sequence[Mapping[str, Any]], names: Sequence[str], comparisons: Sequence[Any]) -> dict[str, Any]:
     """The table of one set of rows. A base model that several runs share, with the same scores, is listed once."""
     evaluations = {run["name"]: run["evaluation"] for run in runs if run["name"] in names}
     models: dict[str, dict[str, Any]] = {}
@@ -92,7 +134,15 @@ def _scores(runs: Sequence[Mapping[str, Any]], names: Sequence[str]) -> dict[str
             models.setdefault(json.dumps(identity), model | {"run": name})
     first = evaluations[names[0]]
     present = [name for model in models.values() for name in model["scores"]]
+    detailed = [model for model in models.values() if model.keys() & {"by_class", "by_field"}]
+    majorities = [model["by_class"]["majority"] for model in detailed if "by_class" in model]
     return {
+        "baselines": [
+            {"label": None, "model": each["name"], "cut_off": 0, "scores": majority_scores(each)}
+            for each in majorities[:1]
+        ],
+        "detailed": sorted(detailed, key=_is_tuned, reverse=True),
+        "compared": list(dict.fromkeys(name for each in comparisons for name in each["scores"])),
         "split": first["split"],
         "metric": first["metric"],
         "columns": list(dict.fromkeys([first["metric"], *present])),

@@ -15,7 +15,9 @@ from tuner.config.writer import without_undeclared_text
 from tuner.errors import UserError
 from tuner.evaluation.report.rollouts import Rollout, read_rollouts
 from tuner.run.output.run_folder import RunFolder
+from tuner.run.publish.score_terms import MACRO_F1, PER_CLASS
 
+DAMAGE = (ValueError, LookupError, TypeError, AttributeError, OverflowError, yaml.YAMLError)
 _NOT_CURVES = {"step", "epoch", "tokens", "input_tokens", "step_time_s", "tflops_per_gpu"}
 
 
@@ -70,13 +72,22 @@ def read_run(path: Path, name: str) -> RunRecord:
     return run
 
 
+def read_predictions(run: RunRecord, model: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """The answers of one of the models of the run's evaluation."""
+    folder = RunFolder(Path(run.path)).evaluation
+    path = folder / model["predictions"]
+    if not path.resolve().is_relative_to(folder.resolve()):  # a run from someone else could name any file
+        raise ValueError(path)
+    return map(json.loads, path.read_bytes().splitlines())
+
+
 @contextmanager
 def noting(run: RunRecord, path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
         run.problems.append(f"{path.name} cannot be read: {error.strerror}.")
-    except (ValueError, LookupError, TypeError, AttributeError, OverflowError, yaml.YAMLError):
+    except DAMAGE:
         run.problems.append(f"{path.name} is damaged.")
 
 
@@ -154,12 +165,41 @@ def _checked(evaluation: dict[str, Any], only_base: bool) -> dict[str, Any] | No
                 name: {key: _number(score[key]) for key in ("value", "low", "high", "rows")}
                 for name, score in model["scores"].items()
             },
+            **_checked_breakdown(model),
         }
         for model in evaluation["models"]
         if model["label"] == "base" or not only_base
     ]
     described = {key: str(evaluation[key]) for key in ("split", "rows_hash", "metric")}
     return described | {"models": models} if models else None
+
+
+def _checked_breakdown(scores: dict[str, Any]) -> dict[str, Any]:
+    """The `by_class` and `by_field` of a model or of a field, where it has them."""
+
+    def bounded(score: dict[str, Any]) -> dict[str, Any]:
+        return {key: float(score[key]) for key in ("value", "low", "high")} | {"rows": int(score["rows"])}
+
+    def per_class(each: dict[str, Any]) -> dict[str, Any]:
+        return {"rows": int(each["rows"])} | {name: bounded(each[name]) for name in PER_CLASS}
+
+    found: dict[str, Any] = {}
+    if by_field := scores.get("by_field"):
+        found["by_field"] = {name: per_class(each) | _checked_breakdown(each) for name, each in by_field.items()}
+    if by_class := scores.get("by_class"):
+        majority, size = by_class["majority"], len(by_class["classes"])
+        versus = {"difference": float, "p_value": float, "could_be_chance": bool, "gained": int, "lost": int}
+        found["by_class"] = {
+            MACRO_F1: bounded(by_class[MACRO_F1]),
+            "classes": [{"name": str(each["name"])} | per_class(each) for each in by_class["classes"]],
+            "confusion": [[abs(int(by_class["confusion"][i][j])) for j in range(size + 1)] for i in range(size)],
+            "majority": {
+                "name": str(majority["name"]),
+                **{name: bounded(majority[name]) for name in ("accuracy", MACRO_F1)},
+                "versus": {key: kind(majority["versus"][key]) for key, kind in versus.items()},
+            },
+        }
+    return found
 
 
 def _number(value: Any) -> float | None:

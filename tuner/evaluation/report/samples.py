@@ -5,8 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from tuner.evaluation.report.run_record import RunRecord, noting
-from tuner.run.output.run_folder import RunFolder
+from tuner.evaluation.report.run_record import RunRecord, noting, read_predictions
 
 _SHOWN, _OF_THEM_RIGHT = 8, 3
 
@@ -16,13 +15,9 @@ def choose_samples(runs: Sequence[RunRecord]) -> list[dict[str, Any]]:
     rows: dict[str, dict[str, Any]] = {}
     for run in runs:
         assert run.evaluation
-        folder = RunFolder(Path(run.path)).evaluation
         for model in run.evaluation["models"]:
-            path = folder / model["predictions"]
-            with noting(run, path):
-                if not path.resolve().is_relative_to(folder.resolve()):  # a run from someone else could name any file
-                    raise ValueError(path)
-                _add_answers(rows, path, run, model)
+            with noting(run, Path(model["predictions"])):
+                _add_answers(rows, run, model)
 
     def mistakes(row: dict[str, Any]) -> int:
         tuned = [answer for answer in row["answers"] if answer["label"] != "base"]
@@ -34,10 +29,9 @@ def choose_samples(runs: Sequence[RunRecord]) -> list[dict[str, Any]]:
     return (wrong + right)[:_SHOWN]
 
 
-def _add_answers(rows: dict[str, dict[str, Any]], path: Path, run: RunRecord, model: dict[str, Any]) -> None:
+def _add_answers(rows: dict[str, dict[str, Any]], run: RunRecord, model: dict[str, Any]) -> None:
     seen = set()
-    for text in path.read_bytes().splitlines():
-        line = json.loads(text)
+    for line in read_predictions(run, model):
         prompt = [{"role": str(turn["role"]), "content": _content(turn)} for turn in line["prompt"]]
         # By content, since the same rows may lie in files of different names, and runs may differ in system prompt.
         key = json.dumps([[turn for turn in prompt if turn["role"] != "system"], line["expected"]])

@@ -36,7 +36,7 @@ from tuner.run.output import disk_space
 from tuner.run.output.few_steps import warn_of_few_steps
 from tuner.run.output.fingerprint import differences, identify
 from tuner.run.output.folder_lock import lock_folder
-from tuner.run.output.resume import Start, check_folder, choose_start
+from tuner.run.output.resume import Start, TotalSteps, check_folder, choose_start
 from tuner.run.output.run_folder import EARLIER_RUNS, PROBE, RECORD_KEY, STAMP, RunFolder
 from tuner.run.signals import ignoring_stop_signals
 from tuner.run.watchdog import SLOW_WORK
@@ -161,13 +161,31 @@ def claim_output(cfg: Config, source: ModelSource, data: Data, *, teacher: Model
     return OUTPUT_CLAIMER.current(cfg, source, data, teacher)
 
 
-def _claim(cfg: Config, source: ModelSource, data: Data, teacher: ModelSource | None) -> Output:
-    folder, dp_size = RunFolder(cfg.output_path), check_layout(cfg, ranks.world_size()).dp_size
+def check_claim(cfg: Config, source: ModelSource, data: Data, teacher: ModelSource | None) -> None:
+    """Raise what a claim would about the folder and the access to `sync_to`, and leave no trace. Collective."""
+    folder = RunFolder(cfg.output_path)
+    order, total_steps = _row_order(cfg, data)
+    _check_places(cfg, folder, source, teacher)
+    if cfg.sync_to:
+        ranks.on_rank_zero(lambda: bool(Mirror(cfg)))  # making one tries the access
+    identity = ranks.on_rank_zero(lambda: identify(cfg, source, data.fingerprint, order.rows_per_step, teacher))
+    ranks.on_rank_zero(lambda: check_folder(cfg, folder, identity, data, total_steps))
+
+
+def _row_order(cfg: Config, data: Data) -> tuple[RowOrder, TotalSteps]:
+    dp_size = check_layout(cfg, ranks.world_size()).dp_size
     order = RowOrder(data.splits["train"], cfg, rows_per_step(cfg, dp_size))
 
     def total_steps(step: int, position: dict[str, Any]) -> int:
         order.start_at(step, position_in(data.fingerprint["train"], position) or BEGINNING)
         return order.total_steps
+
+    return order, total_steps
+
+
+def _claim(cfg: Config, source: ModelSource, data: Data, teacher: ModelSource | None) -> Output:
+    folder = RunFolder(cfg.output_path)
+    order, total_steps = _row_order(cfg, data)
 
     def lock() -> None:
         with atomic_files.writing(folder.root, UserError):
@@ -211,9 +229,7 @@ def _claim(cfg: Config, source: ModelSource, data: Data, teacher: ModelSource | 
         uploader = mirror.claim() if mirror else None
         loggers_held.enter_context(loggers.opened(cfg, folder, start.record[RECORD_KEY], start.step))
 
-    ranks.on_rank_zero(lambda: _check_place(cfg, folder, source, "model"))
-    if teacher is not None:
-        ranks.on_rank_zero(lambda: _check_place(cfg, folder, teacher, "teacher"))
+    _check_places(cfg, folder, source, teacher)
     mirror: Mirror | None = None
     uploader: Uploader | None = None
     if cfg.sync_to:
@@ -258,6 +274,12 @@ def _settle_vocab_size(data: Data, start: Start) -> None:
 
 
 OUTPUT_CLAIMER: Seam[Callable[[Config, ModelSource, Data, ModelSource | None], Output]] = Seam(_claim)
+
+
+def _check_places(cfg: Config, folder: RunFolder, source: ModelSource, teacher: ModelSource | None) -> None:
+    ranks.on_rank_zero(lambda: _check_place(cfg, folder, source, "model"))
+    if teacher is not None:
+        ranks.on_rank_zero(lambda: _check_place(cfg, folder, teacher, "teacher"))
 
 
 def _check_place(cfg: Config, folder: RunFolder, source: ModelSource, role: str) -> None:

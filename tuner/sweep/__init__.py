@@ -1,0 +1,1 @@
+"""`tune sweep`: a run for each combination of some settings."""
