@@ -2,6 +2,9 @@
 
 import json
 import os
+import threading
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import fsspec
@@ -47,6 +50,19 @@ def test_a_file_a_glob_and_a_folder_are_read_as_on_a_disk(store, tmp_path, monke
     assert rows_of(url)[0] == ["a", "b", "changed"]
     with pytest.raises(UserError, match="but there is no such file"):
         rows_of(f"{url}/other.jsonl")
+
+
+def test_a_web_address_is_one_file_whose_query_is_not_shown(tmp_path):
+    pytest.importorskip("aiohttp")
+    put(f"file://{tmp_path}/my rows.jsonl", "a")
+    with ThreadingHTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=tmp_path)) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        site = f"http://127.0.0.1:{server.server_port}"
+        assert rows_of(f"{site}/my%20rows.jsonl?signature=hunter2") == (["a"], [f"{site}/my%20rows.jsonl"])
+        with pytest.raises(UserError, match="cannot be read") as refusal:
+            rows_of(f"{site}/other.jsonl?signature=hunter2")
+        server.shutdown()
+    assert "hunter2" not in str(refusal.value)
 
 
 def test_credentials_in_a_path_are_neither_shown_nor_stored(tmp_path):

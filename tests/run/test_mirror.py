@@ -143,6 +143,19 @@ def test_an_outage_stops_no_training_and_the_same_command_completes_the_upload(j
     assert b"hunter2" not in stored and "hunter2" not in f"{failed.ending}{failed.log}{completed.log}"
 
 
+def test_uploads_go_on_from_where_an_outage_cut_them_off(job, mirror, monkeypatch):
+    puts = []
+
+    def is_down(operation, path):
+        puts.extend([path] * (operation == "put" and "/final/" in path))
+        return operation == "put" and "/final/" in path and len(puts) == 3
+
+    outage(monkeypatch, is_down)
+    assert "will be tried again" in job.train().log
+    assert files_at(str(mirror / "final")) == files_at(str(job.out / "final"))
+    assert len(puts) == len(set(puts)) + 1
+
+
 def test_a_store_that_refuses_is_found_before_training(job, mirror, monkeypatch, command):
     assert "is valid" in command("validate", *job.overrides()).out and not files_at(str(mirror))
     outage(monkeypatch, lambda operation, path: operation == "create")
