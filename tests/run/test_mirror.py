@@ -163,6 +163,7 @@ def test_a_store_that_refuses_is_found_before_training(job, mirror, monkeypatch,
     job.attempt().ended(UserError, "which cannot be written to")
     assert not job.out.exists()
     job.attempt("sync_to=s4://bucket/run").ended(UserError, "knows no protocol s4", "Did you mean s3?")
+    job.attempt("sync_to=bucket/run").ended(UserError, "neither a URL nor an absolute path")
     job.attempt(f"sync_to={job.out}/copy").ended(UserError, "overlaps output_dir")
 
 

@@ -5,6 +5,7 @@ from datetime import timedelta
 
 from tuner.config.local_paths import local_path
 from tuner.config.schema import Config
+from tuner.config.urls import is_url
 from tuner.errors import UserError
 
 _FOR_EVER = timedelta(days=20)  # in milliseconds it still fits 32 bits
@@ -42,8 +43,12 @@ def check_run_keys(cfg: Config) -> None:
     """Refuse run settings that are malformed, or that would have no effect."""
     seconds(cfg, "max_time")
     seconds(cfg, "step_timeout")
-    if cfg.sync_to == "":
-        raise UserError(f"sync_to is empty ({cfg.origins.get('sync_to')}). Set it to a URL, or to null.")
+    # Taken as a path, `bucket/run` would put the mirror on the very disk that may vanish.
+    if cfg.sync_to is not None and not (is_url(cfg.sync_to) or cfg.sync_to.startswith(("/", "~"))):
+        raise UserError(
+            f"{cfg.describe('sync_to')}, which is neither a URL nor an absolute path.\n"
+            "Write it like s3://bucket/run or /mnt/nas/run, or set it to null."
+        )
     for key in ("output_dir", "resume_from_checkpoint"):
         if getattr(cfg, key) == "":
             raise UserError(f"{key} is empty ({cfg.origins.get(key, 'the default')}). Set it to a folder.")

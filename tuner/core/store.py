@@ -20,6 +20,7 @@ _PACKAGES = {
     **dict.fromkeys(["http", "https"], "aiohttp"),
     **dict.fromkeys(["sftp", "ssh"], "paramiko"),
 }
+_BUCKETS = ("s3://", "s3a://", "gs://", "gcs://")
 _LONGEST_CAUSE = 300
 
 
@@ -38,6 +39,11 @@ class Store:
         self.shown = without_credentials(url).rstrip("/")
         for protocol in (link.partition("://")[0] for link in url.split("::") if "://" in link):
             self._require_driver(protocol)
+        if url != without_credentials(url) and url.startswith(_BUCKETS):
+            raise UserError(
+                f"{described}, with a login in it, which that store does not take.\n"
+                "Remove it, and give the credentials in the store's own way, such as AWS_ACCESS_KEY_ID."
+            )
         with self.explained("opened"):
             self.fs, root = fsspec.url_to_fs(url, skip_instance_cache=True)
         self.root: str = root.rstrip("/")

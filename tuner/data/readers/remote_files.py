@@ -81,7 +81,7 @@ def _copy(store: Store, path: str, name: str, version: dict[str, Any] | None) ->
     copy = versions / digest_of(stamp) / name
     if version and copy.is_file():
         return copy
-    log.info("%s", printable(f"Downloading {name} from {store.shown}."))
+    log.info("%s", printable(f"Downloading {name}."))
     partial = copy.with_name(f".{os.getpid()}.partial")
     with atomic_files.writing(versions, UserError):
         copy.parent.mkdir(parents=True, exist_ok=True)

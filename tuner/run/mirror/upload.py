@@ -46,18 +46,16 @@ class Upload:
             return True
 
     def update(self) -> list[str]:
-        """Returns the checkpoints and exports that it sent. After a failure, the next call goes on from there."""
-        self._survey()
-        sent: list[str] = []
-        while True:
-            with tempfile.TemporaryDirectory(prefix="tune-") as scratch:
-                newly_sent = self._one_pass(Path(scratch))
-            if not newly_sent:
-                return sent
-            sent += newly_sent
+        """Returns the checkpoints and exports that it sent; with none, the mirror is up to date.
 
-    def _one_pass(self, scratch: Path) -> list[str]:
-        """With one checkpoint at most, so that the newest never waits behind older ones."""
+        It sends one checkpoint at most, so that the newest never waits behind older ones. After a failure, the next
+        call goes on from there.
+        """
+        self._survey()
+        with tempfile.TemporaryDirectory(prefix="tune-") as scratch:
+            return self._send_changes(Path(scratch))
+
+    def _send_changes(self, scratch: Path) -> list[str]:
         # A summary that says "finished" is read before the exports are listed, and sent after them.
         finished_at = contents.finished_at(self._folder)
         summary = self._changed_copy(SUMMARY, scratch / SUMMARY)
@@ -183,9 +181,8 @@ class Upload:
         names = [*manifest["files"], MANIFEST] if manifest else contents.files_in(source)
         files = {file: describe_file(source / file) for file in names if (source / file).is_file()}
         if manifest and files != manifest["files"] | {MANIFEST: files.get(MANIFEST)}:
-            log.warning(f"{source} is damaged, so it is not uploaded.")
             self._damaged.add(id_)
-            return True
+            raise OSError(f"{source} is damaged, and will be left out")
         paths = {f"{name}/{file}": file for file in sorted(files, key=lambda file: Path(file).name in _OPENED_FIRST)}
         self._reserve(list(paths))
         for path, file in paths.items():

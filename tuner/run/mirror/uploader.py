@@ -15,6 +15,7 @@ log = logging.getLogger("tuner")
 _INTERVAL_S = 60.0  # between uploads of the logs
 _IDLE_SHARE = 20  # logs are sent whole, so long ones wait this many times as long as they took
 _PAUSES_S = (1.0, 4.0, 15.0)  # before each further try. At the end of a launch there are no more tries than these
+_SILENT_S = 2.0  # a longer wait is announced
 _SLOW_LINK = 50e6  # bytes a second, assumed until an upload has been timed
 
 
@@ -50,8 +51,11 @@ class Uploader:
             return
         self._ending.set()
         self.wake()
-        self._thread.join(patience)
         shown = self._store.shown
+        self._thread.join(_SILENT_S)
+        if self._thread.is_alive():
+            log.info(f"Waiting for the last upload to {shown}.")
+            self._thread.join(patience)
         if isinstance(self._failure, TakenOver):
             raise RunError(
                 f"another launch took over {shown}, so this one's later results are only in {self._root}.\n"
@@ -75,6 +79,9 @@ class Uploader:
             seconds = time.monotonic() - began
             if isinstance(self._failure, TakenOver):
                 return
+            if sent:  # there may be more
+                self._longest_seconds = max(self._longest_seconds, seconds)
+                continue
             if is_last:
                 if self._failure is None or last_tries == len(_PAUSES_S):
                     return
@@ -83,9 +90,7 @@ class Uploader:
                 continue
             failures = failures + 1 if self._failure else 0
             pause = _PAUSES_S[failures - 1] if 0 < failures <= len(_PAUSES_S) else _INTERVAL_S
-            if sent:
-                self._longest_seconds = max(self._longest_seconds, seconds)
-            elif not failures:
+            if not failures:
                 pause = max(pause, _IDLE_SHARE * seconds)
             if not self._ending.is_set():
                 self._wake.wait(pause)
