@@ -81,6 +81,7 @@ def test_a_finished_run_comes_back_and_its_mirror_is_untouched(mirrored, mirror,
         json.loads(command("report", place, "--json").out)["runs"] for place in (mirrored.out, f"file://{mirror}")
     )
     assert remote == local | {"name": "mirror", "path": f"file://{mirror}"}
+    assert json.loads(command("report", f"file://{tmp_path}", "--json").out)["runs"][1]["name"] == "mirror"
     assert "which holds no run" in command("report", f"file://{mirror}/logs", status=2).err
 
 

@@ -57,7 +57,8 @@ def read_run(path: Path, name: str) -> RunRecord:
             _take_metrics(run, folder.metrics)
         with noting(run, folder.config):
             run.settings = _flattened(without_undeclared_text(dict(yaml.safe_load(folder.config.read_bytes()))))
-            run.settings.pop("output_dir", None)
+            for place in ("output_dir", "sync_to"):
+                run.settings.pop(place, None)
     if (rollouts := folder.logs / "rollouts.jsonl").exists():
         with noting(run, rollouts):
             run.rollouts = read_rollouts(rollouts, run.problems)
