@@ -110,27 +110,58 @@ class OutputLayer(Projection):
         return pad(hidden, (0, 8), value=1), torch.cat([weight, pad(self.bias[:, None], (0, 7))], dim=1)
 
 
-class _ChunkedLogits:
-    """The logits of this rank's range of the vocabulary, without padding, and their gradients, chunk by chunk."""
+class _ChunkedProducts:
+    """The products with this rank's range of the vocabulary, without padding, and their gradients, chunk by chunk."""
 
-    def __init__(self, layer: OutputLayer, hidden: Tensor, weight: Tensor, targets: Tensor) -> None:
+    def __init__(self, layer: OutputLayer, hidden: Tensor, weight: Tensor) -> None:
         self.layer, self.hidden, self.whole = layer, hidden, local(weight)
-        first = layer.tp.rank * len(self.whole)
-        self.weight = self.whole[: layer.out_features - first]
-        index = targets - first
-        self.is_here = (index >= 0) & (index < len(self.weight))
-        self.index = (index * self.is_here)[:, None]
+        self.first = layer.tp.rank * len(self.whole)
+        self.weight = self.whole[: layer.out_features - self.first]
         self.grad_hidden: Tensor | None = None
         self.grad_weight: Tensor | None = None
 
-    def logits(self, chunk: slice) -> Tensor:
+    def product(self, chunk: slice) -> Tensor:
         """[the chunk's targets, this rank's vocabulary]."""
         hidden, width = self.hidden[chunk], len(self.weight)
         stride = width + -width % _ALIGNMENT[hardware().kind(hidden.device)]
         # On CPU, rows a multiple of 1 KiB apart compete for a few sets of the cache, and lose a fifth in speed.
         if width % 256 == 0 and not hardware().is_cuda(hidden):
             stride += 16
-        logits = multiply(hidden, self.weight.T, out=hidden.new_empty_strided((len(hidden), width), (stride, 1)))
+        return multiply(hidden, self.weight.T, out=hidden.new_empty_strided((len(hidden), width), (stride, 1)))
+
+    def whole_vocabulary(self, own: Tensor) -> Tensor:
+        """A new tensor with all TP ranks' products, [the chunk's targets, vocabulary] in fp32."""
+        if self.layer.tp.size > 1:
+            by_token = torch.nn.functional.pad(own.T, (0, 0, 0, len(self.whole) - own.shape[1]))
+            own = all_gather(by_token, self.layer.tp)[: self.layer.out_features].T
+        return own.new_empty(own.shape, dtype=torch.float32).copy_(own)
+
+    def start_gradients(self, of_hidden: bool, of_weight: bool) -> None:
+        self.grad_hidden = torch.empty_like(self.hidden) if of_hidden else None
+        if of_weight:
+            self.grad_weight = torch.empty_like(self.whole)
+            self.grad_weight[len(self.weight) if len(self.hidden) else 0 :] = 0  # the first chunk overwrites the rest
+
+    def add_products(self, chunk: slice, grad: Tensor) -> None:
+        """The chunk's terms of both gradients, from that of its `product`."""
+        if self.grad_hidden is not None:
+            multiply(grad, self.weight, out=self.grad_hidden[chunk])
+        if self.grad_weight is not None:
+            add_product(self.grad_weight[: len(self.weight)], grad.T, self.hidden[chunk], overwrite=not chunk.start)
+
+
+class _ChunkedLogits(_ChunkedProducts):
+    """For cross-entropy, which needs only each target's logit and logsumexp from the other ranks."""
+
+    def __init__(self, layer: OutputLayer, hidden: Tensor, weight: Tensor, targets: Tensor) -> None:
+        super().__init__(layer, hidden, weight)
+        index = targets - self.first
+        self.is_here = (index >= 0) & (index < len(self.weight))
+        self.index = (index * self.is_here)[:, None]
+
+    def logits(self, chunk: slice) -> Tensor:
+        """[the chunk's targets, this rank's vocabulary]."""
+        logits = self.product(chunk)
         return self.layer.capped(logits, self.layer.cap) if self.layer.cap else logits
 
     def scores(self, chunk: slice, logits: Tensor) -> tuple[Tensor, Tensor]:
@@ -140,12 +171,6 @@ class _ChunkedLogits:
             return target_logit, logsumexp
         by_rank = all_gather(torch.stack([target_logit, logsumexp])[None], self.layer.tp)
         return by_rank[:, 0].sum(0), by_rank[:, 1].logsumexp(0)
-
-    def start_gradients(self, of_hidden: bool, of_weight: bool) -> None:
-        self.grad_hidden = torch.empty_like(self.hidden) if of_hidden else None
-        if of_weight:
-            self.grad_weight = torch.empty_like(self.whole)
-            self.grad_weight[len(self.weight) if len(self.hidden) else 0 :] = 0  # the first chunk overwrites the rest
 
     def add_gradients(
         self, chunk: slice, logits: Tensor, logsumexp: Tensor, grad_target: Tensor, grad_logsumexp: Tensor
@@ -158,11 +183,7 @@ class _ChunkedLogits:
         if cap:
             at_target *= _slope(target_logit, cap)
         self.layer.to_scaled_probabilities(logits, logsumexp, grad_logsumexp, cap)
-        grad = logits.scatter_(1, index, at_target[:, None].to(logits.dtype))
-        if self.grad_hidden is not None:
-            multiply(grad, self.weight, out=self.grad_hidden[chunk])
-        if self.grad_weight is not None:
-            add_product(self.grad_weight[: len(self.weight)], grad.T, self.hidden[chunk], overwrite=not chunk.start)
+        self.add_products(chunk, logits.scatter_(1, index, at_target[:, None].to(logits.dtype)))
 
 
 class _Scores(torch.autograd.Function):
@@ -232,20 +253,22 @@ class _MappedSum(torch.autograd.Function):
         expected: float,
         layer: OutputLayer,
     ) -> tuple[Tensor, Tensor]:
-        of_hidden, of_weight = ctx.needs_input_grad[:2]
-        own_weight = local(weight).detach().requires_grad_(of_weight)
-        grad_hidden, sums = torch.empty_like(hidden) if of_hidden else None, torch.zeros_like(weights)
-        for chunk in list(layer.chunks(hidden, whole_vocabulary=True)) or [slice(0)]:
-            part = hidden[chunk].detach().requires_grad_(of_hidden)
+        chunked, sums = _ChunkedProducts(layer, hidden, weight), torch.zeros_like(weights)
+        chunked.start_gradients(*ctx.needs_input_grad[:2])
+        for chunk in layer.chunks(hidden, whole_vocabulary=True):
+            own = chunked.product(chunk)
+            logits = chunked.whole_vocabulary(own).requires_grad_(any(ctx.needs_input_grad[:2]))
             # What is saved here is used at once, so no hook of the caller's may offload it.
             with torch.enable_grad(), saved_tensors_hooks(Tensor.detach, Tensor.detach):
-                terms = function(layer._gathered_logits(part, own_weight), chunk).sum(0)
+                terms = function(_capped(logits, layer.cap) if layer.cap else logits, chunk).sum(0)
             if terms.requires_grad:
-                terms.backward(weights * expected)
-            if grad_hidden is not None:
-                grad_hidden[chunk] = part.grad  # type: ignore[assignment]
+                (grad,) = torch.autograd.grad(terms, logits, weights * expected)
+                own.copy_(grad[:, chunked.first : chunked.first + own.shape[1]])
+                del grad
             sums += terms.detach()
-        ctx.gradients, ctx.weight, ctx.expected = (grad_hidden, own_weight.grad), weight, expected
+            chunked.add_products(chunk, own if terms.requires_grad else own.zero_())
+            del own, logits, terms  # before the next chunk's are made
+        ctx.gradients, ctx.weight, ctx.expected = (chunked.grad_hidden, chunked.grad_weight), weight, expected
         ctx.mark_non_differentiable(sums)
         return (sums * weights).sum(), sums
 
