@@ -10,7 +10,7 @@ from pathlib import Path
 
 from harness import EXPERTS_MODEL, MODEL, ROWS_PER_STEP, STEPS, WARM_STEPS, reference_settings
 from peer_cache import Peer
-from peers.common import LORA_RANK
+from peers.common import GROUP_SIZE, GRPO_LR, LORA_RANK, NEW_TOKENS
 from race import THIS_CHECKOUT, Runner, tune_runner
 
 from tuner.data.token_cache import cache_folder
@@ -34,11 +34,14 @@ class Setting:
     rows: int = 1
     compiled: bool = False
     our_allocator: bool = False
+    sampler: str = ""  # for GRPO; empty for its default
 
     def __str__(self) -> str:
         parts = [self.peer, f"{self.rows} at a time"]
         if self.compiled:
             parts.append("compiled")
+        if self.sampler:
+            parts.append(self.sampler.replace("-", " "))
         if self.our_allocator:
             parts.append("tune's allocator settings")
         return ", ".join(parts)
@@ -68,6 +71,7 @@ class Job:
     settings_from: str | None = None  # the job whose winning settings the peers keep, if they are not swept for this
     swept_steps: int = 5
     swept_rows: Sequence[int] = (2, 1)  # the peers' rows at a time, from the most to the fewest
+    samples: bool = False  # each trainer then makes its own number of tokens, so the race is in tokens a second
     compiles: bool = True  # if not, neither tune nor a peer does
     fits_together: bool = True  # whether the contenders fit in memory at once, as taking turns needs
     rows_per_step: int = ROWS_PER_STEP
@@ -96,6 +100,8 @@ class Job:
         flags += ["--rows-per-step", self.rows_per_step]
         if setting.compiled:
             flags.append("--compile")
+        if setting.sampler:
+            flags += ["--sampler", setting.sampler]
         variables = {"OMP_NUM_THREADS": THREADS // self.ranks, "TORCHINDUCTOR_CACHE_DIR": peer.folder / "inductor"}
         variables |= {**self.variables, **(OUR_ALLOCATOR if setting.our_allocator else {})}
         command = [peer.python, *launch, peer.script, self.rows, "out", *flags]
@@ -166,6 +172,23 @@ def dpo(inputs: Inputs) -> Job:
     )
 
 
+def grpo(inputs: Inputs) -> Job:
+    """No group's rewards are all alike, so neither trainer can skip any of the training."""
+    sampling = [f"grpo.group_size={GROUP_SIZE}", f"grpo.max_new_tokens={NEW_TOKENS}"]
+    return replace(
+        reference(inputs).with_peer("TRL"),
+        title="GRPO, sampling included",
+        settings=["grpo.rewards=[benchmarks.peers.common.variety]", *sampling, f"optimizer.lr={GRPO_LR}"],
+        flags=["--grpo"],
+        samples=True,
+        rows_per_step=2,
+        steps=4,
+        warm=1,
+        swept_rows=(8, 4, 2, 1),
+        compiles=False,
+    )
+
+
 def ranks(inputs: Inputs) -> Job:
     job = reference(inputs).with_peer("TRL")
     return replace(
@@ -174,7 +197,7 @@ def ranks(inputs: Inputs) -> Job:
 
 
 STEP_JOBS: dict[str, Callable[[Inputs], Job]] = {
-    job.__name__: job for job in (reference, lora, system, dpo, ranks, hybrid, hybrid_system, experts)
+    job.__name__: job for job in (reference, lora, system, dpo, grpo, ranks, hybrid, hybrid_system, experts)
 }
 
 

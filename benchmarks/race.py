@@ -73,6 +73,10 @@ class Runner:
         start, stop = (statistics.mean(run.marks.get(mark, 0) for run in self.runs) for mark in _REFERENCE_PASS)
         return statistics.mean(self.timed()) + (stop - start) / self.steps
 
+    def tokens_per_second(self) -> float:
+        """Over the timed steps, where the lines count tokens."""
+        return sum(line["tokens"] for run in self.runs for line in run.lines[self.warm :]) / sum(self.timed())
+
     def peak_gib(self) -> float:
         return max(run.peak_gib for run in self.runs)
 

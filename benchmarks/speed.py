@@ -17,7 +17,7 @@ from functools import cache, partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from harness import EXPERTS_MODEL, MODEL, STEPS, WARM_STEPS, matmul_rate
+from harness import EXPERTS_MODEL, MODEL, STEPS, WARM_STEPS, Line, matmul_rate
 from jobs import COLD, STEP_JOBS, THREADS, Inputs, Job, Setting, reference
 from peer_cache import Peer
 from race import Runner, race
@@ -39,25 +39,51 @@ def sweep(job: Job, peer: str) -> dict[str, object]:
         # The median, so that a step which compiles again does not count against compiling.
         return statistics.median(runner.timed())
 
-    best, *fewer_rows = (Setting(peer, rows) for rows in job.swept_rows)
-    for setting in fewer_rows:
-        if seconds(setting) > seconds(best):
-            break
-        best = setting
+    best = _best_rows([Setting(peer, rows) for rows in job.swept_rows], seconds)
     if job.compiles:
         best = min(best, replace(best, compiled=True), key=seconds)
     return asdict(best)
 
 
+def sweep_with_sampling(job: Job, peer: str) -> dict[str, object]:
+    """First the completions at a time, then the sampler. Steps are long, so each setting gets one, by its own clock."""
+
+    @cache
+    def first_step(setting: Setting) -> Line:
+        (line,) = replace(job, steps=1).theirs(setting).run().lines
+        print(f"    {line}", file=sys.stderr)
+        return line
+
+    def training_seconds(setting: Setting) -> float:
+        return first_step(setting)["step_time_s"] - first_step(setting)["sampling_time_s"]
+
+    best = _best_rows([Setting(peer, rows) for rows in job.swept_rows], training_seconds)
+    samplers = (replace(best, sampler=name) for name in ("", "static-cache", "continuous-batching"))
+    return asdict(max(samplers, key=lambda each: first_step(each)["tokens"] / first_step(each)["sampling_time_s"]))
+
+
+def _best_rows(settings: list[Setting], seconds: Callable[[Setting], float]) -> Setting:
+    """From the most rows at a time to the fewest, until it gets slower."""
+    best, *fewer_rows = settings
+    for setting in fewer_rows:
+        if seconds(setting) > seconds(best):
+            break
+        best = setting
+    return best
+
+
 def best_settings(job: Job, inputs: Inputs) -> list[Setting]:
     swept = STEP_JOBS[job.settings_from](inputs) if job.settings_from else job
-    key = f"{swept.title}: {swept.model}"
-    best = [Setting(**peer.best_setting(key, partial(sweep, swept, name))) for name, peer in job.peers.items()]
+    key, search = f"{swept.title}: {swept.model}", sweep_with_sampling if job.samples else sweep
+    best = [Setting(**peer.best_setting(key, partial(search, swept, name))) for name, peer in job.peers.items()]
     return [replace(setting, rows=1) for setting in best] if job.long_rows else best
 
 
-def figures(runner: Runner) -> dict[str, float]:
-    return {"seconds": round(runner.seconds(), 2), "gib": round(runner.peak_gib(), 2)}
+def figures(runner: Runner, samples: bool = False) -> dict[str, float]:
+    found = {"seconds": round(runner.seconds(), 2), "gib": round(runner.peak_gib(), 2)}
+    if samples:
+        found["tokens_per_second"] = round(runner.tokens_per_second(), 1)
+    return found
 
 
 def against_peers(job: Job, settings: list[Setting]) -> Result:
@@ -68,12 +94,13 @@ def against_peers(job: Job, settings: list[Setting]) -> Result:
         for runner in [ours, *theirs, ours]:  # tune runs twice, so that a steady drift cancels
             runner.run()
             rates.append(matmul_rate(THREADS))
+    if any(line.get("no_signal_share") for run in ours.runs for line in run.lines):
+        raise RuntimeError("A group's rewards were all alike, so tune skipped training that its peer did not.")
     return {
         "title": job.title,
-        "tune": figures(ours),
-        "peers": {runner.name: figures(runner) for runner in theirs},
-        "flops": ours.flops() * job.ranks,
-        "peak": max(rates),
+        "tune": figures(ours, job.samples),
+        "peers": {runner.name: figures(runner, job.samples) for runner in theirs},
+        **({} if job.samples else {"flops": ours.flops() * job.ranks, "peak": max(rates)}),  # sampling isn't counted
     }
 
 
@@ -93,7 +120,7 @@ def step_job(name: str, inputs: Inputs, baseline: Path | None) -> Result:
     job, result = STEP_JOBS[name](inputs), {}
     if job.peers:
         result |= against_peers(job, best_settings(job, inputs))
-    if baseline and name != "experts":  # the first release's LoRA left the experts out, which is another job
+    if baseline and name not in ("experts", "grpo"):  # the first release had no LoRA on experts, and no GRPO
         result["baseline"] = against_baseline(job, baseline)
     return result
 

@@ -37,6 +37,8 @@ def write_page(results: dict[str, Result]) -> None:
 
 
 def _ratio(result: Result) -> float:
+    if "tokens_per_second" in result["tune"]:
+        return result["tune"]["tokens_per_second"] / max(peer["tokens_per_second"] for peer in result["peers"].values())
     return min(peer["seconds"] for peer in result["peers"].values()) / result["tune"]["seconds"]
 
 
@@ -61,7 +63,10 @@ def _runs(result: Result) -> str:
 
 
 def _cells(run: dict[str, float]) -> tuple[str, str]:
-    return f"{run['seconds']:.1f}", f"{run['gib']:.2f}" if "gib" in run else ""
+    seconds = f"{run['seconds']:.1f}"
+    if "tokens_per_second" in run:
+        seconds += f": {run['tokens_per_second']:.0f} tokens a second"
+    return seconds, f"{run['gib']:.2f}" if "gib" in run else ""
 
 
 def _chart(results: list[Result]) -> None:

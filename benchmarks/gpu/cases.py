@@ -7,6 +7,7 @@ from functools import partial
 
 from benchmarks.gpu.memory import plan_against_measured
 from benchmarks.gpu.recipe import verify_layout, whole_recipe
+from benchmarks.gpu.rewards import learns_from_rewards
 from benchmarks.gpu.scheduler import ALONE, Case
 from benchmarks.gpu.suite import gpu_tests
 from benchmarks.gpu.throughput import decoding_speed, training_speed
@@ -25,6 +26,11 @@ LEAN = "dtype=bf16 enable_activation_checkpointing=true optimizer._component_=to
 
 def recipe(name: str, settings: str = "", model: Model = SMALL_LLAMA, gpus: int = 1, cpu: bool = False) -> Case:
     run = partial(whole_recipe, settings=settings.split(), processes=gpus)
+    return Case(f"recipe/{name}", run, model, gib=2, gpus=gpus, in_cpu_mode=cpu)
+
+
+def grpo(name: str, settings: str = "", model: Model = SMALL_LLAMA, gpus: int = 1, cpu: bool = False) -> Case:
+    run = partial(learns_from_rewards, settings=settings.split(), processes=gpus)
     return Case(f"recipe/{name}", run, model, gib=2, gpus=gpus, in_cpu_mode=cpu)
 
 
@@ -54,6 +60,9 @@ CASES = [
     recipe("experts", "moe.aux_loss_coef=0.001", SMALL_EXPERTS),
     recipe("experts-lora", "lora.rank=4", SMALL_EXPERTS),
     recipe("two-gpus", gpus=2),
+    grpo("grpo", cpu=True),
+    grpo("grpo-hybrid-lora", "lora.rank=8 optimizer.lr=1e-2", SMALL_HYBRID),
+    grpo("grpo-two-gpus", gpus=2),
     layout("one-gpu", 1, ""),
     layout("fsdp", 2, "data_parallel_shard_dim=2"),
     layout("tp", 2, "tensor_parallel_dim=2 sequence_parallel=true", cpu=True),

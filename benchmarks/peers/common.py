@@ -7,6 +7,9 @@ from pathlib import Path
 
 LR = 2e-5
 LORA_RANK = 8
+GRPO_LR = 1e-6
+GROUP_SIZE = 8
+NEW_TOKENS = 128
 
 
 def arguments(description: str | None) -> argparse.ArgumentParser:
@@ -22,8 +25,13 @@ def arguments(description: str | None) -> argparse.ArgumentParser:
     return parser
 
 
-def end_step(out: Path) -> None:
+def variety(completion_ids: list[list[int]], **_: object) -> list[float]:
+    """GRPO's reward: the share of a completion's tokens that are not repeats. It differs within every group."""
+    return [len(set(tokens)) / len(tokens) for tokens in completion_ids]
+
+
+def end_step(out: Path, **figures: float) -> None:
     if int(os.environ.get("RANK", 0)) == 0:
         (out / "logs").mkdir(parents=True, exist_ok=True)
         with (out / "logs" / "metrics.jsonl").open("a") as file:
-            print(json.dumps({}), file=file)
+            print(json.dumps(figures), file=file)

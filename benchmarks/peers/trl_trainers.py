@@ -1,17 +1,26 @@
-"""The benchmark's jobs in TRL's SFTTrainer and DPOTrainer."""
+"""The benchmark's jobs in TRL's SFTTrainer, DPOTrainer and GRPOTrainer."""
 
 import argparse
 import json
 import os
+import time
 from typing import Any
 
 import torch
-from common import LORA_RANK, LR, arguments, end_step
+from common import GROUP_SIZE, GRPO_LR, LORA_RANK, LR, NEW_TOKENS, arguments, end_step, variety
 from datasets import Dataset
 from transformers import AutoModelForCausalLM, TrainerCallback
 
 ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
 EXPERTS = ["experts.gate_up_proj", "experts.down_proj"]
+SAMPLERS: dict[str, dict[str, Any]] = {
+    "static-cache": {"cache_implementation": "static"},
+    # Its default cache takes half of the machine's memory. This one holds a step's sequences.
+    "continuous-batching": {
+        "use_transformers_continuous_batching": True,
+        "transformers_continuous_batching_config": {"page_size": 32, "num_blocks": 192, "max_batch_tokens": 512},
+    },
+}
 
 
 def turn(role: str, content: str | None) -> list[dict[str, str]]:
@@ -35,9 +44,37 @@ def settings(args: argparse.Namespace) -> dict[str, Any]:
     }
 
 
+def train_grpo(args: argparse.Namespace, model: Any, rows: list[dict[str, str]]) -> None:
+    """A step's rows are its prompts, and `--at-a-time` counts completions."""
+    from trl import GRPOConfig, GRPOTrainer
+
+    step: dict[str, float] = {}
+
+    def reward(completion_ids: list[list[int]], **_: Any) -> list[float]:
+        step["tokens"] = sum(map(len, completion_ids))
+        step["sampling_time_s"] = time.perf_counter() - step["began"]
+        return variety(completion_ids)
+
+    class Steps(TrainerCallback):
+        def on_step_begin(self, *_: Any, **__: Any) -> None:
+            step["began"] = time.perf_counter()
+
+        def on_step_end(self, *_: Any, **__: Any) -> None:
+            end_step(args.out, step_time_s=time.perf_counter() - step.pop("began"), **step)
+
+    own = settings(args) | SAMPLERS.get(args.sampler, {})
+    own |= {"gradient_accumulation_steps": args.rows_per_step * GROUP_SIZE // args.at_a_time, "learning_rate": GRPO_LR}
+    del own["max_length"], own["train_sampling_strategy"]
+    config = GRPOConfig(**own, num_generations=GROUP_SIZE, max_completion_length=NEW_TOKENS, shuffle_dataset=False)
+    prompts = Dataset.from_list([{"prompt": turn("user", row["question"])} for row in rows])
+    GRPOTrainer(model, reward, config, train_dataset=prompts, callbacks=[Steps()]).train()
+
+
 def main() -> None:
     parser = arguments(__doc__)
     parser.add_argument("--dpo", action="store_true")
+    parser.add_argument("--grpo", action="store_true")
+    parser.add_argument("--sampler", choices=SAMPLERS, help="for GRPO, in place of transformers' plain `generate`")
     parser.add_argument("--experts", action="store_true", help="adapt them, with no balancing loss")
     parser.add_argument("--max-length", type=int, default=2048)
     args = parser.parse_args()
@@ -56,6 +93,9 @@ def main() -> None:
             targets = {"target_modules": ATTENTION, "target_parameters": EXPERTS}
         options["peft_config"] = LoraConfig(r=LORA_RANK, lora_alpha=2 * LORA_RANK, **targets)
     model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
+    if args.grpo:
+        train_grpo(args, model, rows)
+        return
     if args.dpo:
         from trl import DPOConfig, DPOTrainer
 
