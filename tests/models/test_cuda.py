@@ -5,7 +5,7 @@ from functools import cache
 import pytest
 import torch
 
-from tests.models import zoo
+from tests.models import vision_zoo, zoo
 from tests.support.parity import assert_close, assert_same_training, make_steps, our_training, plain_training
 from tuner.core.model_inputs import Spans
 from tuner.models.attention_kernels import attend, eager_attention
@@ -58,3 +58,22 @@ def test_the_fallback_in_mixed_precision(name, folder, oracle):
     """Rounding sends some tokens to other experts, so only the losses are close."""
     ours = our_training(folder(name), "device=cuda enable_activation_checkpointing=true", STEPS)
     assert [step.loss for step in ours.steps] == pytest.approx([step.loss for step in oracle(name).steps], rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("name", "part", "settings"),
+    [
+        ("idefics3", "none", "fsdp_cpu_offload=true"),
+        ("qwen3-vl", "projector", "compile=true"),
+        ("qwen3.5", "all", "enable_activation_checkpointing=true"),
+        ("gemma3", "all", ""),
+        ("gemma4", "none", ""),
+    ],
+)
+def test_pictures_in_mixed_precision(name, part, settings, tmp_path):
+    model = vision_zoo.make(tmp_path / "model", name)
+    steps = vision_zoo.steps_for(vision_zoo.store_of(model))
+    ours = our_training(model, f"device=cuda vision.train={part} {settings}", steps, vision_zoo.WITH_TOWER)
+    for step, wanted in zip(ours.steps, vision_zoo.their_training(model, part).steps, strict=True):
+        assert step.loss == pytest.approx(wanted.loss, rel=0.01)
+        assert step.grad_norm == pytest.approx(wanted.grad_norm, rel=0.1)

@@ -129,7 +129,7 @@ def _print(plan: "Plan", searched: bool) -> None:
     )
     if job.has_images:
         print("The rows are taken to be all pictures, and the vision tower is counted.")
-    elif job.source.architecture.vision:
+    elif job.source.config.get("text_config"):
         print("The rows are taken to be text. If they have images, add --images to count the vision tower.")
     print()
     where = f"pipeline rank {estimate.pipeline_rank}, the fullest" if job.layout.pp > 1 else "each rank"

@@ -63,16 +63,18 @@ def weights_digest(source: ModelSource) -> str:
     return hashlib.sha256(" ".join(hashes[name] for name in names).encode()).hexdigest()
 
 
-def describe_model(model: ModelConfig) -> dict[str, Any]:
-    """The model's config.json alone. The models of the bundled configs need neither a network nor a token."""
-    return description_at_hand(model) or model_folder.read_config(_open_on_hub(model, only_config=True))
+def describe_model(model: ModelConfig, with_tower: bool = False) -> dict[str, Any]:
+    """The model's config.json alone. The bundled configs' models need no network or token, except for their towers."""
+    description = description_at_hand(model, use_bundled=not with_tower)
+    return description or model_folder.read_config(_open_on_hub(model, only_config=True))
 
 
-def description_at_hand(model: ModelConfig) -> dict[str, Any] | None:
+def description_at_hand(model: ModelConfig, use_bundled: bool = True) -> dict[str, Any] | None:
     """The model's config.json, if that can be had without the network."""
     if folder := _folder_of(model) or hub_client.cached_folder(model.path, model.revision):
         return model_folder.read_config(folder, model.name_of("path"))
-    return json.loads(_PUBLISHED.read_bytes()).get(model.path) if model.revision in (None, "main") else None
+    is_main = model.revision in (None, "main")
+    return json.loads(_PUBLISHED.read_bytes()).get(model.path) if use_bundled and is_main else None
 
 
 def _find(model: ModelConfig, weights: bool) -> ModelSource:

@@ -8,9 +8,10 @@ from typing import Any
 from tuner.config import Config
 from tuner.config.layout import Layout
 from tuner.core.model_source import ModelSource
+from tuner.errors import UserError
 from tuner.models.families import architecture_of
 from tuner.models.hub import describe_model
-from tuner.rehearsal.pictures import has_images
+from tuner.rehearsal.pictures import implies_images
 from tuner.rehearsal.plan.heuristic import row_tokens
 
 RunRecipe = Callable[[Config], None]
@@ -29,17 +30,23 @@ class Job:
 
 
 def job_of(run_recipe: RunRecipe, cfg: Config, layout: Layout, images: bool = False) -> Job:
-    source, teacher = models_of(cfg)
+    images = images or implies_images(cfg)
+    source, teacher = models_of(cfg, images)
     tokens = row_tokens(cfg, source.architecture)
-    return Job(run_recipe, cfg, source, teacher, layout, tokens, has_images=has_images(cfg, source, images))
+    return Job(run_recipe, cfg, source, teacher, layout, tokens, has_images=images)
 
 
-def models_of(cfg: Config) -> tuple[ModelSource, ModelSource | None]:
+def models_of(cfg: Config, images: bool = False) -> tuple[ModelSource, ModelSource | None]:
     """The model, and its teacher if it has one."""
-    source = source_of(describe_model(cfg.model), cfg.model.path)
+    source = source_of(describe_model(cfg.model, with_tower=images), cfg.model.path)
+    if images and source.architecture.vision is None:
+        raise UserError(
+            f"{cfg.describe('model.path')}, which takes no images in tune.\n"
+            "Choose a model that does, or leave out --images and the settings for images."
+        )
     if cfg.teacher is None:
         return source, None
-    return source, source_of(describe_model(cfg.teacher), cfg.teacher.path)
+    return source, source_of(describe_model(cfg.teacher, with_tower=images), cfg.teacher.path)
 
 
 def source_of(config: Mapping[str, Any], name: str) -> ModelSource:

@@ -9,23 +9,17 @@ from torch import Tensor
 from tuner.config import Config
 from tuner.core.batch import Row, TokenSequence
 from tuner.core.images import FrozenEncoder, ImageSpan, Picture, Pixels, VisionSpec
-from tuner.core.model_source import ModelSource
 from tuner.data import Data
-from tuner.errors import UserError
 from tuner.models.vision.stand_ins import TOKENS_A_SIDE, random_pixels
 from tuner.transforms.lora_targets import names_vision
 
 SpansFor = Callable[[Row, TokenSequence], Sequence[ImageSpan]]
 
 
-def has_images(cfg: Config, source: ModelSource, flag: bool) -> bool:
-    """Without `--images`, a setting that only images need says so too."""
-    implied = cfg.vision.train != "none" or bool(cfg.vision.processor)
-    implied |= any(map(names_vision, cfg.lora.targets if cfg.lora else ()))
-    if (flag or implied) and source.architecture.vision is None:
-        cause = "--images is given" if flag else "The config has settings for images"
-        raise UserError(f"{cause}, but {cfg.describe('model.path')}, which takes none in tune. Choose one that does.")
-    return flag or implied
+def implies_images(cfg: Config) -> bool:
+    """Whether the config has a setting that only images need. Otherwise only `--images` can say that there are any."""
+    targets = cfg.lora.targets if cfg.lora else ()
+    return cfg.vision.train != "none" or bool(cfg.vision.processor) or any(map(names_vision, targets))
 
 
 def with_pictures(data: Data, spans_for: SpansFor) -> Data:

@@ -4,13 +4,14 @@ import json
 from collections.abc import Callable, Iterator
 from importlib.metadata import version
 from importlib.util import find_spec
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import xxhash
 from torch import Tensor, nn
 
 from tuner.core.images import FrozenEncoder, Picture, Pixels, VisionSpec
+from tuner.core.libraries import quiet_torchao
 from tuner.core.model_inputs import ModelInputs
 from tuner.core.ops.linear import Projection
 from tuner.core.randomness import key_of
@@ -18,6 +19,11 @@ from tuner.core.seam import Seam
 from tuner.errors import UserError
 from tuner.models.fallback.hf_model import parameters_on_meta, quiet_transformers, whole_config
 from tuner.models.vision.towers import TOWERS, Tower
+
+
+class _FrozenPart(NamedTuple):
+    key: str
+    has_projector: bool  # besides the tower
 
 
 class _PictureInProgress:
@@ -64,19 +70,20 @@ class ImageEncoder(nn.Module):
 
     def features(self, picture: Picture, inputs: ModelInputs, like: Tensor) -> Tensor:
         """[placeholders, width], with the type and device of `like`. It needs no other rank."""
-        if any(parameter.requires_grad for _, parameter in self.weights(projector=False)):
+        if "frozen_vision" not in inputs.shared:
+            inputs.shared["frozen_vision"] = self._frozen_part(like)
+        if (frozen := inputs.shared["frozen_vision"]) is None:
             return self(picture, inputs, like, picture.store.pixels(picture), None)
-        whole = not any(parameter.requires_grad for _, parameter in self.weights(tower=False))
 
         @torch.no_grad()
         def encode(pixels: Pixels) -> Tensor:
             self._current.picture, self._current.inputs = picture, inputs
             encoded = self._encode(pixels, like)
-            return self._tower.project(encoded) if whole else encoded
+            return self._tower.project(encoded) if frozen.has_projector else encoded
 
-        stored = picture.store.features(picture, FrozenEncoder(self._key(whole, like), encode))
+        stored = picture.store.features(picture, FrozenEncoder(frozen.key, encode))
         stored = stored.to(like, non_blocking=True)
-        return stored if whole else self(picture, inputs, like, None, stored)
+        return stored if frozen.has_projector else self(picture, inputs, like, None, stored)
 
     def forward(
         self, picture: Picture, inputs: ModelInputs, like: Tensor, pixels: Pixels | None, encoded: Tensor | None
@@ -96,6 +103,9 @@ class ImageEncoder(nn.Module):
                 if projector if name.startswith(projectors) else tower:
                     yield name, parameter
 
+    def trains(self, tower: bool = True, projector: bool = True) -> bool:
+        return any(parameter.requires_grad for _, parameter in self.weights(tower, projector))
+
     def stored_constants(self) -> list[str]:
         """The buffers that the model's files hold, such as the bounds at which Gemma 4 clips. By names in the body."""
         modules, weights = self._tower.modules.items(), dict(self.weights())
@@ -105,13 +115,20 @@ class ImageEncoder(nn.Module):
         tensors = {key: value for key, value in pixels.items() if isinstance(value, Tensor)}
         return self._tower.encode({key: value.to(like.device, non_blocking=True) for key, value in tensors.items()})
 
-    def _key(self, whole: bool, like: Tensor) -> str:
+    def _frozen_part(self, like: Tensor) -> _FrozenPart | None:
+        """None if the tower trains."""
+        if self.trains(projector=False):
+            return None
+        has_projector = not self.trains(tower=False)
+        return _FrozenPart(self._key(has_projector, like), has_projector)
+
+    def _key(self, has_projector: bool, like: Tensor) -> str:
         """A digest of the frozen part. It is taken again if the weights were written to, as by a checkpoint."""
-        tensors: dict[str, Tensor] = dict(self.weights(projector=whole))
+        tensors: dict[str, Tensor] = dict(self.weights(projector=has_projector))
         writes = sum(tensor._version for tensor in tensors.values())
-        if whole not in self._keys or self._keys[whole][0] != writes:
+        if has_projector not in self._keys or self._keys[has_projector][0] != writes:
             settings = [self._tower.config.vision_config.to_dict(), self._tower.pixel_format, version("transformers")]
-            settings += [whole, like.dtype, like.device.type]
+            settings += [has_projector, like.dtype, like.device.type]
             for prefix, module in self._tower.modules.items():
                 tensors |= dict(module.named_buffers(prefix))
                 settings += [each.scale for name, each in module.named_modules() if name.endswith(".adapter")]
@@ -119,8 +136,8 @@ class ImageEncoder(nn.Module):
             for name, tensor in tensors.items():
                 digest.update(name.encode())
                 digest.update(tensor.detach().cpu().reshape(-1).view(torch.uint8).numpy().data)
-            self._keys[whole] = writes, digest.hexdigest()
-        return self._keys[whole][1]
+            self._keys[has_projector] = writes, digest.hexdigest()
+        return self._keys[has_projector][1]
 
 
 FEATURE_MAKER: Seam[Callable[[ImageEncoder, Picture, ModelInputs, Tensor], Tensor]] = Seam(ImageEncoder.features)
@@ -134,7 +151,7 @@ def build_tower(spec: VisionSpec) -> Tower:
             "Images need the model's vision tower, which comes from transformers.\n"
             "Install that with `pip install 'tune-finetuning[vision]'`."
         )
-    with quiet_transformers(), parameters_on_meta():
+    with quiet_torchao(), quiet_transformers(), parameters_on_meta():
         try:
             config: Any = whole_config(spec.config)
             config.vision_config.attention_dropout = 0.0  # torch's masks would change with the layout

@@ -109,6 +109,7 @@ class QwenTower(Tower):
     """It holds its own projectors: one for its last block's output, and one for each block that deepstack reads."""
 
     tower_name, projector_names = "visual", ("visual.merger", "visual.deepstack_merger_list")
+    kept_tensors = 11, 2
 
     def _build(self) -> Mapping[str, Any]:
         return {"visual": self._vision_model()}
@@ -174,6 +175,7 @@ class Gemma4Tower(Tower):
     """It pools its own patches, and a linear map follows."""
 
     tower_name, projector_names = "vision_tower", ("embed_vision",)
+    kept_tensors = 43, 7  # with clipping. Without it, a quarter to two fifths fewer
 
     def _build(self) -> Mapping[str, Any]:
         embedder = self._modeling().Gemma4MultimodalEmbedder(self.config.vision_config, self.config.text_config)

@@ -28,9 +28,9 @@ def traced_features(cfg: Config, encoder: ImageEncoder, picture: Picture, inputs
     tokens = next(span.stop - span.start for span in inputs.batch.images if span.picture == picture)
     sizes = encoder.tower.sizes
     patches, kept = tokens * sizes.patches_per_token, 0
-    if any(weight.requires_grad for _, weight in encoder.weights(projector=False)):
+    if encoder.trains(projector=False):
         kept = patches * sizes.layers * sizes.layer_activations
-    elif any(weight.requires_grad for _, weight in encoder.weights(tower=False)):
+    elif encoder.trains(tower=False):
         kept = 2 * patches * sizes.hidden_size * sizes.outputs
     recomputed = kept if cfg.enable_activation_checkpointing else 0
     shape = tokens, like.shape[1] * sizes.outputs

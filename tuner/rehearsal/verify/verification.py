@@ -24,7 +24,7 @@ from tuner.core.architecture import Architecture
 from tuner.errors import UserError
 from tuner.models.families import architecture_of
 from tuner.rehearsal.job import models_of
-from tuner.rehearsal.pictures import has_images
+from tuner.rehearsal.pictures import implies_images
 from tuner.rehearsal.settings import ONE_PROCESS, value_of
 from tuner.rehearsal.verify import tiny_model
 from tuner.rehearsal.verify.observer import LEAST_EPS, observe
@@ -114,8 +114,8 @@ def _require_gpus(processes: int) -> None:
 def _verify(
     run_recipe: Callable[[Config], None], cfg: Config, layout: Layout, layers: int | None, device: str, images: bool
 ) -> Verification:
-    source, teacher = models_of(cfg)
-    images = has_images(cfg, source, images)
+    images = images or implies_images(cfg)
+    source, teacher = models_of(cfg, images)
     plan = check_tp_plan(cfg, source.architecture, layout)
     needed = tiny_model.layers_needed(source, " ".join([*plan, dump(with_values(cfg))]))
     config = tiny_model.shrunk(source, layout, max(needed, layers or 0), images=images)
