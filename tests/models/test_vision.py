@@ -1,7 +1,8 @@
 """Rows with pictures against transformers, a row at a time: each family, each layout, and each part that trains."""
 
+from dataclasses import replace
 from functools import cache
-from itertools import product
+from itertools import pairwise, product
 
 import pytest
 import torch
@@ -19,9 +20,12 @@ from tests.support.parity import (
 )
 from tests.support.tiers import slow
 from tests.transforms.oracles import in_our_names as peft_names
-from tuner.core.batch import Batch
+from tuner.core.batch import Batch, Row, Segment
+from tuner.core.decode_cache import Tier, TokenRange
+from tuner.core.model_inputs import PassContext
 from tuner.core.prefixes import Sharing
 from tuner.errors import UserError
+from tuner.parallel.context_parallel import make_inputs
 
 QUICK = [
     ("idefics3", "one", "none"),
@@ -114,6 +118,37 @@ def test_text_alone_builds_no_tower(family, folder):
     ours = our_training_on("one", model, steps)
     assert not any(map(vision_zoo.is_vision, ours.weights))
     assert_same_training(ours, zoo.in_our_names(plain_training(model, steps, change=zoo.text_only), model))
+
+
+@pytest.mark.parametrize("family", ["gemma3", *slow("idefics3", "qwen3-vl", "qwen3.5", "gemma4")])
+def test_a_cache_takes_pictures_after_what_it_holds(family, folder):
+    """In three passes: an opening, a picture with some text, and a second picture with the rest."""
+    sequence = vision_zoo.sequence_of(store_of(folder(family)), 0, [5, 6, 7], 1, [8, 9], 0, [10, 11, 12])
+    whole = Batch.from_rows([Row(0, [sequence])])
+    cuts = [0, 3, sequence.images[1].start - 1, len(whole.tokens)]
+
+    def last_logits(engine):
+        (stage,) = engine.stages
+        cache = stage.new_cache([Tier(1, 64)], engine.mesh.device)
+        cache.assign(0, None, 0)
+        for start, stop in pairwise(cuts):
+            part = replace(
+                whole,
+                tokens=whole.tokens[start:stop],
+                position_ids=whole.position_ids[start:stop],
+                rope_positions=None if whole.rope_positions is None else whole.rope_positions[start:stop],
+                images=tuple(span.shifted(-start) for span in whole.images if start <= span.start < stop),
+                segments=(Segment(0, stop - start),),
+                target_positions=torch.tensor([stop - start - 1]),
+            )
+            cache.begin([TokenRange(0, start, stop)])
+            inputs = make_inputs(part, engine.mesh, PassContext(cache=cache))
+            logits = stage(None, inputs, score=lambda head: head.frozen_logits(torch.tensor([0])))
+        return logits[0]
+
+    ours = with_engine(folder(family), "", torch.no_grad()(last_logits), **WITH_TOWER)
+    theirs = zoo.load(folder(family))(torch.tensor(sequence.tokens)[None], **vision_zoo.image_inputs(sequence))
+    torch.testing.assert_close(ours, theirs.logits[0, -2], atol=2e-5, rtol=0)
 
 
 @pytest.mark.slow

@@ -55,3 +55,9 @@ class DecodeCache(Protocol):
 
     def attend(self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         """Keep this pass's keys and values, and attend to all of the layer's. Each is [tokens, heads, head_dim]."""
+
+    def keys_of(self, layer: nn.Module, parts: Sequence[tuple[int, range]]) -> tuple[Tensor, Tensor]:
+        """After `attend`: the layer's keys and values, end to end, at those positions of the pass's numbered runs.
+
+        Each is a run of several tokens, and the positions may be any up to its end.
+        """

@@ -203,14 +203,18 @@ class Attention(nn.Module):
         return self.rotate(q, k, *rotation(spec.rope, inputs), spec.head_dim)
 
     def _within_images(self, causal: Tensor, q: Tensor, k: Tensor, v: Tensor, inputs: ModelInputs) -> Tensor:
-        """`k` and `v` are those of all context-parallel ranks' tokens."""
+        """`k` and `v` are all context-parallel ranks'. With a cache, each segment is one of its runs."""
         if self.spec.bidirectional_token is None:
             return causal
         queries = image_attention.image_queries(inputs, self.spec.bidirectional_token)
         if not queries.blocks:
             return causal
-        index = image_attention.key_index(inputs, queries.blocks, self.window)
-        k, v = gather_rows(k, index), gather_rows(v, index)
+        if cache := inputs.context.cache:
+            seen = [(block.segment, image_attention.seen_positions(block, self.window)) for block in queries.blocks]
+            k, v = cache.keys_of(self, seen)
+        else:
+            index = image_attention.key_index(inputs, queries.blocks, self.window)
+            k, v = gather_rows(k, index), gather_rows(v, index)
         return image_attention.attend_within_images(causal, q, k, v, queries, self.scale, self.window)
 
     def _attend_to_gathered(self, q: Tensor, pairs: Tensor, spans: Spans, inputs: ModelInputs) -> Tensor:

@@ -80,7 +80,7 @@ def _blocks(batch: Batch, image_token_id: int) -> list[ImageBlock]:
         flags = np.pad(batch.tokens.numpy()[span.start : span.stop] == image_token_id, 1)
         for start, stop in (span.start + np.flatnonzero(np.diff(flags))).reshape(-1, 2).tolist():
             blocks.append(ImageBlock(bisect_right(starts, start) - 1, start, stop, int(batch.position_ids[start])))
-    return blocks
+    return [block for block in blocks if block.stop - block.start > 1]  # a single token has none after it
 
 
 def _history(batch: Batch, block: ImageBlock) -> np.ndarray:

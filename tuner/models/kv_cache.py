@@ -138,6 +138,12 @@ class SlotKVCache:
         mixed = attend(*seen, *settings) if is_plain else eager_attention(*seen, *settings, cap, None, sinks)
         return torch.cat([self._queries.attend(layer, q[:singles], memory.tiers, sinks), mixed]) if singles else mixed
 
+    def keys_of(self, layer: Any, parts: Sequence[tuple[int, range]]) -> tuple[Tensor, Tensor]:
+        memory, starts = self._layers[layer.cache_key], np.cumsum([0, *self._spans.key_lengths])
+        seen = self._index("seen", memory.heads)
+        index = torch.cat([seen[starts[run - self._singles] :][part.start : part.stop] for run, part in parts])
+        return memory.keys[index], memory.values[index]
+
     def _fill(self, runs: Sequence[TokenRange]) -> None:
         """Note that the next pass computes these."""
         table, (slots, most) = self._table, self._table.tiers[0]

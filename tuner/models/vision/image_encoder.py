@@ -46,6 +46,9 @@ class TowerProjection(Projection):
             super().__init__(original.in_features, original.out_features, style="replicate")
         self.weight, self.bias, self._current = original.weight, original.bias, current
 
+    def freeze(self, prepared: object) -> None:
+        """Generation prepares no copy of it: a picture has many patches, and its features must be training's."""
+
     def forward(self, x: Tensor, inputs: ModelInputs | None = None) -> Tensor:
         """From [..., in_features] to [..., out_features]."""
         flat = x.reshape(-1, self.in_features)
