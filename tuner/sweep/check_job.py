@@ -40,6 +40,15 @@ def main(cfg: Config) -> None:
     finished = []
     for values, tree, recipe in cfg.recipe.runs:
         with without_notices(), naming(values):
-            finished.append(dry_run(partial(run_recipe, recipe), config_of(tree, ranks.world_size())))
+            run_cfg = config_of(tree, ranks.world_size())
+            ranks.on_rank_zero(partial(_check_mirror, run_cfg))
+            finished.append(dry_run(partial(run_recipe, recipe), run_cfg))
     if ranks.rank() == 0:
         return_to_caller(finished)
+
+
+def _check_mirror(cfg: Config) -> None:
+    from tuner.run.mirror.mirror import Mirror
+
+    if cfg.sync_to:
+        Mirror(cfg)  # tries the credentials
