@@ -69,6 +69,7 @@ nav:
       - docs/optimizers.md
       - docs/quantization.md
       - docs/runs.md
+      - docs/sweeps.md
       - docs/checkpoints.md
       - docs/recipes.md
   - Scaling up:
