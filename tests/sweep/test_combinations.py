@@ -25,7 +25,9 @@ def test_values_are_split_only_at_commas_between_them(values):
     assert split_values(",".join(values), "") == split_values(", ".join(values), "") == values
 
 
-@given(st.lists(st.recursive(st.text("a,'\"[]{}(\\ :é") | st.integers(), st.lists, max_leaves=3), min_size=1, max_size=3))
+@given(
+    st.lists(st.recursive(st.text("a,'\"[]{}(\\ :é") | st.integers(), st.lists, max_leaves=3), min_size=1, max_size=3)
+)
 def test_any_values_can_be_given(values):
     texts = split_values(",".join(json.dumps(value) for value in values), "")
     assert [read_override_value(text, 0).plain() for text in texts] == values
