@@ -214,6 +214,7 @@ def test_every_command_takes_the_run(loss, job_for, capsys):
     assert main(["run", *job.overrides()]) == 0
     capsys.readouterr()
     assert main(["eval", "--json", "--config", str(job.out / "config.yaml"), "max_new_tokens=2"]) == 0
-    assert json.loads(capsys.readouterr().out)["rows"] == (2 if loss == "kto" else 3)  # only the desirable answers
-    assert main(["report", str(job.out)]) == 0
+    scored = {model["rows"] for model in json.loads(capsys.readouterr().out)}
+    assert scored == {2 if loss == "kto" else 3}  # only the desirable answers
+    assert main(["report", str(job.out), "-o", str(job.out / "report.html")]) == 0
     assert "reward_accuracy" in (job.out / "report.html").read_text()
