@@ -15,6 +15,7 @@ from tuner.errors import UserError
 
 LOGGING = "metric_logger._component_=torchtune.training.metric_logging"
 COSINE = "lr_scheduler._component_=torchtune.training.lr_schedulers.get_cosine_schedule_with_warmup"
+SIMPO = "dataset=torchtune.datasets.preference_dataset loss=torchtune.rlhf.loss.SimPOLoss"
 META = "checkpointer=torchtune.training.FullModelMetaCheckpointer"
 
 
@@ -48,8 +49,8 @@ def value_at(cfg, key):
             {"metric_logger.wandb_options": {"entity": "team"}, "metric_logger.project": "torchtune"},
         ),
         ("profiler.enabled=true profiler.warmup_steps=1", {"profiler.wait_steps": 6, "profiler.record_shapes": True}),
-        ("loss=torchtune.rlhf.loss.SimPOLoss", {"dpo.loss": "simpo", "dpo.beta": 2.0, "dpo.simpo_gamma": 0.5}),
-        ("loss=torchtune.rlhf.loss.SimPOLoss loss.gamma=1 loss.beta=2.5", {"dpo.beta": 2.5, "dpo.simpo_gamma": 1}),
+        (SIMPO, {"dpo.loss": "simpo", "dpo.beta": 2.0, "dpo.simpo_gamma": 0.5}),
+        (f"{SIMPO} loss.gamma=1 loss.beta=2.5", {"dpo.beta": 2.5, "dpo.simpo_gamma": 1}),
         ("optimizer=torch.optim.Muon", {"optimizer.adjust_lr_fn": "original", "optimizer.weight_decay": 0.1}),
         # Our own keys work beside theirs.
         ("lora.rank=4 dataset.on_error=skip max_steps=3", {"lora.rank": 4, "dataset.on_error": "skip", "max_steps": 3}),

@@ -218,3 +218,27 @@ def test_every_command_takes_the_run(loss, job_for, capsys):
     assert scored == {2 if loss == "kto" else 3}  # only the desirable answers
     assert main(["report", str(job.out), "-o", str(job.out / "report.html")]) == 0
     assert "reward_accuracy" in (job.out / "report.html").read_text()
+
+
+@pytest.mark.slow
+def test_kto_with_muon_on_experts_is_one_processs(tmp_path):
+    from tests.models import zoo
+    from tests.support.ranks import start_fork_server
+    from tuner.cli.main import main
+
+    model = zoo.make(tmp_path / "model", *zoo.NATIVE["mixtral"])
+    settings = "dpo.loss=kto optimizer._component_=torch.optim.Muon expert_parallel_dim=2 tokenizer.max_seq_len=512"
+    start_fork_server()
+    assert (
+        main(
+            [
+                "verify",
+                "--nproc_per_node=2",
+                f"model.path={model}",
+                "dataset.path=unread",
+                "output_dir=unused",
+                *settings.split(),
+            ]
+        )
+        == 0
+    )
