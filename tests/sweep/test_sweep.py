@@ -45,7 +45,7 @@ def test_a_sweep_is_ranked_scored_and_reported_though_a_run_fails(command, setti
     scored = command("eval", "out")
     assert "left out: lr-1e30" in scored.err
     assert scored.err.count(" answers ") - scored.err.count(" answers reached") == 3  # the base answers once
-    assert scored.out.rindex("out/lr-1e-2 final") < scored.out.rindex("out/lr-1e-4 final")
+    assert scored.out.rindex("out/lr-1e-2 ") < scored.out.rindex("out/lr-1e-4 ")
     command("eval", "alone")
     assert Path("out/lr-1e-4/eval/base.jsonl").read_text() == Path("alone/eval/base.jsonl").read_text()
     assert command("report", "out").out == "out/report.html\n" and "chance" in Path("out/report.html").read_text()

@@ -84,7 +84,7 @@ def _print_side_by_side(runs: Sequence[tuple[str, dict[str, Any], Sequence[Score
     share_a_base = all(scores == bases[0] for scores in bases)
     for name, each, results in runs:
         for model, result in zip(each["models"], results, strict=True):
-            label = f"{name} {result.label}"
+            label = name if result.label == "final" else f"{name} {result.label}"
             if result.label == "base":
                 lines["base" if share_a_base else label] = (model["scores"], "")
             elif result is reference:
@@ -96,7 +96,7 @@ def _print_side_by_side(runs: Sequence[tuple[str, dict[str, Any], Sequence[Score
     columns = [_cells([scores.get(name) for scores, _ in lines.values()]) for name in shown]
     headings = [f"{counted(first['rows'], 'row')} of dataset_{evaluation['split']}", *shown]
     table = zip(lines, *columns, (text for _, text in lines.values()), strict=True)
-    print_table([*headings, f"difference in {metric} from the first run"], table, numbers=range(1, len(headings)))
+    print_table([*headings, "difference from the first run"], table, numbers=range(1, len(headings)))
 
 
 def _print_scores(models: Sequence[Mapping[str, Any]], metric: str) -> None:
