@@ -78,6 +78,7 @@ nav:
       - docs/planning.md
       - docs/verify.md
       - docs/clusters.md
+      - docs/mirroring.md
       - docs/gpus.md
       - docs/performance.md
   - Using the model:
@@ -85,6 +86,7 @@ nav:
       - docs/report.md
       - docs/generation.md
       - docs/serving.md
+      - docs/publishing.md
   - Reference:
       - docs/commands.md
       - docs/config.md
@@ -102,6 +104,7 @@ nav:
           - Quantisation: docs/reference/quantization.md
           - Runs: docs/reference/runs.md
           - Checkpoints: docs/reference/checkpoints.md
+          - Mirroring: docs/reference/mirroring.md
           - Recipes: docs/reference/recipes.md
           - Precision and speed: docs/reference/memory.md
           - Plans: docs/reference/planning.md

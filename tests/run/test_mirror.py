@@ -8,6 +8,7 @@ from functools import partial
 import pytest
 
 from tests.run.harness import assert_same_weights, at_step
+from tests.support.command import wait_until
 from tests.support.stores import Watched, files_at
 from tests.support.tiers import slow
 from tuner.config import load_config
@@ -246,7 +247,12 @@ def test_a_folder_that_the_mirror_has_left_behind_catches_up(stopped, mirror, un
 
 
 @pytest.mark.slow
-def test_a_run_may_move_to_another_mirror_and_grow_longer(mirrored, mirror, tmp_path):
+def test_a_run_may_move_to_another_mirror_and_grow_longer(mirrored, mirror, tmp_path, monkeypatch):
+    def before(operation, path):  # so that final/ is replaced in the middle of an update
+        if operation == "put" and "step_8/" in path:
+            wait_until(lambda: (mirrored.out / "superseded" / "final_step_6").exists() and mirrored.summary()["export"])
+
+    monkeypatch.setattr(Watched, "before", before)
     (mirror / "epoch_1").mkdir()
     (mirror / "epoch_1" / "README.md").write_text("mine")
     mirrored.train("epochs=2", "export_every_epoch=true")

@@ -62,7 +62,7 @@ class Upload:
         with self._holding_unsent() as (best, checkpoint):
             exports = [path.name for path in self._folder.exports() if contents.id_of(path)]
             epochs = [name for name in exports if name.startswith("epoch_")]
-            self._make_room([*best, *exports])
+            self._move_set_aside()
             for name in contents.single_files(self._folder):
                 if name != SUMMARY:
                     self._send_file(name, self._changed_copy(name, scratch / "copy"))
@@ -135,11 +135,8 @@ class Upload:
                 index.folders["eval"] = MirroredFolder("", {file[5:]: index.files.pop(file) for file in scores})
                 index.set_aside("eval")
 
-    def _make_room(self, names: list[str]) -> None:
-        """Move what these folders replace to superseded/, with whatever else has been set aside."""
-        for name in names:
-            if name in self._index.folders and not self._is_mirrored(name):
-                self._set_aside(name)
+    def _move_set_aside(self) -> None:
+        """Copy to superseded/ what the index already lists there, which frees its place."""
         for name, folder in self._index.folders.items():
             if folder.moving_from:
                 self._index_file.commit()
@@ -174,10 +171,15 @@ class Upload:
 
     def _send_folder(self, name: str) -> bool:
         source = self._folder.root / name
-        if self._is_mirrored(name):
-            self._update_cards(name)
-            return False
         id_, manifest = contents.id_of(source), atomic_files.read_json(source / MANIFEST)
+        if id_ is None:  # it has just been set aside
+            return False
+        if name in self._index.folders:
+            if self._index.folders[name].id == id_:
+                self._update_cards(name)
+                return False
+            self._set_aside(name)
+            self._move_set_aside()
         names = [*manifest["files"], MANIFEST] if manifest else contents.files_in(source)
         files = {file: describe_file(source / file) for file in names if (source / file).is_file()}
         if manifest and files != manifest["files"] | {MANIFEST: files.get(MANIFEST)}:
@@ -189,10 +191,10 @@ class Upload:
             if self._arrived.get(path) != id_:
                 self._index_file.check_held()
                 self._store.upload(source / file, path)
-                self._arrived[path] = id_ or ""
+                self._arrived[path] = id_
         self._arrived.clear()
         stored = self._store.files_under(name)
-        if id_ is None or id_ != contents.id_of(source):
+        if id_ != contents.id_of(source):
             raise OSError(f"{name} changed while it was being uploaded")
         for path, file in paths.items():
             if stored.get(path, {}).get("size") != files[file]["bytes"]:
