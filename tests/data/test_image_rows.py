@@ -4,14 +4,16 @@ import base64
 import csv
 import http.server
 import json
+import sys
 import threading
 
 import pytest
 
-from tests.data.helpers import answers, assistant, decoded, prepare, refusal, sequences, user, write_rows
+from tests.data.helpers import answers, assistant, config_of, decoded, prepare, refusal, sequences, user, write_rows
 from tests.data.image_helpers import ONE_TILE, data_url, digests, make_family, noise, png, prepared, shown, write_images
 from tuner.api.rows import SavedRows
 from tuner.data import inspection, prepare_pairs
+from tuner.data.preparation import read_data
 from tuner.errors import UserError
 
 SLOT = {"type": "image"}
@@ -148,10 +150,19 @@ def test_without_images_the_placeholder_is_text(source, rows):
     assert source.architecture.vision.image_token_id not in sequence.tokens and not data.has_images
 
 
-def test_text_rows_have_the_same_tokens_with_a_tower_and_without(tmp_path, rows):
+def test_text_rows_have_the_same_tokens_with_a_tower_and_without(tmp_path, rows, monkeypatch):
     source = make_family(tmp_path / "qwen", "qwen3_vl")
-    path = rows({"q": "<|image_pad|> <image> <|im_end|>", "a": "A", "file_name": "a.pdf", "images": []}, {"text": "T"})
-    assert prepared(source, path).fingerprint == prepare(source.folder, path).fingerprint
+    path = rows(
+        {"q": "<|image_pad|> <image> <|im_end|>", "a": "A", "file_name": "a.pdf", "images": []},
+        {"text": "An article", "description": "Short", "image_url": "https://example.com/0.png"},
+    )
+    with monkeypatch.context() as patch:  # nor do they need the extra
+        for name in [name for name in sys.modules if name.startswith(("PIL", "transformers"))]:
+            patch.setitem(sys.modules, name, None)
+        patch.setitem(sys.modules, "transformers", None)
+        assert prepared(source, path).fingerprint == prepare(source.folder, path).fingerprint
+        with pytest.raises(UserError, match=r"tune-finetuning\[vision\]"):
+            prepared(source, rows({"q": "Q", "a": "A", "image": "0.png"}))
 
 
 def test_an_image_with_a_caption_or_a_label_is_its_own_prompt(source, rows):
@@ -174,6 +185,14 @@ def test_both_sides_of_a_pair_have_its_images(source, rows, expected):
     found = shown(prepared(source, path, ONE_TILE, prepare=prepare_pairs))
     assert found[::2] == expected * 4
     assert [images for *_, images in found[1::2]] == [expected[0][2]] * 4
+
+
+def test_labelled_rows_and_prompts_have_images_too(source, rows, expected):
+    path = rows({"prompt": "What?", "completion": "Noise.", "label": False, "image": "0.png"})
+    assert shown(prepared(source, path, ONE_TILE, "dpo.loss=kto", prepare=prepare_pairs)) == expected
+    cfg = config_of(source.folder, path, ONE_TILE, "grpo.rewards=[exact_match]")
+    ((tokens, _, images),), ((whole, mask, expected_images),) = shown(read_data(cfg, source, "prompt")), expected
+    assert tokens == whole[: mask.index(True)] and images == expected_images
 
 
 def test_no_image_is_cut_or_trained(source, rows):

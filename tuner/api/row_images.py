@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from tuner.core import atomic_files
-from tuner.core.image_formats import file_bytes, has_image_suffix, is_pil_image
+from tuner.core.image_formats import file_bytes, has_image_suffix, is_pil_image, suffix_for
 
 _FOLDER = "images"  # beside the rows
 _IMAGE_KEY = re.compile(r"image|img|picture|photo|screenshot|scan", re.IGNORECASE)
@@ -27,22 +27,14 @@ class SavedImages:
         """What JSON holds in its place, as `datasets` spells an image's path. None if it is no image."""
         if is_pil_image(value):
             value = file_bytes(value)
-        if not isinstance(value, bytes):
+        if not (isinstance(value, bytes) and (suffix := suffix_for(value))):
             return None
-        path = self.folder / f"{hashlib.sha256(value).hexdigest()[:32]}{_suffix(value)}"
-        if not path.suffix:
-            return None
+        path = self.folder / f"{hashlib.sha256(value).hexdigest()[:32]}{suffix}"
         if not path.exists():
             self.folder.mkdir(exist_ok=True)
             atomic_files.replace_file(path, value)
             self.new_files.append(path)
         return {"bytes": None, "path": f"{_FOLDER}/{path.name}"}
-
-
-def _suffix(content: bytes) -> str:
-    starts = {b"\x89PNG": ".png", b"\xff\xd8\xff": ".jpg", b"GIF8": ".gif", b"RIFF": ".webp", b"BM": ".bmp"}
-    starts |= {b"II*\0": ".tif", b"MM\0*": ".tif"}
-    return next((suffix for start, suffix in starts.items() if content.startswith(start)), "")
 
 
 def may_name_images(text: str) -> bool:

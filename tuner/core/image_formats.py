@@ -1,10 +1,15 @@
 """The names of image files, and Pillow's images as the bytes of one. It imports neither torch nor Pillow."""
 
 import io
+import re
 import sys
 from typing import Any
 
 _PNG_MODES = ("1", "L", "LA", "P", "RGB", "RGBA", "I;16")
+_STARTS = {
+    **{".png": rb"\x89PNG", ".jpg": rb"\xff\xd8\xff", ".gif": rb"GIF8", ".webp": rb"RIFF....WEBP"},
+    **{".bmp": rb"BM....\0{4}", ".tif": rb"II\*\0|MM\0\*", ".avif": rb"....ftypavi"},
+}
 _ORIENTATION = 0x0112  # its tag in EXIF
 _SUFFIXES = (
     *(".png", ".jpg", ".jpeg", ".jfif", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif", ".jp2", ".ppm", ".pgm"),
@@ -14,6 +19,11 @@ _SUFFIXES = (
 
 def has_image_suffix(text: str) -> bool:
     return text.rstrip()[-5:].lower().endswith(_SUFFIXES)
+
+
+def suffix_for(content: bytes) -> str | None:
+    """By its first bytes. None if those are no image's."""
+    return next((suffix for suffix, start in _STARTS.items() if re.match(start, content, re.DOTALL)), None)
 
 
 def is_pil_image(value: Any) -> bool:

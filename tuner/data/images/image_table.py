@@ -2,7 +2,7 @@
 
 import json
 from bisect import bisect_left
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
@@ -115,13 +115,9 @@ def changed_files(entry: Entry, folders: Sequence[Path]) -> str | None:
 
     changes, has_changed = xxhash.xxh3_128(), False
     with (entry.folder / FILES).open("rb") as lines, ThreadPoolExecutor(_THREADS) as threads:
-        for chunk in _chunks(lines):
-            found = "".join(threads.map(change, chunk))
+        while chunk := list(islice(lines, _FILES_AT_A_TIME)):
+            shares = (chunk[thread::_THREADS] for thread in range(_THREADS))
+            found = "".join(threads.map(lambda share: "".join(map(change, share)), shares))
             changes.update(found.encode())
             has_changed |= bool(found)
     return changes.hexdigest() if has_changed else None
-
-
-def _chunks(lines: Iterator[bytes]) -> Iterator[list[bytes]]:
-    while chunk := list(islice(lines, _FILES_AT_A_TIME)):
-        yield chunk

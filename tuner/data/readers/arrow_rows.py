@@ -78,7 +78,8 @@ def read_parquet(raw: IO[bytes]) -> Rows:
     import pyarrow.parquet
 
     try:
-        file = pyarrow.parquet.ParquetFile(raw)
+        # Without a buffer, a whole row group is read at once, and one with images may have gigabytes.
+        file = pyarrow.parquet.ParquetFile(raw, buffer_size=1 << 20, pre_buffer=False)
         yield from _read_rows(_parquet_rows(file), _stored_class_names(file.schema_arrow.metadata or {}))
     except pyarrow.ArrowException as error:
         raise UnreadableFile(f"It cannot be read as Parquet: {error}") from None

@@ -89,7 +89,10 @@ class ImageRows:
         if not found and (named := [name for name in free if names_an_image(row[name])]):
             found = named if _has_placeholder(row) else []
         filled = [name for name in found if listed_images(row[name])]
-        filled = [name for name in filled if not is_url(row[name])] or filled  # an address beside the file is a note
+        if local := [name for name in filled if not is_url(row[name])]:
+            filled = local  # an address beside the file only says where that came from
+        elif filled and not self._mapped and _is_document(row):  # such as a news article, with the address of its photo
+            return ()
         if len({free[name].rstrip("0123456789") for name in filled}) > 1:  # image_1 and image_2 go together
             choice = pasted({**self._keys.column_map, "image": filled[0]})
             raise RowError(f"Both {filled[0]!r} and {filled[1]!r} could be the image. Choose with {choice}")
@@ -176,6 +179,11 @@ def _give_slots(message: Message) -> None:
         given = iter(images)
         message["images"] = [next(given) if found == SLOT else None for found in places]
         message["content"] = text.replace(PLACEHOLDER, SLOT)
+
+
+def _is_document(row: Mapping[str, Any]) -> bool:
+    names = set(map(plain_name, row))
+    return names.isdisjoint(_PROMPTS) and not names.isdisjoint(NAMES["text"])
 
 
 def _has_placeholder(value: Any) -> bool:

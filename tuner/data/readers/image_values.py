@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, unquote_to_bytes
 
-from tuner.core.image_formats import file_bytes, has_image_suffix, is_pil_image
+from tuner.core.image_formats import file_bytes, has_image_suffix, is_pil_image, suffix_for
 from tuner.data.images.image_file import ImageFile, check_bytes
 from tuner.data.notes import RowError, excerpt
 from tuner.data.readers.image_parts import ENCODED_KEYS, VALUE_KEYS
@@ -52,9 +52,8 @@ def is_embedded(value: Any) -> bool:
     value = value[0] if isinstance(value, list) and value else value
     if isinstance(value, dict) and value and value.keys() <= {"bytes", "path"}:
         content, path = value.get("bytes"), value.get("path")
-        if isinstance(content, bytes):
-            return content.startswith((b"\xff\xd8\xff", b"\x89PNG", b"GIF8")) or content[8:12] == b"WEBP"
-        return False if path is None or "bytes" not in value else has_image_suffix(str(path))
+        is_named = "bytes" in value and has_image_suffix(str(path))
+        return is_named or (isinstance(content, bytes) and suffix_for(content) is not None)
     return is_pil_image(value)
 
 
@@ -159,7 +158,10 @@ class ImageFinder:
             digest = hash_image(path)
         except RowError as error:
             if str(error).endswith("does not exist.") and not Path(name).is_absolute():
-                raise RowError(f"{error} A path starts at the data file's folder, or at KEY.image_dir.") from None
+                raise RowError(
+                    f"{error} A path starts at the data file's folder, or at KEY.image_dir. "
+                    "To train without the images, list the other columns in KEY.columns."
+                ) from None
             raise
         finally:
             self.watcher(data_file, name, stamp, digest)
