@@ -79,6 +79,11 @@ class RowOrder:
         """How many steps before this one have had its rows."""
         return (self.position_after(step).steps - 1) % self._iterations
 
+    def epochs_before(self, step: int) -> float:
+        """How far the run has got when that step begins, such as 1.5 in the middle of the second epoch."""
+        after, first = self._span(step)
+        return after.epoch - 1 + first / self._epoch_rows
+
     def _span(self, step: int) -> tuple[Position, int]:
         """The position after a step, and the first of that epoch's rows that the step trains."""
         if step < 1:

@@ -165,6 +165,7 @@ def _how_asked(cfg: Config, posed: Sequence[_Posed], long_answers: bool) -> str:
     """A hash of all that a base model's answers depend on. It is the same on every rank."""
     ignored = {*_ONLY_FOR_TRAINING, *(() if cfg.temperature else ("seed",))}
     settings = {key: value for key, value in with_values(cfg).items() if key not in ignored}
+    settings |= {"grpo.max_new_tokens": cfg.grpo.max_new_tokens} if cfg.grpo else {}
     questions = [(each.prompt.row, each.text, each.expected_tokens, each.problem) for each in posed]
     content = json.dumps([settings, questions, long_answers], default=str).encode()
     return ranks.on_rank_zero(lambda: xxhash.xxh3_128_hexdigest(content))
@@ -175,6 +176,8 @@ def _answers(cfg: Config, model: GeneratorSource, posed: Sequence[_Posed], long_
     least = _WORKED_ANSWER_TOKENS if long_answers else _ANSWER_TOKENS
     if model.encoder.reasoning.in_template:
         least = _REASONING_TOKENS
+    if cfg.grpo:  # the model has learnt to use that room, however short the expected answer is
+        least = max(least, cfg.grpo.max_new_tokens)
     max_new_tokens = cfg.max_new_tokens or max(least, 2 * max(each.expected_tokens for each in posed))
     with open_generator(model) as generator:
         answers = iter(generator.answer([each.prompt for each in posed if not each.problem], max_new_tokens))

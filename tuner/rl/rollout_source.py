@@ -41,6 +41,7 @@ log = logging.getLogger("tuner")
 
 _SAVED_ROLLOUT = "rollout.json"  # in a checkpoint that falls between two iterations
 _STEPS_BEFORE_WARNING = 5  # without any signal
+_LEAST_ROUND = 64  # of held-out prompts that are answered together
 
 
 class Rollouts(Sampler):
@@ -88,7 +89,8 @@ class Rollouts(Sampler):
         began, rollout = time.perf_counter(), self._rollout
         if rollout is None or not step - self._order.iteration(step) <= rollout.step <= step:
             rollout = self._sample_step(step)
-        if self._rollout is None or self._rollout.step <= step:  # the run may ask for an earlier step, as a test
+        # After skipped steps, the run asks for an earlier one again, only to see whether the weights are sound.
+        if self._rollout is None or self._rollout.step <= step:
             self._rollout = rollout
         self._sampling_seconds = time.perf_counter() - began
         self._batches = self._batches_of(rollout, self._split)
@@ -135,12 +137,12 @@ class Rollouts(Sampler):
 
     def held_out_rows(self, name: str) -> list[range]:
         """As many completions at a time as a step has, or more."""
-        count, size = len(self.data.splits[name]), max(self.rows_per_step * self._grpo.group_size, 64)
+        count, size = len(self.data.splits[name]), max(self.rows_per_step * self._grpo.group_size, _LEAST_ROUND)
         return [range(start, min(start + size, count)) for start in range(0, count, size)]
 
     def checkpoint_files(self, step: int) -> dict[str, bytes]:
-        between_iterations = self._rollout and self._order.iteration(step + 1)
-        return {_SAVED_ROLLOUT: self._rollout.to_bytes()} if self._rollout and between_iterations else {}
+        """The rollout, if the next step is another iteration on it."""
+        return {_SAVED_ROLLOUT: self._rollout.to_bytes()} if self._rollout and self._order.iteration(step + 1) else {}
 
     def check_outcome(self) -> None:
         if self._learnt_nothing and self.is_rehearsal:
@@ -193,8 +195,9 @@ class Rollouts(Sampler):
         return [replace(each, prompt=replace(each.prompt, row=each.prompt.row % len(split))) for each in episodes]
 
     def _score(self, episodes: Sequence[Episode], step: int) -> Scored:
+        epoch = self._order.epochs_before(step) if step else 0.0
         try:
-            return self._rewards.score(episodes, step, total_steps=self.total_steps, epoch=self.epoch(max(1, step)))
+            return self._rewards.score(episodes, step, total_steps=self.total_steps, epoch=epoch)
         except RunError as error:
             raise StepUnavailable(str(error)) from None
 
