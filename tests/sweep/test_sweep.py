@@ -71,6 +71,8 @@ def test_a_repeated_sweep_trains_only_what_is_new_on_the_same_rows(command, sett
     assert "seed-1" in command("sweep", *settings, "--vary", "seed=2").out  # it stays in the ranking
     refused = command("sweep", *settings, "optimizer.lr=0.5", "--vary", "seed=3,1", status=2).err
     assert "holds a run that differs" in refused and not (out / "seed-3").exists()
+    command("sweep", *settings, "epochs=2", "--vary", "seed=2")
+    assert summary(out / "seed-2")["steps"] == 2 * second["steps"]
 
 
 @pytest.mark.parametrize(

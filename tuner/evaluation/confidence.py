@@ -57,7 +57,8 @@ def _mean(values: Sequence[float]) -> Score:
     if len(values) == 1:
         return _score(mean, mean, mean, 1)
     options = {"n_resamples": _RESAMPLES, "batch": 100, "method": "percentile", "rng": 0}
-    return _score(mean, *stats.bootstrap([values], np.mean, **options).confidence_interval, len(values))
+    low, high = stats.bootstrap([values], np.mean, **options).confidence_interval
+    return _score(mean, low, high, len(values))
 
 
 def _score(value: float, low: float, high: float, rows: int) -> Score:
