@@ -13,12 +13,14 @@ import logging
 import multiprocessing
 import statistics
 import tempfile
+import threading
 import time
 from concurrent.futures import ProcessPoolExecutor
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import psutil
 from harness import MODEL, ROWS_PER_STEP, WARM_STEPS, print_table, reference_settings
 
 DEFAULT_SAVE_S, LOG_UPLOAD_S = 1800, 60
@@ -27,6 +29,7 @@ DEFAULT_SAVE_S, LOG_UPLOAD_S = 1800, 60
 class Span(NamedTuple):
     start: float
     stop: float
+    cpu_seconds: float = 0.0  # of an upload
 
     @property
     def seconds(self) -> float:
@@ -34,6 +37,12 @@ class Span(NamedTuple):
 
     def overlaps(self, others: list["Span"]) -> bool:
         return any(self.start < other.stop and other.start < self.stop for other in others)
+
+
+def background_cpu_seconds() -> float:
+    """Of Python's threads but the one that trains: the uploader's, and those of the store's library."""
+    others = {thread.native_id for thread in threading.enumerate() if thread is not threading.main_thread()}
+    return sum(thread.user_time + thread.system_time for thread in psutil.Process().threads() if thread.id in others)
 
 
 def measure(overrides: list[str]) -> tuple[list[Span], list[Span], list[Span], int]:
@@ -52,9 +61,9 @@ def measure(overrides: list[str]) -> tuple[list[Span], list[Span], list[Span], i
         append(history, line)
 
     def noting_upload(upload: Upload) -> list[str]:
-        began = time.perf_counter()
+        began, cpu = time.perf_counter(), background_cpu_seconds()
         sent = update(upload)
-        (of_checkpoints if sent else of_logs).append(Span(began, time.perf_counter()))
+        (of_checkpoints if sent else of_logs).append(Span(began, time.perf_counter(), background_cpu_seconds() - cpu))
         return sent
 
     History.append, Upload.update = noting_step, noting_upload  # type: ignore[method-assign,assignment]
@@ -76,7 +85,7 @@ def main() -> None:
     parser.add_argument("url", help="an empty place in a store")
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--saves", type=int, default=2)
-    parser.add_argument("--every", type=int, default=14, help="steps between saves; they must outlast an upload")
+    parser.add_argument("--every", type=int, default=25, help="steps between saves; they must outlast an upload")
     parser.add_argument("overrides", nargs="*", metavar="key=value")
     args = parser.parse_intermixed_args()
 
@@ -92,6 +101,7 @@ def main() -> None:
 
     (plain, *_), (steps, of_checkpoints, of_logs, size) = results
     print("Steps, with * beside an upload:", *(f"{s.seconds:.2f}{'*' * s.overlaps(of_checkpoints)}" for s in steps))
+    print("Uploads:", *(f"{each.seconds:.1f} s ({each.cpu_seconds:.1f} s of CPU)" for each in of_checkpoints))
     if len(of_checkpoints) != args.saves or of_checkpoints[-1].stop > steps[-1].stop:
         raise SystemExit("An upload outlasted the steps between two saves. Raise --every.")
     calm = statistics.median(step.seconds for step in steps if not step.overlaps(of_checkpoints + of_logs))
@@ -109,6 +119,7 @@ def main() -> None:
                 f"an upload of {size / 2**30:.2f} GiB",
                 f"{statistics.mean(each.seconds for each in of_checkpoints):.1f} s",
             ],
+            ["its CPU time, without the server's", f"{statistics.mean(u.cpu_seconds for u in of_checkpoints):.1f} s"],
             ["training lost to it", f"{lost:.1f} s"],
             ["an upload of the logs", ", ".join(f"{each.seconds:.2f} s" for each in of_logs) or "none fell due"],
             [f"added to a step, saving every {args.every} steps", f"{lost / (args.every * calm) + logs:.1%}"],

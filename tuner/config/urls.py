@@ -31,6 +31,7 @@ def scrubbed(message: str, url: str) -> str:
     logins = [login[:-1] for login in _LOGIN.findall(url) if _is_secret(login, url)]
     query = url.partition("?")[2] if is_web_address(url) else ""
     secrets = {*logins, query, *(part for login in logins for part in re.split("[:/]", login))}
+    secrets |= {login.partition(":")[2] for login in logins}
     secrets |= {part.partition("=")[2] for part in query.split("&")}
     message = message.replace(url, without_credentials(url))
     for secret in sorted(secrets | set(map(unquote, secrets)), key=len, reverse=True):
