@@ -12,11 +12,12 @@ from hypothesis import strategies as st
 from tests.evaluation.answering import asked
 from tuner.config import load_config
 from tuner.data.tokenizer import Tokenizer
-from tuner.evaluation.answer_parser import json_within, same_arguments, tool_calls
+from tuner.evaluation.answer_parser import json_within, same_arguments
 from tuner.evaluation.confidence import summarise
 from tuner.evaluation.math_answers import MathComparer, final_result
 from tuner.evaluation.questions import Question
 from tuner.evaluation.scorers import Scorer
+from tuner.evaluation.tool_notations import tool_calls
 from tuner.generation.prompt import Prompt, PromptEncoder
 from tuner.models.hub import find_model
 

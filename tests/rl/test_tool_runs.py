@@ -8,6 +8,7 @@ import pytest
 import torch
 from tokenizers import Tokenizer
 
+from tests.data.helpers import write_rows
 from tests.models import zoo
 from tests.rl.replay import (
     GROUP_SIZE,
@@ -20,6 +21,7 @@ from tests.rl.replay import (
     make_prompts,
     rollouts_of,
 )
+from tests.rl.script import scripted
 from tests.run.harness import weights
 from tests.support.layouts import ranks_of, settings_of
 from tests.support.tiers import slow
@@ -85,6 +87,17 @@ def test_each_call_runs_once_in_any_layout(alone, layout, tmp_path):
     assert len(calls) == round(sum(alone.column("tool_calls")) * 2 * GROUP_SIZE)
     assert completions_of(job) == completions_of(alone)
     torch.testing.assert_close(weights(job.out / "final"), weights(alone.out / "final"), rtol=0, atol=2e-5)
+
+
+def test_tune_eval_runs_the_tools_and_scores_the_last_turn(alone, command, monkeypatch):
+    call = '<tool_call>{"name": "count", "arguments": {"by": 7}}</tool_call>'
+    monkeypatch.setattr(
+        "tuner.rl.episodes.generate", scripted(alone.model, [f"{call}<|im_end|>", "It is 7.<|im_end|>"])
+    )
+    write_rows(Path("test.jsonl"), [{"prompt": "Count.", "answer": "7"}])
+    settings = ["dataset_test.path=test.jsonl", "output_dir=scores", "--model", "base", "--json"]
+    [scores] = json.loads(command("eval", "--config", alone.out / "config.yaml", *settings).out)
+    assert scores["final_number"] == 1 and Path("calls.txt").read_text() == "7\n"
 
 
 def test_a_resume_compares_the_code_of_a_reward(tiny_model, prompts, tmp_path, monkeypatch):

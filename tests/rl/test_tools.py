@@ -3,6 +3,7 @@
 import asyncio
 import json
 import time
+from contextlib import nullcontext
 from functools import partial
 from types import SimpleNamespace
 
@@ -14,12 +15,12 @@ from transformers.utils import get_json_schema
 
 import tuner
 from tests.data.helpers import TEMPLATES, make_tokenizer, source_of, tokenizer_for, trl_template, user
+from tests.rl.script import scripted
 from tests.support.tiers import slow
 from tuner.data.tokenizer import Tokenizer
 from tuner.data.tool_definitions import tool_definitions
 from tuner.errors import UserError
 from tuner.generation.prompt import PromptEncoder
-from tuner.generation.request import ActiveRequest
 from tuner.generation.sampling import Sampling
 from tuner.rl import episodes
 from tuner.rl.rollout import PromptRow
@@ -230,17 +231,9 @@ RESULT = "\n<|im_start|>tool\n0.5<|im_end|>\n<|im_start|>assistant\n"
 )
 def test_turns_are_appended_as_drawn_within_the_limits(tmp_path, monkeypatch, keys, limit, texts, truncated):
     tools, encoder = set_up(make_tokenizer(tmp_path), divide, template="chatml", **keys)
-    script, asked = iter([CALL, CALL, "Half.<|im_end|>"]), []
-
-    def follow_script(stages, requests, *args, **kwargs):
-        active = ActiveRequest(*requests)
-        asked.append(list(active.tokens))
-        for token in encoder.encode(next(script)):
-            if not active.done:
-                active.add(token, -1.0)
-        return [active.completion]
-
-    monkeypatch.setattr(episodes, "generate", follow_script)
+    asked = []
+    monkeypatch.setattr(episodes, "generate", scripted(tmp_path, [CALL, CALL, "Half.<|im_end|>"], asked))
+    monkeypatch.setattr(episodes, "sampling_session", nullcontext)
     stages = SimpleNamespace(architecture=SimpleNamespace(max_positions=512))
     prompt = PromptRow(row=0, where="", prompt="Half?", messages=[user("Half?")], token_ids=[7, 8])
     options = {"encoder": encoder, "group_size": 1, "max_new_tokens": limit, "max_batch_tokens": 64, "tools": tools}

@@ -15,7 +15,7 @@ from tuner.data.readers.examples import Example
 from tuner.data.readers.prompts import PromptReader
 from tuner.data.token_cache import Entry
 from tuner.data.tokenization import Rendered, RowTokenizer, check_characters
-from tuner.data.tool_definitions import tool_definitions
+from tuner.data.tool_definitions import beside_own_tools, tool_definitions
 
 PROMPTS, _BOUNDS = "prompts", "prompt_bounds"  # the names of arrays in the cache's entry
 
@@ -55,8 +55,7 @@ class PromptTokenizer(RowTokenizer):
         """As `PromptEncoder` does, so that the export is asked as it was trained."""
         tokenizer = self._tokenizer
         messages = [{key: value for key, value in turn.items() if key != "weight"} for turn in example.messages[:-1]]
-        configured = {_name_of(tool) for tool in self._configured_tools}
-        tools = [tool for tool in example.tools if _name_of(tool) not in configured] + self._configured_tools
+        tools = beside_own_tools(example.tools, self._configured_tools)
         prompt = messages[-1]["content"] if example.asks_in_text else messages
         if "default" not in tokenizer.templates and len(messages) == 1 and not tools:
             text = tokenizer.backend.decode(tokenizer.opening, skip_special_tokens=False) + messages[0]["content"]
@@ -81,10 +80,6 @@ class PromptTokenizer(RowTokenizer):
         self._bounds.append(self._bounds[-1] + self._file.write(prompt.record))
         if prompt.end_token is not None:
             self._turn_ends[prompt.end_token] += 1
-
-
-def _name_of(tool: dict[str, Any]) -> Any:
-    return tool.get("function", tool).get("name")
 
 
 def _as_json(value: Any) -> bytes:

@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial, wraps
 from typing import Any
 
@@ -31,6 +31,12 @@ def tool_definitions(cfg: Config) -> list[dict[str, Any]]:
         _definition(function, name, cfg.describe(f"grpo.tools.{index}"))
         for index, (name, function) in enumerate(tool_functions(cfg).items())
     ]
+
+
+def beside_own_tools(own: Sequence[dict[str, Any]], configured: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+    """A row's tools, and then the config's, which replace those of the same name."""
+    names = {tool["function"]["name"] for tool in configured}
+    return [*(tool for tool in own if tool.get("function", tool).get("name") not in names), *configured]
 
 
 def tool_signature(function: Callable[..., Any]) -> inspect.Signature:

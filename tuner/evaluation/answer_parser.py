@@ -1,19 +1,13 @@
-"""Finding JSON or tool calls in an answer."""
+"""Finding JSON in an answer, and comparing it."""
 
 import json
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from typing import Any
 
-Call = tuple[str, Any]  # a tool's name and its arguments
 NOT_JSON = object()
 
 _FENCE = re.compile(r"```(?:json)?\s*(.*?)\s*```", re.DOTALL | re.IGNORECASE)
-_TAGGED_CALLS = (  # Qwen3-Coder's and GLM's
-    (r"<function=([^>\s]+)>(.*?)</function>", r"<parameter=([^>\s]+)>(.*?)</parameter>"),
-    (r"<tool_call>\s*([\w.-]+)(.*?)</tool_call>", r"<arg_key>(.*?)</arg_key>\s*<arg_value>(.*?)</arg_value>"),
-)
-_BEFORE_ARGUMENTS = 80  # characters of markers between a tool's name and its JSON
 
 
 def parse_json(text: str) -> Any:
@@ -50,24 +44,6 @@ def fields_of(value: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
             yield f"{prefix}{key}", inner
 
 
-def tool_calls(text: str, names: Collection[str]) -> list[Call]:
-    """The calls in a model's own notation. `names` are the tools that the row knows."""
-    for call, argument in _TAGGED_CALLS:
-        if found := re.findall(call, text, re.DOTALL):
-            return [(name, _tagged_arguments(re.findall(argument, body, re.DOTALL))) for name, body in found]
-    values = [item for value in _json_values(text) for item in (value if isinstance(value, list) else [value])]
-    if calls := [each for each in map(_json_call, values) if each]:
-        return calls
-    # Mistral, DeepSeek and gpt-oss write the name, some markers, and then the arguments alone.
-    known = "|".join(map(re.escape, sorted(names, key=len, reverse=True))) or "(?!)"
-    named = re.finditer(rf"(?<!\w)({known})(?!\w)[^{{]{{0,{_BEFORE_ARGUMENTS}}}(?=\{{)", text)
-    return [(match[1], _json_at(text, match.end())[0]) for match in named]
-
-
-def _tagged_arguments(pairs: list[tuple[str, str]]) -> dict[str, str]:
-    return {key.strip(): Untyped(value.strip("\n")) for key, value in pairs}
-
-
 class Untyped(str):
     """An argument in a notation that writes the text 5 and the number 5 alike."""
 
@@ -81,17 +57,6 @@ def same_arguments(given: Any, expected: dict[str, Any]) -> bool:
     return (
         isinstance(given, dict) and given.keys() == expected.keys() and all(same(given[k], expected[k]) for k in given)
     )
-
-
-def _json_call(value: Any) -> Call | None:
-    function = value.get("function", value) if isinstance(value, dict) else None
-    if not isinstance(function, dict):
-        return None
-    name = function.get("name", function.get("tool_name"))
-    key = next((key for key in ("arguments", "parameters") if key in function), None)
-    if not isinstance(name, str) or key is None:
-        return None
-    return name, parse_json(function[key]) if isinstance(function[key], str) else function[key]
 
 
 def _json_values(text: str) -> Iterator[Any]:

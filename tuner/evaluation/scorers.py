@@ -20,6 +20,7 @@ from tuner.evaluation import answer_parser
 from tuner.evaluation.answer_parser import NOT_JSON, fields_of, parse_json, same_json
 from tuner.evaluation.math_answers import MathComparer, final_result, is_numeric_answer
 from tuner.evaluation.questions import Question
+from tuner.evaluation.tool_notations import tool_calls
 from tuner.run.publish.score_terms import MACRO_F1, MOST_CLASSES
 
 Scores = dict[str, float]
@@ -138,7 +139,7 @@ def _is_structured(text: str) -> bool:
 def _tool_scores(wanted: list[dict[str, Any]], question: Question, answer: str, exact: bool) -> dict[str, bool]:
     """The calls may come in any order. An answer that is exact is right in any notation, known or not."""
     known = [*wanted, *(tool.get("function", tool) for tool in question.prompt.tools)]
-    given = answer_parser.tool_calls(answer, {each["name"] for each in known if isinstance(each.get("name"), str)})
+    given = tool_calls(answer, {each["name"] for each in known if isinstance(each.get("name"), str)})
     named = sorted(name for name, _ in given) == sorted(call["name"] for call in wanted)
     for call in wanted:
         same = (c for c in given if c[0] == call["name"] and answer_parser.same_arguments(c[1], call["arguments"]))

@@ -8,8 +8,9 @@ from collections.abc import Callable, Collection
 from functools import partial
 from typing import Any
 
-from tuner.evaluation.answer_parser import NOT_JSON, Call, Untyped, _json_at, _json_values, parse_json
+from tuner.evaluation.answer_parser import NOT_JSON, Untyped, _json_at, _json_values, parse_json
 
+Call = tuple[str, Any]  # a tool's name and its arguments
 Notation = Callable[[str, Collection[str]], list[Call]]  # the calls in a text, given the names of the tools
 
 _TAGGED_CALLS = (  # Qwen3.5's, GLM's and DeepSeek V4's

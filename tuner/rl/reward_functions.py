@@ -2,7 +2,7 @@
 
 import inspect
 import math
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -81,14 +81,9 @@ def load_reward(name: str, described: str) -> RewardFunction | ScoreReward:
 
 
 def checked_values(result: Any, count: int) -> list[float | None]:
-    """From a list, an array, a tensor or a generator. Raises BadResult."""
+    """From a list, an array or a tensor. Raises BadResult."""
     fix = "Return a list with a finite number or None for each completion."
     values = result.tolist() if hasattr(result, "tolist") else result
-    if isinstance(values, Iterator):
-        try:
-            values = list(values)
-        except Exception as error:  # a generator's body runs only now
-            raise BadResult(f"raised {type(error).__name__}: {error}", None, fix) from None
     if not isinstance(values, list | tuple):
         raise BadResult(f"returned {excerpt(result)}, which is not a list", None, fix)
     if len(values) != count:

@@ -167,6 +167,8 @@ class Rewards:
             fix = f"{self._cfg.describe('grpo.timeout')}: raise it if the function really takes that long."
             raise BadResult(f"did not return within {self._timeout:g} s{place_of(error)}", index, fix)
         fix = "It must score any completion, and may return None for one that it does not apply to."
+        if isinstance(error, TypeError | AttributeError):
+            fix += "\nA completion is a list of messages, unless the row's prompt is text and there are no tools."
         raise BadResult(f"raised {type(error).__name__}: {str(error)[:500]}{place_of(error)}", index, fix)
 
     def _episode_that_fails(

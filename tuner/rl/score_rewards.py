@@ -5,7 +5,7 @@ from typing import Any
 
 from tuner.data.readers.values import as_text
 from tuner.evaluation import answer_parser
-from tuner.evaluation.answer_parser import NOT_JSON, parse_json, same_json
+from tuner.evaluation.answer_parser import NOT_JSON, fields_of, parse_json, same_json
 from tuner.evaluation.math_answers import MathComparer, final_result
 from tuner.evaluation.questions import Question
 from tuner.evaluation.scorers import _tool_scores
@@ -79,9 +79,7 @@ class ScoreReward:
         return same_json(given if self.name == "json_match" else self._field_of(given), expected)
 
     def _field_of(self, value: Any) -> Any:
-        for key in self.name.removeprefix(_FIELD).split("."):
-            value = value.get(key, NOT_JSON) if isinstance(value, dict) else NOT_JSON
-        return value
+        return dict(fields_of(value)).get(self.name.removeprefix(_FIELD), NOT_JSON)
 
 
 def _first_calls(episode: Episode) -> str:

@@ -144,4 +144,5 @@ def _caught(call: Callable[[], Any]) -> Outcome:
 
 def _called(call: Callable[[], Any]) -> Any:
     """Its frame tells the signal's handler that the user's function is running."""
-    return call()
+    result = call()
+    return list(result) if isinstance(result, Iterator) else result  # a generator has not run yet
