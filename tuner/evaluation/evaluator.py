@@ -3,7 +3,7 @@
 import gc
 import json
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from itertools import compress
 from pathlib import Path
@@ -16,6 +16,7 @@ from tuner.config.writer import with_values
 from tuner.core import atomic_files, ranks
 from tuner.core.terminal import printable
 from tuner.data.notes import RowError, counted
+from tuner.data.tool_definitions import beside_own_tools, tool_definitions
 from tuner.data.trained_rows import TrainedRows, trained_by
 from tuner.errors import RunError, UserError
 from tuner.evaluation.questions import Question, Trained, hash_of, held_out_split, read_questions
@@ -23,7 +24,7 @@ from tuner.evaluation.results import Scored, check_place, write_results, write_t
 from tuner.evaluation.scorers import Scorer
 from tuner.evaluation.settings_check import check_against_run
 from tuner.generation.answer import Answer
-from tuner.generation.generator import as_asked, configured_system_prompt
+from tuner.generation.generator import Generator, as_asked, configured_system_prompt
 from tuner.generation.prompt import Prompt, with_system
 from tuner.generation.reasoning import ReasoningMarks
 from tuner.inference.generator_loader import open_generator
@@ -40,6 +41,7 @@ _ONLY_FOR_TRAINING = (
 )
 
 BaseAnswers = dict[str, list[Answer | None]]  # by all that decides them
+AnswerWithTools = Callable[[Config, Generator, Sequence[Prompt], int], list[Answer]]
 
 
 class _Posed(NamedTuple):
@@ -50,10 +52,11 @@ class _Posed(NamedTuple):
     expected_tokens: int = 0  # with its reasoning
     text: str = ""  # the prompt in the model's template
     problem: str | None = None  # why this model cannot be asked it
+    runs_tools: bool = False  # the model may call `grpo.tools`, and its last turn is its answer
 
 
 def evaluate(
-    cfg: Config, names: Sequence[str], gated: bool, base_answers: BaseAnswers
+    cfg: Config, names: Sequence[str], gated: bool, base_answers: BaseAnswers, with_tools: AnswerWithTools
 ) -> tuple[dict[str, Any], list[Scored]] | None:
     """Call it on all ranks. Rank 0 gets the scores, and each model's predictions for the rows that were held out.
 
@@ -91,13 +94,14 @@ def evaluate(
     with ExitStack() as cleanup:
         questions, posed, long_answers = ranks.on_rank_zero(prepare)
         for label, model in models.items():
-            asked = _how_asked(cfg, posed[label], long_answers) if label == "base" and not model.lora else None
+            is_shared = label == "base" and not model.lora and not (cfg.grpo and cfg.grpo.tools)
+            asked = _how_asked(cfg, posed[label], long_answers) if is_shared else None
             if asked in base_answers:
                 answers = base_answers[asked]
             else:
                 rows = counted(len(questions), "row")
                 log.info("%s", printable(f"{label}: {model.name} answers {rows} of dataset_{split}."))
-                answers = _answers(cfg, model, posed[label], long_answers)
+                answers = _answers(cfg, model, posed[label], long_answers, with_tools)
             if asked is not None:
                 base_answers[asked] = answers
             gc.collect()  # modules refer to each other, and the next model needs their memory
@@ -171,7 +175,9 @@ def _how_asked(cfg: Config, posed: Sequence[_Posed], long_answers: bool) -> str:
     return ranks.on_rank_zero(lambda: xxhash.xxh3_128_hexdigest(content))
 
 
-def _answers(cfg: Config, model: GeneratorSource, posed: Sequence[_Posed], long_answers: bool) -> list[Answer | None]:
+def _answers(
+    cfg: Config, model: GeneratorSource, posed: Sequence[_Posed], long_answers: bool, with_tools: AnswerWithTools
+) -> list[Answer | None]:
     """None for a question that the model cannot be asked."""
     least = _WORKED_ANSWER_TOKENS if long_answers else _ANSWER_TOKENS
     if model.encoder.reasoning.in_template:
@@ -180,8 +186,11 @@ def _answers(cfg: Config, model: GeneratorSource, posed: Sequence[_Posed], long_
         least = max(least, cfg.grpo.max_new_tokens)
     max_new_tokens = cfg.max_new_tokens or max(least, 2 * max(each.expected_tokens for each in posed))
     with open_generator(model) as generator:
-        answers = iter(generator.answer([each.prompt for each in posed if not each.problem], max_new_tokens))
-    return [None if each.problem else next(answers) for each in posed]
+        in_one_turn = [each.prompt for each in posed if not each.problem and not each.runs_tools]
+        answers = {False: iter(generator.answer(in_one_turn, max_new_tokens))}
+        if cfg.grpo and (in_turns := [each.prompt for each in posed if each.runs_tools]):
+            answers[True] = iter(with_tools(cfg, generator, in_turns, cfg.max_new_tokens or cfg.grpo.max_new_tokens))
+    return [None if each.problem else next(answers[each.runs_tools]) for each in posed]
 
 
 def _prediction(
@@ -240,7 +249,8 @@ def _choose_models(cfg: Config, folder: RunFolder, names: Sequence[str], gated: 
 
 def _pose_all(cfg: Config, questions: Sequence[Question], model: GeneratorSource) -> list[_Posed]:
     system = _own_system_prompt(cfg, model)
-    posed = [_pose(cfg, question, model, system) for question in questions]
+    tools = tool_definitions(cfg)
+    posed = [_pose(cfg, question, model, system, tools) for question in questions]
     problems = [printable(f"{each.prompt.row}: {each.problem}") for each in posed if each.problem]
     if len(problems) == len(posed):
         raise UserError(f"No held-out row can be asked. {problems[0]}")
@@ -261,8 +271,11 @@ def _own_system_prompt(cfg: Config, model: GeneratorSource) -> str | None:
     return model.system_prompt
 
 
-def _pose(cfg: Config, question: Question, model: GeneratorSource, system: str | None) -> _Posed:
+def _pose(
+    cfg: Config, question: Question, model: GeneratorSource, system: str | None, tools: Sequence[dict[str, Any]]
+) -> _Posed:
     prompt = as_asked(model, question.prompt._replace(messages=with_system(question.prompt.messages, system)))
+    prompt = prompt._replace(tools=beside_own_tools(prompt.tools, tools))
     expected = question.expected["content"].strip()
     try:
         text = model.encoder.text_of(prompt)
@@ -281,4 +294,6 @@ def _pose(cfg: Config, question: Question, model: GeneratorSource, system: str |
     if length >= min(limit, cfg.tokenizer.max_seq_len or limit):
         room = f"{model.name} takes {limit:,}" if length >= limit else cfg.describe("tokenizer.max_seq_len")
         return _Posed(prompt, expected, problem=f"The prompt has {length:,} tokens, and {room}.")
-    return _Posed(prompt, expected, expected_tokens, text)
+    return _Posed(
+        prompt, expected, expected_tokens, text, runs_tools=bool(tools) and "tool_calls" not in question.expected
+    )

@@ -65,6 +65,7 @@ def main(cfg: Config) -> None:
     from tuner.evaluation import results
     from tuner.evaluation.evaluator import BaseAnswers, check_threshold, evaluate
     from tuner.evaluation.score_tables import print_results, print_runs
+    from tuner.rl.tool_answers import answer_with_tools
 
     asked = cfg.recipe
     assert isinstance(asked, Evaluation)
@@ -80,7 +81,7 @@ def main(cfg: Config) -> None:
         # A sweep ranks a run that kept its best weights by those.
         has_best = bool(asked.sweeps) and RunFolder(each.output_path).best.is_dir()
         models = asked.models or (["base", "final", "best"] if has_best else [])
-        if outcome := evaluate(each, models, gated=asked.fail_below is not None, base_answers=base_answers):
+        if outcome := evaluate(each, models, asked.fail_below is not None, base_answers, answer_with_tools):
             outcomes.append(outcome)
             if asked.output == "table" and (not asked.sweeps or each is configs[0]):
                 if asked.other_runs:
