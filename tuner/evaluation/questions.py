@@ -84,8 +84,6 @@ def read_questions(cfg: Config, trained: Trained | None = None) -> list[Question
         raise UserError(f"{cfg.describe(f'{key}.{named}')}, which has no row with an answer to compare with.")
     if cfg.eval.turns == "last" and any("tool_calls" in turn for each in found for turn in each.prompt.messages):
         log.info("Only each conversation's last answer is scored. eval.turns=all also scores the tool calls before it.")
-    if cfg.grpo and cfg.grpo.tools:
-        log.warning("tune eval asks without grpo.tools. The score with them is val_reward, in the run's summary.json.")
     # The limit counts the two kinds apart, so that trained rows never crowd out the others.
     kept = {kind: [each for each in found if each.trained == kind][: cfg.limit] for kind in (False, True)}
     return kept[False] + kept[True]
