@@ -46,7 +46,7 @@ def completed(tmp_path):
         ("tune run --config small_d", {"small_data", "small_data_lora"}),
         ("tune run --config small_data optimizer.l", {"optimizer.lr="}),
         *slow(
-            ("tune run dpo --config mi", {"mine.yaml"}),
+            ("tune run dpo --config mi", {"mine.yaml", "mistral7b"}),
             ("tune run dtype=", {"auto", "fp32", "bf16", "mixed"}),
             ("tune data dataset.path=ro", {"rows.csv"}),
             ("tune cat small_data teach", {"teacher.path=", "teacher.revision="}),
