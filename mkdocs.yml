@@ -54,6 +54,7 @@ nav:
       - docs/quick-start.md
       - docs/python.md
       - docs/migration.md
+      - docs/trl.md
       - docs/troubleshooting.md
       - docs/glossary.md
   - Training:

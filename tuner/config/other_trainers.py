@@ -50,7 +50,7 @@ _THEIR_NAMES = {
     "vision.train": "freeze_vision_tower freeze_multi_modal_projector freeze_mm_modules",
     "vision.processor": "image_size max_pixels min_pixels image_max_pixels",
     "dataset.image_dir": "image_folder media_dir",
-    "dpo.beta": "rl_beta orpo_alpha",
+    "dpo.beta": "rl_beta dpo_beta orpo_alpha",
     "dpo.label_smoothing": "dpo_label_smoothing",
     "dpo.desirable_weight": "kto_desirable_weight",
     "dpo.undesirable_weight": "kto_undesirable_weight",
