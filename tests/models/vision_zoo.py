@@ -44,7 +44,14 @@ MODELS = {
             "image_token_id": IMAGE,
         },
     ),
-    "gemma4-causal": ("gemma4", {"text_config": zoo.GEMMA4, "vision_config": _GEMMA4_TOWER, "image_token_id": IMAGE}),
+    "gemma4-causal": (
+        "gemma4",
+        {
+            "text_config": zoo.GEMMA4 | {"initializer_range": 0.05},  # at 0.1, its second step magnifies rounding
+            "vision_config": _GEMMA4_TOWER,
+            "image_token_id": IMAGE,
+        },
+    ),
 }
 
 

@@ -1,0 +1,49 @@
+"""The published SmolVLM, from a CSV file to an export, against transformers' own processor and model."""
+
+import pytest
+import torch
+from huggingface_hub import try_to_load_from_cache
+from PIL import Image, ImageDraw
+
+from tests.run.harness import Job
+
+NAME = "HuggingFaceTB/SmolVLM-256M-Instruct"
+ROWS = [("red.png", "Which colour?", "Red."), ("blue.png", "Which colour?", "Blue."), ("red.png", "Shape?", "A disc.")]
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not try_to_load_from_cache(NAME, "model.safetensors"), reason=f"needs `tune download {NAME}`"),
+]
+
+
+@torch.no_grad()
+def transformers_loss(name, folder, **processor_settings):
+    from transformers import AutoModelForImageTextToText, AutoProcessor
+
+    processor = AutoProcessor.from_pretrained(name, **processor_settings)
+    model = AutoModelForImageTextToText.from_pretrained(name, dtype=torch.float32)
+    total, count = 0.0, 0
+    for file, question, answer in ROWS:
+        user = {"role": "user", "content": [{"type": "image"}, {"type": "text", "text": question}]}
+        text = processor.apply_chat_template([user], add_generation_prompt=True)
+        ending = f" {answer}<end_of_utterance>"
+        inputs = processor(text=text + ending, images=[Image.open(folder / file)], return_tensors="pt")
+        trained = len(processor.tokenizer.encode(ending, add_special_tokens=False))
+        logits, targets = model(**inputs).logits[0, -trained - 1 : -1], inputs["input_ids"][0, -trained:]
+        total, count = total + torch.nn.functional.cross_entropy(logits, targets, reduction="sum"), count + trained
+    return total.item() / count
+
+
+def test_the_loss_is_transformers_before_a_step_and_in_the_export(tmp_path):
+    for colour in ("red", "blue"):
+        image = Image.new("RGB", (200, 120), "white")
+        ImageDraw.Draw(image).ellipse((60, 20, 140, 100), colour)
+        image.save(tmp_path / f"{colour}.png")
+    (tmp_path / "rows.csv").write_text("\n".join(map(",".join, [("image", "prompt", "completion"), *ROWS])))
+    settings = "device=cpu", "dtype=fp32", "global_batch_size=3", "epochs=2", "lr_scheduler.name=constant"
+    job = Job(NAME, tmp_path / "rows.csv", tmp_path / "out", settings)
+    job.train("vision.processor.do_image_splitting=false", "lora.targets=[q_proj,projector]", "export_every_epoch=true")
+    before, after = job.column("loss")
+    assert before == pytest.approx(transformers_loss(NAME, tmp_path, do_image_splitting=False), rel=1e-4)
+    # The export's processor takes one tile without being told.
+    assert after == pytest.approx(transformers_loss(job.out / "epoch_0", tmp_path), rel=1e-4)
+    assert after < before
