@@ -75,6 +75,8 @@ def test_the_export_is_the_checkpoints_own_class_as_it_was_trained(family, chat_
     before, after = weights(job.model), weights(job.out / "final")
     assert {name: each.shape for name, each in after.items()} == {name: each.shape for name, each in before.items()}
     assert any(not torch.equal(after[name], before[name]) for name in before if "patch_emb" in name)
+    card = (export / "README.md").read_text()
+    assert "image-text-to-text" in card and '"type": "image_url"' in card
 
 
 @pytest.mark.slow

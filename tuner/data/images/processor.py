@@ -19,6 +19,7 @@ from tuner.data.token_cache import digest_of
 from tuner.errors import UserError, did_you_mean
 
 _WHOLE, _IMAGES = "processor_config.json", "preprocessor_config.json"
+_VIDEOS = "video_preprocessor_config.json"  # never read here, but the whole processor loads it
 _NEAREST = 0  # Pillow's quickest filter
 _SIZES_KEPT = 10_000
 _QWEN_SIZES = {"min_pixels": "shortest_edge", "max_pixels": "longest_edge"}  # two spellings of the same
@@ -40,7 +41,7 @@ class ImageProcessor:
     def __init__(self, keys: VisionConfig, source: ModelSource, vision: VisionSpec, tokens: ImageTokens | None) -> None:
         self._keys, self._owner, self._vision, self._tokens = keys, source.describe(), vision, tokens
         self._family = FAMILIES[vision.model_type]
-        self._stored = {name: atomic_files.read_json(source.folder / name) for name in (_WHOLE, _IMAGES)}
+        self._stored = {name: atomic_files.read_json(source.folder / name) for name in (_WHOLE, _IMAGES, _VIDEOS)}
         self._own = self._stored[_WHOLE].get("image_processor") or self._stored[_IMAGES]
         self._settings = _overridden(self._own, keys.processor)
 
@@ -102,7 +103,8 @@ class ImageProcessor:
                 whole["image_seq_len"] = self._tile_tokens(self._processor)
             if "max_soft_tokens" in self._keys.processor:
                 whole["image_seq_length"] = self._settings["max_soft_tokens"]
-        return {name: atomic_files.json_bytes(each) for name, each in ((_WHOLE, whole), (_IMAGES, images)) if each}
+        files = self._stored | {_WHOLE: whole, _IMAGES: images}
+        return {name: atomic_files.json_bytes(each) for name, each in files.items() if each}
 
     @property
     def _has_tiles(self) -> bool:

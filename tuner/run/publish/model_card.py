@@ -98,7 +98,7 @@ class Card:
         is_adapter = adapter_folder is not None
         front_matter: dict[str, Any] = {
             "library_name": "peft" if is_adapter else "transformers",
-            "pipeline_tag": "text-generation",
+            "pipeline_tag": "image-text-to-text" if self._data.has_images else "text-generation",
             "tags": ["tune", *(name for name in ("lora", "grpo") if getattr(self._cfg, name))],
         }
         if dpo := self._cfg.dpo:
@@ -133,7 +133,8 @@ class Card:
             "grown_to": rows if rows > source.architecture.vocab_size else None,
             "has_tools": has_tools,
             "tool_flags": requests.tool_flags if has_tools else "",
-            "requests": [requests.for_chat(*way) for way in self._ways] or [requests.for_plain_text()],
+            "requests": [requests.for_chat(*way, self._data.has_images) for way in self._ways]
+            or [requests.for_plain_text()],
             "fixed_format": cfg.tokenizer.format,
             "inputs": self._data.inputs,
             "versions": [f"{name} {number}" for name, number in versions().items() if name in ("tune", "torch")],

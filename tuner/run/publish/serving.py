@@ -72,13 +72,16 @@ class Requests:
         body = self._body(prompt="YOUR TEXT", max_tokens=_NEW_TOKENS)
         return ServerRequest(route="completions", body=body, is_plain_text=True)
 
-    def for_chat(self, system_prompt: str | None, user: str) -> ServerRequest:
+    def for_chat(self, system_prompt: str | None, user: str, with_image: bool = False) -> ServerRequest:
         turns = [("user", user)] if system_prompt is None else [("system", system_prompt), ("user", user)]
         if self._keys.format:
             body = self._body(prompt=self._in_fixed_format(turns), add_special_tokens=False, max_tokens=_NEW_TOKENS)
             return ServerRequest(route="completions", body=body, system_prompt=system_prompt)
-        body = self._body(messages=[{"role": role, "content": content} for role, content in turns])
-        return ServerRequest(route="chat/completions", body=body, system_prompt=system_prompt)
+        messages: list[dict[str, Any]] = [{"role": role, "content": content} for role, content in turns]
+        if with_image:
+            image = {"type": "image_url", "image_url": {"url": "data:image/png;base64,YOUR IMAGE"}}
+            messages[-1]["content"] = [image, {"type": "text", "text": user}]
+        return ServerRequest(route="chat/completions", body=self._body(messages=messages), system_prompt=system_prompt)
 
     def _body(self, **fields: Any) -> dict[str, Any]:
         return {"model": "finetuned", **fields, **self._sampling}
