@@ -187,6 +187,9 @@ def _claim(cfg: Config, source: ModelSource, data: Data, teacher: ModelSource | 
     folder = RunFolder(cfg.output_path)
     order, total_steps = _row_order(cfg, data)
 
+    mirror: Mirror | None = None  # these two on rank 0
+    uploader: Uploader | None = None
+
     def lock() -> None:
         with atomic_files.writing(folder.root, UserError):
             if not (mirror and folder.read_record()):
@@ -230,8 +233,6 @@ def _claim(cfg: Config, source: ModelSource, data: Data, teacher: ModelSource | 
         loggers_held.enter_context(loggers.opened(cfg, folder, start.record[RECORD_KEY], start.step))
 
     _check_places(cfg, folder, source, teacher)
-    mirror: Mirror | None = None
-    uploader: Uploader | None = None
     if cfg.sync_to:
         ranks.on_rank_zero(restore)
     identity = ranks.on_rank_zero(lambda: identify(cfg, source, data.fingerprint, order.rows_per_step, teacher))
