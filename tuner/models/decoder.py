@@ -224,7 +224,7 @@ class Decoder(Stage):
             self.model.add_module(name, module.requires_grad_(False))
 
     def vision_part(self, name: str) -> str | None:
-        if not is_vision_name(name):
+        if not (self.image_encoders() and is_vision_name(name)):
             return None
         projectors = tuple(f"model.{each}." for each in self.image_encoder.tower.projector_names)
         return "projector" if f"{name}.".startswith(projectors) else "tower"
