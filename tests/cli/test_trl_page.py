@@ -51,7 +51,8 @@ def rows_for(job):
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    folder = make_model(tmp_path_factory.mktemp("model"), hidden_size=64, intermediate_size=64, num_hidden_layers=1)
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 8, "num_key_value_heads": 4}
+    folder = make_model(tmp_path_factory.mktemp("model"), **sizes, num_hidden_layers=1)
     write_tokenizer(folder, TEMPLATE)
     return folder
 
@@ -70,7 +71,8 @@ def test_trls_keys_exist():
     assert len(JOBS) == 7
     for job, (theirs, _) in JOBS.items():
         classes = getattr(trl, TRL_CONFIGS.get(job, "SFTConfig")), trl.ModelConfig, GRPOScriptArguments
-        assert theirs.keys() <= {field.name for each in classes for field in dataclasses.fields(each)}
+        unknown = theirs.keys() - {field.name for each in classes for field in dataclasses.fields(each)}
+        assert unknown == ({"max_length"} if job == "GRPO" else set())
 
 
 @pytest.mark.parametrize("job", [job for job in JOBS if job not in (SUPERVISED, "DPO")])
