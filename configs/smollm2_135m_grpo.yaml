@@ -19,7 +19,7 @@ grpo:
 lora:
   rank: 16
 global_batch_size: 4
-max_steps: 10
+max_steps: 20
 run_val_every_n_steps: 5
 optimizer:
   lr: 5e-4

@@ -24,7 +24,7 @@ grpo:
 lora:
   rank: 16
 global_batch_size: 4
-max_steps: 12
+max_steps: 8
 run_val_every_n_steps: 4
 optimizer:
   lr: 5e-4

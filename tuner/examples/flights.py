@@ -7,6 +7,7 @@ from typing import Any
 CITIES = ["Berlin", "Cairo", "Delhi", "Dublin", "Lagos", "Lima", "Madrid", "Oslo", "Paris", "Rome", "Seoul", "Tokyo"]
 PEOPLE = ["Anna", "Ben", "Ivan", "Lucy", "Maria", "Omar", "Sara", "Tom"]
 ROUTES = ["from {start} to {end} via {stop}", "from {start} via {stop} to {end}", "to {end} from {start} via {stop}"]
+MOST_WORDS = 6
 
 
 def rows(count: int = 1000) -> Iterator[dict[str, str]]:
@@ -18,6 +19,13 @@ def rows(count: int = 1000) -> Iterator[dict[str, str]]:
 
 
 def right_city(completions: list[str], city: list[str], **kwargs: Any) -> list[float]:
-    """1 for naming the right city and no other, so that repeating the route earns nothing."""
-    named = [[each for each in CITIES if each in completion] for completion in completions]
-    return [float(found == [right]) for found, right in zip(named, city, strict=True)]
+    """1 for naming the right city and no other, so that repeating the route earns nothing.
+
+    A longer answer gets half. Otherwise the model learns to name the city and then ramble until it is cut off.
+    """
+    rewards = []
+    for completion, right in zip(completions, city, strict=True):
+        named = [each for each in CITIES if each in completion]
+        is_brief = len(completion.split()) <= MOST_WORDS
+        rewards.append(0.0 if named != [right] else 1.0 if is_brief else 0.5)
+    return rewards
