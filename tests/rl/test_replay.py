@@ -103,7 +103,7 @@ def _family_cases():
         yield family, next(each for each in layouts if is_supported(family, each, "full")), index % 2 == 1
 
 
-@pytest.mark.parametrize(("family", "layout", "has_adapter"), [("gpt2", "fsdp2", False), *slow(*_family_cases())])
+@pytest.mark.parametrize(("family", "layout", "has_adapter"), slow(*_family_cases()))
 def test_a_family_trains_as_a_plain_loop_does(family, layout, has_adapter, folder, prompts, teacher, tmp_path):
     model = ending_often(folder(family))
     adapter = oracles.make_adapter(model, tmp_path / "adapter") if has_adapter else None

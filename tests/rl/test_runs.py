@@ -77,14 +77,14 @@ def assert_same_run(job, expected):
         assert job.column(key) == pytest.approx(expected.column(key), rel=1e-3, abs=1e-6), key
 
 
-@pytest.mark.parametrize("layout", ["tp2 fsdp2", "pp2 cp2", *slow("ddp2", "tp2 sp cp2 ac", "pp2 fsdp2 gpipe zero2")])
+@pytest.mark.parametrize("layout", ["pp2 cp2", *slow("tp2 fsdp2", "ddp2", "tp2 sp cp2 ac", "pp2 fsdp2 gpipe zero2")])
 def test_a_layout_draws_the_completions_of_one_process_and_ends_with_its_weights(layout, unbroken, tmp_path):
     job = unbroken.at(tmp_path / "run")
     job.train(*settings_of(layout).split(), ranks=ranks_of(layout))
     assert_same_run(job, unbroken)
 
 
-@pytest.mark.parametrize("layout", ["fsdp2 ep2", *slow("tp2 cp2 ep4")])
+@pytest.mark.parametrize("layout", slow("fsdp2 ep2", "tp2 cp2 ep4"))
 def test_so_does_expert_parallelism(layout, prompts, tmp_path):
     model = ending_often(zoo.make(tmp_path / "model", *zoo.NATIVE["mixtral"]))
     alone = grpo_job(model, prompts, tmp_path / "alone", *METHOD, "moe.aux_loss_coef=0.01", "max_steps=4")
@@ -105,7 +105,7 @@ def test_a_run_that_is_killed_between_iterations_resumes_to_the_same_bits(unbrok
     assert rollouts_of(job) == rollouts_of(unbroken) and untimed(job) == untimed(unbroken)
 
 
-@pytest.mark.parametrize(("step", "layout"), [(1, "fsdp2"), *slow((2, "one"), (5, "tp2"))])
+@pytest.mark.parametrize(("step", "layout"), slow((1, "fsdp2"), (2, "one"), (5, "tp2")))
 def test_a_stopped_run_goes_on_under_another_layout(step, layout, unbroken, tmp_path):
     job = unbroken.at(tmp_path / "run")
     job.stop_after(step)
@@ -144,6 +144,7 @@ def test_a_run_whose_rewards_never_differ_is_no_success(job):
     assert job.column("no_signal_share") == [1.0] * 3 and job.column("input_tokens") == [0] * 3
 
 
+@pytest.mark.slow
 def test_a_signal_before_a_resume_still_counts(job, tmp_path):
     rows = [{"prompt": str(index), "is_flat": index > 1} for index in range(4)]
     job = job.plus(REWARDS, f"dataset.path={write_rows(tmp_path / 'rows.jsonl', rows)}")
