@@ -44,12 +44,15 @@ class Capacity:
     slots: int | None  # None: as many sequences as fit in memory
 
     def holds(self, tiers: Sequence[Tier]) -> bool:
-        mesh, cache_bytes = self.stages.mesh, self.stages.architecture.cache_bytes
         if self.slots:
             return tiers[0].slots <= self.slots
-        size = sum(tier.slots * cache_bytes(tier.tokens, mesh.tp.size, mesh.compute_dtype.itemsize) for tier in tiers)
-        kind = mesh.device.type
-        return tiers[0].slots <= _MOST_SLOTS[kind] and size <= _CACHE_SHARE[kind] * self.spare_bytes
+        mesh, architecture = self.stages.mesh, self.stages.architecture
+        kind, share = mesh.device.type, (mesh.tp.size, mesh.compute_dtype.itemsize)
+        held = sum(tier.slots * architecture.cache_bytes(tier.tokens, *share) for tier in tiers)
+        # In the layer that is running, each sequence's prefill may gather all its keys, the shared ones too.
+        longest = sum(tier.tokens for tier in tiers)
+        gathered = tiers[0].slots * max(layer.mixer.cache_bytes(longest, *share) for layer in architecture.layers)
+        return tiers[0].slots <= _MOST_SLOTS[kind] and held + gathered <= _CACHE_SHARE[kind] * self.spare_bytes
 
     def most_slots(self, wanted: int, tiers_for: Callable[[int], Sequence[Tier]]) -> int:
         """At least one. `tiers_for` gives the cache that a number of slots needs."""
