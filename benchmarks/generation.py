@@ -50,7 +50,7 @@ def main() -> None:
         questions = [json.loads(line)["question"] for line in islice(file, ANSWERS)]
     prompts = [tuner.Prompt([{"role": "user", "content": question}]) for question in questions]
     source = tuner.find_generator(load_config(None, [f"model.path={MODEL}", "device=cpu"]))
-    tokens = [encode_prompt(source, prompt) for prompt in prompts]
+    tokens = [encode_prompt(source, prompt)[0] for prompt in prompts]
     model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
 
     seconds: dict[int | None, list[float]] = {size: [] for size in [None, *args.batch_sizes]}

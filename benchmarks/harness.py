@@ -7,6 +7,7 @@ from typing import Any
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 EXPERTS_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
+VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 ROWS_PER_STEP = 8
 STEPS = 6
 WARM_STEPS = 2

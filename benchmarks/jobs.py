@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from harness import EXPERTS_MODEL, MODEL, ROWS_PER_STEP, STEPS, WARM_STEPS, reference_settings
+from harness import EXPERTS_MODEL, MODEL, ROWS_PER_STEP, STEPS, VISION_MODEL, WARM_STEPS, reference_settings
 from peer_cache import Peer
 from peers.common import GROUP_SIZE, GRPO_LR, LORA_RANK, NEW_TOKENS
 from race import THIS_CHECKOUT, Runner, tune_runner
@@ -19,6 +19,7 @@ THREADS = 2
 PAIRS = 24
 PAIR_TOKENS = 512
 SYSTEM_TOKENS = 600
+IMAGE_STEPS = 3  # of an epoch
 # Qwen3.5's own sizes of heads. With 12 layers and SmolLM2's vocabulary, it has 148M parameters.
 HYBRID = {"model_type": "qwen3_5_text", "hidden_size": 768, "intermediate_size": 2304, "tie_word_embeddings": True}
 HYBRID |= {"num_attention_heads": 4, "num_key_value_heads": 1, "linear_num_key_heads": 8, "linear_num_value_heads": 8}
@@ -57,6 +58,7 @@ class Inputs:
     peers: Mapping[str, Peer]
     model: str = MODEL
     experts_model: str = EXPERTS_MODEL
+    vision_model: str = VISION_MODEL
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -189,6 +191,23 @@ def grpo(inputs: Inputs) -> Job:
     )
 
 
+def images(inputs: Inputs) -> Job:
+    """Two epochs, with one tile and four questions a picture. Both train the language model alone."""
+    return replace(
+        reference(inputs).with_peer("TRL"),
+        title="images",
+        rows=_write_pictures(inputs),
+        model=inputs.vision_model,
+        settings=["vision.processor.do_image_splitting=false", "epochs=3"],
+        flags=["--images"],
+        steps=2 * IMAGE_STEPS,
+        warm=1,
+        swept_steps=1,
+        swept_rows=(8, 4, 2, 1),
+        compiles=False,
+    )
+
+
 def ranks(inputs: Inputs) -> Job:
     job = reference(inputs).with_peer("TRL")
     return replace(
@@ -230,6 +249,29 @@ def _system_prompt(model: str) -> str:
     tokenizer = AutoTokenizer.from_pretrained(model)
     rules = " ".join(f"Rule {n}. Show each step of the sum, and check it before you go on." for n in range(1, 99))
     return tokenizer.decode(tokenizer.encode(rules)[:SYSTEM_TOKENS]).strip()
+
+
+def _write_pictures(inputs: Inputs) -> Path:
+    """An epoch's rows, picture by picture. What the pictures show makes no difference to the work."""
+    from PIL import Image, ImageDraw
+
+    colours, rows = ("red", "green", "blue", "yellow", "purple", "orange"), []
+    for number in range(IMAGE_STEPS * ROWS_PER_STEP // 4):
+        colour, count, path = colours[number % len(colours)], 2 + number, inputs.scratch / f"picture{number}.jpg"
+        image = Image.new("RGB", (640, 480), "white")
+        for disc in range(count):
+            ImageDraw.Draw(image).circle((50 + 80 * disc, 240), 30, colour)
+        image.save(path)
+        answers = {
+            "What does the picture show?": f"It shows a row of {count} {colour} discs on a white background.",
+            "How many discs are there?": f"There are {count} discs.",
+            "What colour are the discs?": f"They are all {colour}.",
+            "Do any of the discs touch each other?": "No, there is a small gap between each two of them.",
+        }
+        rows += [json.dumps({"image": str(path), "question": q, "answer": a}) for q, a in answers.items()]
+    target = inputs.scratch / "pictures.jsonl"
+    target.write_text("\n".join(rows) + "\n")
+    return target
 
 
 def _write_pairs(inputs: Inputs) -> Path:

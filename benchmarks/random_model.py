@@ -1,6 +1,7 @@
 """A model folder of a published shape with random weights, for benchmarks that have no network."""
 
 import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -34,11 +35,15 @@ def write_random_model(name: str, folder: Path, **config_changes: Any) -> Path:
             tensors[key], index[key] = values.bfloat16().cpu(), file
         save_file(tensors, folder / file, metadata={"format": "pt"})
     (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": index}))
+    write_byte_tokenizer(folder)
+    return folder
 
+
+def write_byte_tokenizer(folder: Path, more_tokens: Sequence[str] = ()) -> None:
+    """A token for each byte, then those that start and end a turn, then `more_tokens`."""
     tokenizer = Tokenizer(models.BPE({c: i for i, c in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}, []))
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
-    tokenizer.add_special_tokens(["<|start|>", "<|end|>"])
+    tokenizer.add_special_tokens(["<|start|>", "<|end|>", *more_tokens])
     tokenizer.save(str(folder / "tokenizer.json"))
     settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "<|end|>"}
     (folder / "tokenizer_config.json").write_text(json.dumps(settings | {"chat_template": _TEMPLATE + _PROMPT}))
-    return folder

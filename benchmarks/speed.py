@@ -17,8 +17,9 @@ from functools import cache, partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from harness import EXPERTS_MODEL, MODEL, STEPS, WARM_STEPS, Line, matmul_rate
-from jobs import COLD, STEP_JOBS, THREADS, Inputs, Job, Setting, reference
+from harness import EXPERTS_MODEL, MODEL, STEPS, VISION_MODEL, WARM_STEPS, Line, matmul_rate
+from jobs import COLD, IMAGE_STEPS, STEP_JOBS, THREADS, Inputs, Job, Setting, reference
+from jobs import images as images_job
 from peer_cache import Peer
 from race import Runner, race
 from speed_page import Result, record
@@ -168,7 +169,25 @@ def lean(inputs: Inputs) -> Result:
     return {"runs": {runner.name.split(",")[0]: figures(runner) for runner in runners}}
 
 
-OTHER_JOBS: dict[str, Callable[[Inputs], Result]] = {job.__name__: job for job in (allocator, start, scale, lean)}
+def images(inputs: Inputs) -> Result:
+    """One race, timed epoch by epoch. tune starts with no features in its cache, and step 1 is not timed."""
+    job = images_job(inputs)
+    ours, theirs = job.ours(), [job.theirs(setting) for setting in best_settings(job, inputs)]
+    race([ours, *theirs])
+
+    def epoch(title: str, steps: slice) -> Result:
+        def of(runner: Runner) -> dict[str, float]:
+            return figures(runner) | {"seconds": round(statistics.mean(runner.timed()[steps]), 2)}
+
+        return {"title": title, "tune": of(ours), "peers": {runner.name: of(runner) for runner in theirs}}
+
+    first = IMAGE_STEPS - job.warm
+    return {"races": [epoch("images, first epoch", slice(first)), epoch("images, a later epoch", slice(first, None))]}
+
+
+OTHER_JOBS: dict[str, Callable[[Inputs], Result]] = {
+    job.__name__: job for job in (allocator, images, start, scale, lean)
+}
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -182,6 +201,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--baseline", metavar="PATH", type=Path, help="a checkout of an earlier release, to race too")
     parser.add_argument("--model", metavar="PATH", type=Path, help="a cut-down SmolLM2, to try the script quickly")
     parser.add_argument("--experts-model", metavar="PATH", type=Path, help="likewise, a tiny model with experts")
+    parser.add_argument("--vision-model", metavar="PATH", type=Path, help="likewise, a tiny SmolVLM")
     parser.add_argument("--jobs", default=",".join(jobs), help="the others keep their recorded figures")
     args = parser.parse_args()
     if unknown := set(args.jobs.split(",")) - set(jobs):
@@ -200,13 +220,16 @@ def main() -> None:
     peers = {name: Peer(name, python) for name, python in pythons.items()}
     model, baseline = str(args.model.resolve()) if args.model else MODEL, args.baseline and args.baseline.resolve()
     experts_model = str(args.experts_model.resolve()) if args.experts_model else EXPERTS_MODEL
+    vision_model = str(args.vision_model.resolve()) if args.vision_model else VISION_MODEL
     with TemporaryDirectory() as scratch:
-        inputs = Inputs(args.gsm8k.resolve(), args.pairs.resolve(), Path(scratch), peers, model, experts_model)
+        inputs = Inputs(
+            args.gsm8k.resolve(), args.pairs.resolve(), Path(scratch), peers, model, experts_model, vision_model
+        )
         for name in args.jobs.split(","):
             print(name, file=sys.stderr)
             result = OTHER_JOBS[name](inputs) if name in OTHER_JOBS else step_job(name, inputs, baseline)
             print(json.dumps({name: result}), flush=True)
-            if peers and not args.model and not args.experts_model:
+            if peers and not (args.model or args.experts_model or args.vision_model):
                 record(name, result)
 
 

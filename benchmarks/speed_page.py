@@ -10,7 +10,7 @@ from jobs import STEP_JOBS
 Result = dict[str, Any]
 DOCS = Path(__file__).parents[1] / "docs"
 _KEPT = DOCS / "speed.json"
-_RACES = (*STEP_JOBS, "start")
+_RACES = (*STEP_JOBS, "images", "start")
 
 
 def recorded() -> dict[str, Result]:
@@ -24,7 +24,7 @@ def record(name: str, result: Result) -> None:
 
 
 def write_page(results: dict[str, Result]) -> None:
-    races = [results[name] for name in _RACES if name in results]
+    races = [race for name in _RACES if name in results for race in results[name].get("races", [results[name]])]
     tables = {"speed": _races(races)} | {name: _runs(results[name]) for name in ("scale", "lean") if name in results}
     if "allocator" in results:
         tables["allocator"] = _races([results["allocator"]])

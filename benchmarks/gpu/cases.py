@@ -5,6 +5,7 @@ A case's function takes the workspace and its model's folder. It raises if the c
 
 from functools import partial
 
+from benchmarks.gpu.images import learns_from_pictures
 from benchmarks.gpu.memory import plan_against_measured
 from benchmarks.gpu.recipe import verify_layout, whole_recipe
 from benchmarks.gpu.rewards import learns_from_rewards
@@ -60,6 +61,7 @@ CASES = [
     recipe("experts", "moe.aux_loss_coef=0.001", SMALL_EXPERTS),
     recipe("experts-lora", "lora.rank=4", SMALL_EXPERTS),
     recipe("two-gpus", gpus=2),
+    Case("recipe/images", learns_from_pictures, None, gib=2, in_cpu_mode=True),
     grpo("grpo", cpu=True),
     grpo("grpo-hybrid-lora", "lora.rank=8 optimizer.lr=1e-2", SMALL_HYBRID),
     grpo("grpo-two-gpus", gpus=2),

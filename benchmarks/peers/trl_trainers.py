@@ -70,10 +70,30 @@ def train_grpo(args: argparse.Namespace, model: Any, rows: list[dict[str, str]])
     GRPOTrainer(model, reward, config, train_dataset=prompts, callbacks=[Steps()]).train()
 
 
+def train_on_images(args: argparse.Namespace, rows: list[dict[str, str]], callback: TrainerCallback) -> None:
+    """At one tile a picture. The tower and the projector are frozen, so no backward pass goes through them."""
+    from datasets import Image
+    from transformers import AutoModelForImageTextToText, AutoProcessor
+    from trl import SFTConfig, SFTTrainer
+
+    model = AutoModelForImageTextToText.from_pretrained(args.model, dtype=torch.float32)
+    model.model.vision_model.requires_grad_(False)
+    model.model.connector.requires_grad_(False)
+    processor = AutoProcessor.from_pretrained(args.model, do_image_splitting=False)
+    exchanges = [
+        {"image": r["image"], "prompt": turn("user", r["question"]), "completion": turn("assistant", r["answer"])}
+        for r in rows
+    ]
+    dataset = Dataset.from_list(exchanges).cast_column("image", Image())
+    config = SFTConfig(**settings(args) | {"num_train_epochs": 3})
+    SFTTrainer(model, config, train_dataset=dataset, processing_class=processor, callbacks=[callback]).train()
+
+
 def main() -> None:
     parser = arguments(__doc__)
     parser.add_argument("--dpo", action="store_true")
     parser.add_argument("--grpo", action="store_true")
+    parser.add_argument("--images", action="store_true")
     parser.add_argument("--sampler", choices=SAMPLERS, help="for GRPO, in place of transformers' plain `generate`")
     parser.add_argument("--experts", action="store_true", help="adapt them, with no balancing loss")
     parser.add_argument("--max-length", type=int, default=2048)
@@ -84,6 +104,9 @@ def main() -> None:
         def on_step_end(self, *_: Any, **__: Any) -> None:
             end_step(args.out)
 
+    if args.images:
+        train_on_images(args, rows, Steps())
+        return
     options: dict[str, Any] = {"callbacks": [Steps()]}
     if args.lora:
         from peft import LoraConfig

@@ -13,7 +13,7 @@ from tests.data.helpers import assistant, config_of, decoded, sequences, user, w
 from tests.data.image_helpers import FAMILIES, ONE_TILE, data_url, make_family, noise, png, prepared
 from tuner.data.images import decoding, families
 from tuner.data.images.image_file import ImageFile
-from tuner.data.images.prompts import prompt_tokens, with_images
+from tuner.data.images.prompts import with_images
 from tuner.data.notes import RowError
 from tuner.data.tokenizer import Tokenizer
 from tuner.errors import UserError
@@ -99,7 +99,7 @@ def test_rows_and_prompts_have_the_tokens_and_pixels_of_the_familys_processor(mo
 
     encoder = PromptEncoder(Tokenizer(config_of(source.folder, None).tokenizer, source), [], 1000)
     messages = with_images(CONVERSATION[:3], IMAGES)
-    ours = prompt_tokens(encoder.tokenizer, messages, encoder.text_of(Prompt(messages)), encoder.encode)
+    ours = encoder.tokens_of(Prompt(messages))
     assert_same(*ours, their_inputs(processor, CONVERSATION[:3], IMAGES, add_generation_prompt=True), image_token)
 
 

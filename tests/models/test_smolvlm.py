@@ -5,7 +5,9 @@ import torch
 from huggingface_hub import try_to_load_from_cache
 from PIL import Image, ImageDraw
 
+from tests.evaluation.answering import read_lines
 from tests.run.harness import Job
+from tests.support.seeing import Transformers, about
 
 NAME = "HuggingFaceTB/SmolVLM-256M-Instruct"
 ROWS = [("red.png", "Which colour?", "Red."), ("blue.png", "Which colour?", "Blue."), ("red.png", "Shape?", "A disc.")]
@@ -33,12 +35,25 @@ def transformers_loss(name, folder, **processor_settings):
     return total.item() / count
 
 
-def test_the_loss_is_transformers_before_a_step_and_in_the_export(tmp_path):
+@pytest.fixture(autouse=True)
+def _rows(tmp_path):
     for colour in ("red", "blue"):
         image = Image.new("RGB", (200, 120), "white")
         ImageDraw.Draw(image).ellipse((60, 20, 140, 100), colour)
         image.save(tmp_path / f"{colour}.png")
     (tmp_path / "rows.csv").write_text("\n".join(map(",".join, [("image", "prompt", "completion"), *ROWS])))
+
+
+def test_greedy_answers_are_transformers(command, tmp_path):
+    settings = "prompt.path=rows.csv", "vision.processor.do_image_splitting=false", "max_new_tokens=12", "device=cpu"
+    lines = read_lines(command("run", "generate", f"model.path={NAME}", *settings, "dtype=fp32").out)
+    theirs = Transformers(NAME, do_image_splitting=False)
+    expected = [theirs.answer([about(question)], [Image.open(tmp_path / file)], 12) for file, question, _ in ROWS]
+    assert [line["answer"] for line in lines] == expected
+    assert "red" in expected[0].lower() and "blue" in expected[1].lower()
+
+
+def test_the_loss_is_transformers_before_a_step_and_in_the_export(tmp_path):
     settings = "device=cpu", "dtype=fp32", "global_batch_size=3", "epochs=2", "lr_scheduler.name=constant"
     job = Job(NAME, tmp_path / "rows.csv", tmp_path / "out", settings)
     job.train("vision.processor.do_image_splitting=false", "lora.targets=[q_proj,projector]", "export_every_epoch=true")

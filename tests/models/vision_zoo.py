@@ -90,6 +90,9 @@ class Store:
             tokens = [IMAGE] * (rows * columns)
         return Picture(str(number), self, (rows, columns) if "qwen" in self.model_type else None), tokens
 
+    def expect(self, pictures):
+        pass
+
     def pixels(self, picture):
         number = int(picture.digest)
         random = partial(torch.rand, generator=torch.Generator().manual_seed(number))

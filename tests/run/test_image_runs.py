@@ -1,14 +1,11 @@
 """Whole runs from a table of image files, against transformers with the exported processor."""
 
-import json
-
 import pytest
 import torch
 
-from tests.data.helpers import make_tokenizer, trl_template
 from tests.data.image_helpers import noise, write_images
-from tests.models import vision_zoo
 from tests.run.harness import Job
+from tests.support.seeing import make_smolvlm
 from tests.support.tiers import slow
 from tuner.errors import UserError
 
@@ -17,12 +14,7 @@ ROWS = [(image, f"Question {question}?", f"Answer {image * question}") for quest
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    folder = vision_zoo.make(tmp_path_factory.mktemp("smolvlm") / "model", "idefics3")
-    tokens = ["<end_of_utterance>", "<fake_token_around_image>", "<image>"]  # the last has vision_zoo's id
-    make_tokenizer(folder, trl_template("smolvlm"), tokens)
-    settings = {"image_processor_type": "Idefics3ImageProcessor", "max_image_size": {"longest_edge": 8}}
-    (folder / "preprocessor_config.json").write_text(json.dumps(settings))
-    return folder
+    return make_smolvlm(tmp_path_factory.mktemp("smolvlm") / "model")
 
 
 @pytest.fixture

@@ -112,7 +112,7 @@ def generate(
     Args:
         config: As for `load_config`. A finished run stands for its exported model.
         *overrides: As for `load_config`.
-        prompts: A list of texts, lists of messages or `Prompt`s.
+        prompts: A list of texts, lists of messages or `Prompt`s. The last two may have images.
         nproc_per_node: The number of processes, or `"gpu"` for one on every GPU.
         **settings: As for `load_config`. In place of `prompts`, `prompt="..."` gives one prompt, and
             `prompt={"path": ...}` a file of them.
@@ -142,7 +142,8 @@ def _plain_prompt(prompt: Any, index: int) -> dict[str, Any]:
     if isinstance(prompt, str):
         return {"messages": [{"role": "user", "content": prompt}]}
     if hasattr(prompt, "messages") and hasattr(prompt, "tools"):
-        return {"messages": list(prompt.messages), "tools": list(prompt.tools)}
+        images = {"images": prompt.images} if getattr(prompt, "images", None) else {}
+        return {"messages": list(prompt.messages), "tools": list(prompt.tools), **images}
     if isinstance(prompt, list | tuple) and prompt and all(isinstance(message, Mapping) for message in prompt):
         return {"messages": [dict(message) for message in prompt]}
     raise UserError(f"prompts[{index}] is neither a text, nor a list of messages, nor a tuner.Prompt.")

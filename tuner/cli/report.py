@@ -40,4 +40,5 @@ def run(args: argparse.Namespace) -> None:
         from tuner.evaluation.report.page import write_page  # imports matplotlib
 
         write_page(page, report)
+    del report["thumbnails"]
     print(json.dumps(report) if args.json else page)

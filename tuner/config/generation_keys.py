@@ -33,7 +33,9 @@ _TRAINING_LAYOUT = (
 
 def spelt_out(override: str) -> str:
     """`prompt=TEXT` is short for `prompt.user=TEXT`."""
-    short = override.startswith("prompt=") and not re.match(r"prompt=(null$|None$|\{\s*(user|system|path):)", override)
+    short = override.startswith("prompt=") and not re.match(
+        r"prompt=(null$|None$|\{\s*(user|system|path|images):)", override
+    )
     return override.replace("=", ".user=", 1) if short else override
 
 
@@ -114,6 +116,10 @@ def _check_prompt(cfg: Config) -> None:
     prompt = cfg.prompt
     if prompt and prompt.path is not None and prompt.user is not None:
         raise UserError(f"{cfg.describe('prompt.path')}, but prompt.user is set too. Set one of them to null.")
+    if prompt and prompt.path is not None and prompt.images:
+        raise UserError(
+            f"{cfg.describe('prompt.images')}, but a file's prompts bring their own, in a column. Remove it."
+        )
     if prompt and prompt.user is not None and not prompt.user.strip():
         raise UserError("prompt.user is empty. Give it text, or set it to null for a chat in the terminal.")
     if prompt and prompt.path is not None:

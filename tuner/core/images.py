@@ -1,6 +1,6 @@
 """Pictures in a sequence of tokens: what the data tells a model about them, and how the model asks for their values."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
@@ -40,6 +40,9 @@ class FrozenEncoder(NamedTuple):
 
 class PictureStore(Protocol):
     """Where a run's pictures come from. Only ranks that need a picture ask for it, so nothing here is collective."""
+
+    def expect(self, pictures: Iterable["Picture"]) -> None:
+        """Say which pictures will be asked for next, in order, so that they can be read ahead."""
 
     def pixels(self, picture: "Picture") -> Pixels:
         """The decoded and processed picture, on the host. A tower that trains asks for this."""

@@ -57,7 +57,9 @@ class Tokenizer:
         source: ModelSource,
         default_system_prompt: str | None = None,
         vision: VisionConfig | None = None,
+        processor_source: ModelSource | None = None,
     ) -> None:
+        """`processor_source` has the image processor's files, where `source` does not."""
         self._keys = keys
         self._owner = printable(keys.describe("path") if keys.path else source.describe())
         folder = self._find_folder(source)
@@ -76,8 +78,8 @@ class Tokenizer:
         self._chats: dict[str, Chat] = {}
         tower, vision = source.architecture.vision, vision or VisionConfig()
         self._image_tokens = tower and image_tokens(tower, self.backend)
-        # None for a model that takes no images.
-        self.images = tower and ImageStore(ImageProcessor(vision, source, tower, self._image_tokens), vision.cache_gib)
+        processor = tower and ImageProcessor(vision, processor_source or source, tower, self._image_tokens)
+        self.images = processor and ImageStore(processor, vision.cache_gib)  # None for a model that takes no images
         self.added = self._add_tokens()
         self.default_system_prompt = default_system_prompt  # for conversations that have none
 

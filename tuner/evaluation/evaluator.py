@@ -15,7 +15,9 @@ from tuner.config.schema import Config
 from tuner.config.writer import with_values
 from tuner.core import atomic_files, ranks
 from tuner.core.terminal import printable
+from tuner.data.images.shown import logged_messages
 from tuner.data.notes import RowError, counted
+from tuner.data.readers.image_rows import images_in
 from tuner.data.tool_definitions import beside_own_tools, tool_definitions
 from tuner.data.trained_rows import TrainedRows, trained_by
 from tuner.errors import RunError, UserError
@@ -78,7 +80,8 @@ def evaluate(
         trained = _trained_rows(cfg, folder, models)
         doubts.extend(trained.unknown)
         systems = {model.system_prompt for model in models.values() if model.system_prompt is not None}
-        questions = read_questions(cfg, Trained(trained.hashes, systems))
+        has_tower = any(model.encoder.tokenizer.images for model in models.values())
+        questions = read_questions(cfg, Trained(trained.hashes, systems), has_tower)
         _check_held_out(questions, split, doubts, gated)
         posed = {label: _pose_all(cfg, questions, model) for label, model in models.items()}
         scorers.append(Scorer(cfg, questions, [each.expected for each in next(iter(posed.values()))]))
@@ -117,7 +120,10 @@ def evaluate(
 
     rows_hash, metric = hash_of([each for each in questions if not each.trained]), scorers[0].metric
     partial = cfg.limit is not None or bool(doubts)
-    evaluation = write_results(folder, split, rows_hash, metric, only(trained=False), cfg.environment, partial=partial)
+    images = {file.digest: file for each in questions for file in images_in(each.prompt.messages)}
+    evaluation = write_results(
+        folder, split, rows_hash, metric, only(trained=False), cfg.environment, partial=partial, images=images
+    )
     if any(each.trained for each in questions):
         apart = write_trained(folder, evaluation, only(trained=True), cfg.environment)
         for model, scores in zip(evaluation["models"], apart, strict=True):
@@ -170,7 +176,7 @@ def _how_asked(cfg: Config, posed: Sequence[_Posed], long_answers: bool) -> str:
     ignored = {*_ONLY_FOR_TRAINING, *(() if cfg.temperature else ("seed",))}
     settings = {key: value for key, value in with_values(cfg).items() if key not in ignored}
     settings |= {"grpo.max_new_tokens": cfg.grpo.max_new_tokens} if cfg.grpo else {}
-    questions = [(each.prompt.row, each.text, each.expected_tokens, each.problem) for each in posed]
+    questions = [(each.prompt, each.text, each.expected_tokens, each.problem) for each in posed]  # with images' hashes
     content = json.dumps([settings, questions, long_answers], default=str).encode()
     return ranks.on_rank_zero(lambda: xxhash.xxh3_128_hexdigest(content))
 
@@ -185,7 +191,8 @@ def _answers(
     if cfg.grpo:  # the model has learnt to use that room, however short the expected answer is
         least = max(least, cfg.grpo.max_new_tokens)
     max_new_tokens = cfg.max_new_tokens or max(least, 2 * max(each.expected_tokens for each in posed))
-    with open_generator(model) as generator:
+    has_images = any(images_in(each.prompt.messages) for each in posed if not each.problem)
+    with open_generator(model, images=has_images) as generator:
         in_one_turn = [each.prompt for each in posed if not each.problem and not each.runs_tools]
         answers = {False: iter(generator.answer(in_one_turn, max_new_tokens))}
         if cfg.grpo and (in_turns := [each.prompt for each in posed if each.runs_tools]):
@@ -206,7 +213,7 @@ def _prediction(
             notes["generated"] = answer.text.strip()
     return {
         "row": question.prompt.row,
-        "prompt": posed.prompt.messages,
+        "prompt": logged_messages(posed.prompt.messages),
         **({"tools": posed.prompt.tools} if posed.prompt.tools else {}),
         "expected": posed.expected,
         "answer": text,
@@ -279,7 +286,7 @@ def _pose(
     expected = question.expected["content"].strip()
     try:
         text = model.encoder.text_of(prompt)
-        length = len(model.encoder.encode(text))
+        length = len(model.encoder.tokens_of(prompt)[0])
         if model.encoder.chats:  # an end token that the row spells is not a part of the answer
             expected = model.encoder.tokenizer.chat().markers.without_end(question.expected)["content"].strip()
         if question.expected.keys() & {"tool_calls", "reasoning_content"}:

@@ -66,19 +66,20 @@ class Trained(NamedTuple):
         return found
 
 
-def read_questions(cfg: Config, trained: Trained | None = None) -> list[Question]:
-    """In file order, those that were `trained` last. Rank 0 only."""
+def read_questions(cfg: Config, trained: Trained | None = None, has_tower: bool = False) -> list[Question]:
+    """In file order, those that were `trained` last. `has_tower` says whether images are read. Rank 0 only."""
     split = held_out_split(cfg)
     key = f"dataset_{split}"
     held = getattr(cfg, key)
     trained = trained or Trained(held_out.distinct([]))
     if not held.fraction:
         system = configured_system_prompt(cfg) if held.system_prompt is None else None
-        found = _questions(SectionReader(Section(cfg, key, held, implied_row_kind(cfg)), None), None, system, trained)
+        reader = SectionReader(Section(cfg, key, held, implied_row_kind(cfg)), None, has_tower)
+        found = _questions(reader, None, system, trained)
     elif not has_rows(cfg):
         raise UserError(f"{cfg.describe(f'{key}.fraction')}, but dataset.path is not set. Set it as in the training.")
     else:
-        found = _share(cfg, split, trained)
+        found = _share(cfg, split, trained, has_tower)
     if not found:
         named = "fraction" if held.fraction else "path" if held.path else "_component_"
         raise UserError(f"{cfg.describe(f'{key}.{named}')}, which has no row with an answer to compare with.")
@@ -98,18 +99,18 @@ def hash_of(questions: Sequence[Question]) -> str:
     return xxhash.xxh3_128_hexdigest(json.dumps(content, sort_keys=True, default=str).encode())
 
 
-def _share(cfg: Config, split: str, trained: Trained) -> list[Question]:
+def _share(cfg: Config, split: str, trained: Trained, has_tower: bool) -> list[Question]:
     """A row's side depends on the other rows, so the sections are read twice. Only hashes are kept in between."""
     columns = held_out.group_columns(cfg)
 
     def reader(index: int) -> SectionReader:
         return SectionReader(
-            Section(cfg, f"dataset.{index}", cfg.dataset[index], implied_row_kind(cfg)), columns[index]
+            Section(cfg, f"dataset.{index}", cfg.dataset[index], implied_row_kind(cfg)), columns[index], has_tower
         )
 
     hashes, numbers = zip(*(reader(index).hashes() for index in range(len(columns))), strict=True)
     files = [
-        SectionReader(Section(cfg, f"dataset_{name}", keys, implied_row_kind(cfg)), None).hashes()[0]
+        SectionReader(Section(cfg, f"dataset_{name}", keys, implied_row_kind(cfg)), None, has_tower).hashes()[0]
         for name, keys in held_out.held_out_sections(cfg).items()
         if not keys.fraction
     ]

@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,9 +10,11 @@ from tuner.config.environment import Environment
 from tuner.config.schema import Config
 from tuner.core import atomic_files
 from tuner.core.terminal import printable
+from tuner.data.images.image_file import ImageFile
 from tuner.data.notes import counted
 from tuner.errors import UserError
 from tuner.evaluation.set_scores import differences, score_set
+from tuner.evaluation.thumbnails import write_thumbnails
 from tuner.inference.chat import json_line
 from tuner.run.output.run_folder import RunFolder
 from tuner.run.publish.eval_scores import record_scores
@@ -57,11 +59,12 @@ def write_results(
     environment: Environment,
     *,
     partial: bool = False,
+    images: Mapping[str, ImageFile] | None = None,
 ) -> dict:
     """They replace those of an earlier evaluation, and no other file.
 
     A partial evaluation is kept apart and is not published. It has only some of the rows, or it leaves out the final
-    model that the whole one scored.
+    model that the whole one scored. `images` has the prompts' images, by their hashes.
     """
     heading = {"format": FORMAT, "split": split, "rows_hash": rows_hash, "metric": metric}
     if not results[0].predictions:  # every row was trained
@@ -74,6 +77,7 @@ def write_results(
         log.info("This evaluation is partial, so the run's summary and model cards keep the scores that they had.")
     else:
         record_scores(folder.root)
+        write_thumbnails(place, results[-1].predictions, images or {})
     for each in evaluation["models"]:
         if each["cut_off"]:
             cut = f"{each['label']}: {each['cut_off']:,} of {counted(each['rows'], 'answer')} reached max_new_tokens"

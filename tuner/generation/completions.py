@@ -16,6 +16,7 @@ from tuner.core.stage import Stages
 from tuner.errors import UserError
 from tuner.generation.decode import DecodeLoop
 from tuner.generation.memory import COPIES_SHARE, Capacity, spare_memory
+from tuner.generation.prompt_tree import group_numbers
 from tuner.generation.replicas import deal_rows, replica_count, share_among_replicas
 from tuner.generation.request import ActiveRequest, Completion, Request
 from tuner.generation.sampling import Sampling
@@ -49,7 +50,7 @@ def generate(
 
     Weights, gradients, dropout modes and torch's random state are as they were afterwards. `max_batch_tokens` bounds
     the prompt tokens in one forward pass, and `max_batch_size` the sequences; by default, as many as fit in memory.
-    Requests with the same `row` are a group, whose prompt is computed once.
+    Requests with the same `row` are a group, whose prompt is computed once. Likewise a picture that rows ask about.
     """
     _check_requests(stages, requests, sampling)
     if not requests:
@@ -70,7 +71,7 @@ def generate(
         if all(key in session.owners for key in keys):  # later turns go where the earlier ones are cached
             owners = [session.owners[key] for key in keys]
         else:
-            owners = deal_rows([request.row for request in requests], replica_count(stages.mesh))
+            owners = deal_rows(group_numbers(requests), replica_count(stages.mesh))
             session.owners = dict(zip(keys, owners, strict=True))
         return share_among_replicas(stages, requests, complete, owners)
 
@@ -113,7 +114,8 @@ def progress_bar(title: str, total: int) -> tqdm:
 
 def _check_requests(stages: Stages, requests: Sequence[Request], sampling: Sampling) -> None:
     """Ranks that disagreed would wait for each other for ever, or get the completions of other prompts."""
-    own = sampling, [hash((each.row, each.sample, each.max_new_tokens, *each.prompt)) for each in requests]
+    hashes = [hash((each.row, each.sample, each.max_new_tokens, *each.prompt)) for each in requests]
+    own = sampling, hashes, [each.digests for each in requests]
     if any(other != own for other in ranks.from_all_ranks(own)):
         raise UserError(
             "The ranks were given different prompts or sampling settings to generate with.\n"

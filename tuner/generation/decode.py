@@ -5,11 +5,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
 
+import numpy as np
 import torch
 
 from tuner.core.batch import Batch, Segment
 from tuner.core.decode_cache import Tier, TokenRange
 from tuner.core.head import Head
+from tuner.core.images import ImageSpan
 from tuner.core.mesh import Axis
 from tuner.core.model_inputs import PassContext
 from tuner.generation.memory import Capacity
@@ -69,6 +71,9 @@ class DecodeLoop:
         self._waiting = deque(self._tree.requests)
         self._slots: list[_Slot] = []
         self._running = 0  # of the first slots
+        self._has_grids = any(each.has_grids for each in requests)
+        if pictures := [span.picture for each in self._waiting for span in each.request.images]:
+            pictures[0].store.expect(pictures)
 
     def resume(self, requests: Sequence[ActiveRequest], sampling: Sampling, capacity: Capacity) -> bool:
         """Go on from the cache, if each request is a later turn of one that it still holds, and they fit in it."""
@@ -95,8 +100,9 @@ class DecodeLoop:
 
     def run(self, finished: Callable[[], object]) -> None:
         """Until all its requests are done."""
-        is_static = suits_static_steps(self._stages)
-        step = StaticStep(self._stages[0], self._mesh, self._cache, self._tiers[0].slots) if is_static else None
+        step = None
+        if suits_static_steps(self._stages):
+            step = StaticStep(self._stages[0], self._mesh, self._cache, self._tiers[0].slots, self._has_grids)
         while self._running or self._waiting:
             while self._running < self._tiers[0].slots and self._admit(self._running):
                 self._running += 1
@@ -165,17 +171,20 @@ class DecodeLoop:
             slot.request.add(int(token), log_prob)
 
     def _prompt_runs(self, running: Sequence[_Slot]) -> dict[_Slot, TokenRange]:
-        """As much prefill as one pass takes."""
+        """As much prefill as one pass takes, and the rest of a picture that it has begun."""
         runs, room = {}, self._capacity.tokens_a_pass
         for slot in (each.next_to_fill for each in running):
             if slot and room > 0 and slot not in runs:
-                runs[slot] = TokenRange(slot.number, slot.cached, min(slot.prompt_stop, slot.cached + room))
+                stop = min(slot.prompt_stop, slot.cached + room)
+                span = slot.request.span_across(stop)
+                runs[slot] = TokenRange(slot.number, slot.cached, span.stop if span else stop)
                 room -= runs[slot].stop - slot.cached
         return runs
 
     def _forward_static(self, step: StaticStep, requests: Sequence[ActiveRequest]) -> list[list[float]]:
         tokens, positions = [each.tokens[-1] for each in requests], [each.length - 1 for each in requests]
-        logits = step.logits(tokens, positions, unfinished=len(requests) + len(self._waiting))
+        lags = [each.rope_lag for each in requests]
+        logits = step.logits(tokens, positions, lags, unfinished=len(requests) + len(self._waiting))
         return self._choose(logits, requests).tolist()
 
     def _choose(self, logits: torch.Tensor, requests: Sequence[ActiveRequest]) -> torch.Tensor:
@@ -205,6 +214,8 @@ class DecodeLoop:
             target_rows=targets,
             row_ids=tuple(range(len(runs))),
             sequence_count=len(runs),
+            images=_images_in(runs),
+            rope_positions=_rope_positions(runs) if self._has_grids else None,
         )
         self._cache.begin([run for _, run in runs])
         context = PassContext(cache=self._cache, sequence_lengths=[request.length for request, _ in runs])
@@ -218,3 +229,18 @@ class DecodeLoop:
             return head.map_logits(choose) if choices else empty
 
         return forward_through_stages(self._stages, inputs, score, empty).tolist()
+
+
+def _images_in(runs: Sequence[tuple[ActiveRequest, TokenRange]]) -> tuple[ImageSpan, ...]:
+    """By their places in the runs' tokens, end to end."""
+    starts = accumulate((run.stop - run.start for _, run in runs), initial=0)
+    return tuple(
+        span.shifted(start - run.start)
+        for (request, run), start in zip(runs, starts, strict=False)
+        for span in request.request.images
+        if run.start <= span.start < run.stop
+    )
+
+
+def _rope_positions(runs: Sequence[tuple[ActiveRequest, TokenRange]]) -> torch.Tensor:
+    return torch.from_numpy(np.concatenate([request.rope_positions(run.start, run.stop) for request, run in runs]))

@@ -10,10 +10,12 @@ from tokenizers.decoders import DecodeStream
 from tuner.config.schema import Config
 from tuner.core import ranks
 from tuner.core.devices import auto_micro_batch_tokens
+from tuner.core.images import ImageSpan
 from tuner.core.model_source import ModelSource
 from tuner.core.randomness import key_of
 from tuner.core.stage import Stages
 from tuner.core.terminal import printable
+from tuner.data.images.prompts import may_name_images, with_images
 from tuner.data.notes import RowError, counted
 from tuner.errors import UserError
 from tuner.generation.answer import Answer
@@ -91,10 +93,14 @@ class Generator:
         self._sampling = replace(self._sampling, step=self._sampling.step + 1)
 
     def _request(self, prompt: Prompt, max_new_tokens: int | None = None) -> Request:
-        """Its row is named by its tokens, so the other prompts of a call do not change its draws."""
-        tokens = encode_prompt(self._found, prompt)
+        """Its row is named by its tokens and images, so the other prompts of a call do not change its draws."""
+        tokens, images = encode_prompt(self._found, prompt)
+        if images and not self._stages.architecture.has_tower:
+            cause = "no row of the run has one" if self._in_training else "`open_generator` was not given images=True"
+            raise UserError(f"{prompt.row} has an image, but the model's vision tower is not loaded: {cause}.")
         wanted = max_new_tokens or self._found.cfg.max_new_tokens or NEW_TOKENS
-        return Request(key_of(tokens), tokens, min(wanted, self._max_length - len(tokens)), self._encoder.eos_token_ids)
+        row, room = key_of(tokens, *(span.picture.digest for span in images)), self._max_length - len(tokens)
+        return Request(row, tokens, min(wanted, room), self._encoder.eos_token_ids, images=images)
 
     def _answers(self, requests: Sequence[Request], sampling: Sampling | None = None) -> list[Answer]:
         completions = generate(
@@ -112,15 +118,20 @@ class Generator:
 
 
 def as_asked(found: PromptedModel, prompt: Prompt) -> Prompt:
-    """With the system prompt that the model was trained with, unless the conversation has one."""
+    """With its images in its messages, and the system prompt that the model was trained with, unless it has one."""
+    if prompt.images or any(map(may_name_images, prompt.messages)):
+        try:
+            prompt = prompt._replace(messages=with_images(prompt.messages, prompt.images), images=())
+        except RowError as error:
+            raise UserError(printable(f"{prompt.row}: {error}")) from None
     if prompt.messages[0]["role"] == "system":
         return prompt
     return prompt._replace(messages=with_system(prompt.messages, found.system_prompt))
 
 
-def encode_prompt(found: PromptedModel, prompt: Prompt) -> list[int]:
+def encode_prompt(found: PromptedModel, prompt: Prompt) -> tuple[list[int], list[ImageSpan]]:
     try:
-        tokens = found.encoder.encode(found.encoder.text_of(as_asked(found, prompt)))
+        tokens, images = found.encoder.tokens_of(as_asked(found, prompt))
     except RowError as error:
         raise UserError(printable(f"{prompt.row}: {error}")) from None
     if not 0 < len(tokens) < (limit := found.source.architecture.max_positions):
@@ -128,7 +139,7 @@ def encode_prompt(found: PromptedModel, prompt: Prompt) -> list[int]:
             f"{prompt.row} has {counted(len(tokens), 'token')}, but {found.name} takes from 1 to {limit:,}, its answer "
             "included. Shorten it."
         )
-    return tokens
+    return tokens, images
 
 
 def eos_token_ids_in(*settings: Mapping[str, Any]) -> list[int]:

@@ -17,6 +17,6 @@ def describe_live_model(cfg: Config, source: ModelSource, data: Data) -> Prompte
         name=source.name,
         cfg=cfg,
         source=source,
-        encoder=ranks.on_rank_zero(lambda: PromptEncoder(Tokenizer(cfg.tokenizer, source), ends)),
+        encoder=ranks.on_rank_zero(lambda: PromptEncoder(Tokenizer(cfg.tokenizer, source, vision=cfg.vision), ends)),
         system_prompt=data.inherited_system_prompt if configured is None else configured,
     )

@@ -4,8 +4,12 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from tuner.core.images import ImageSpan
 from tuner.data.escaping import Escaper
+from tuner.data.images.processor import ImageLayout
+from tuner.data.images.prompts import prompt_tokens
 from tuner.data.notes import RowError
+from tuner.data.readers.image_rows import refuse_images
 from tuner.data.readers.messages import Message
 from tuner.data.tokenizer import Tokenizer
 from tuner.generation.reasoning import ReasoningMarks, find_reasoning_marks
@@ -18,11 +22,14 @@ class Prompt(NamedTuple):
         messages: The turns so far, such as `[{"role": "user", "content": "Hello"}]`.
         tools: The definitions of the tools that the model may call, for the chat template.
         row: Where the prompt comes from, as error messages and `print_answers` should name it.
+        images: Paths or Pillow images, for a model with a vision tower. They take the places of `<image>` in the
+            messages, or else go before the user's first words. A message's parts may also hold their own.
     """
 
     messages: list[Message]
     tools: Sequence[dict[str, Any]] = ()
     row: str = "The prompt"  # where it comes from
+    images: Sequence[Any] = ()
 
 
 def with_system(messages: list[Message], system: str | None) -> list[Message]:
@@ -40,6 +47,7 @@ class PromptEncoder:
         self.vocab_size = vocab_size or tokenizer.vocab_size
         self.tokenizer = tokenizer
         self.eos_token_ids = set(eos_token_ids)
+        self._layouts: dict[str, ImageLayout] = {}  # of the prompts' images so far, by their hashes
         if self.chats:
             capabilities = tokenizer.chat().capabilities
             found = map(
@@ -57,6 +65,11 @@ class PromptEncoder:
     def chats(self) -> bool:
         return "default" in self.tokenizer.templates
 
+    @property
+    def has_met_images(self) -> bool:
+        """Whether any prompt so far had one."""
+        return bool(self._layouts)
+
     @cached_property
     def reasoning(self) -> ReasoningMarks:
         return find_reasoning_marks(self.tokenizer.chat()) if self.chats else ReasoningMarks()
@@ -64,9 +77,15 @@ class PromptEncoder:
     def text_of(self, prompt: Prompt) -> str:
         """Raises RowError. A model with no chat template continues a lone prompt as plain text."""
         messages = prompt.messages
+        if self.tokenizer.images is None:
+            refuse_images(messages)
         if not self.chats and len(messages) == 1 and not prompt.tools:
             return self.decode(self.tokenizer.opening) + messages[0]["content"]
         return self.tokenizer.chat(bool(prompt.tools)).prompt(messages, list(prompt.tools))
+
+    def tokens_of(self, prompt: Prompt) -> tuple[list[int], list[ImageSpan]]:
+        """With the places of its images, which must be in its messages by now. Raises RowError."""
+        return prompt_tokens(self.tokenizer, prompt.messages, self.text_of(prompt), self.encode, self._layouts)
 
     def answer_text(self, prompt: Prompt, answer: Message) -> str:
         """What a model is trained to generate for that answer, less the token that ends it. Raises RowError."""

@@ -1,11 +1,15 @@
-"""What the prompts of a call begin with, which is computed and held once: all of them, and then each row's group."""
+"""What the prompts of a call begin with, which is computed and held once: all of them, and then each group's."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from os.path import commonprefix
 
+import numpy as np
+
 from tuner.core.decode_cache import Tier
-from tuner.generation.request import ActiveRequest
+from tuner.core.images import token_identities
+from tuner.generation.request import ActiveRequest, Request
 
 # Every pass reads a prefix apart from the tokens after it. For a prefix that spares fewer tokens, that costs more.
 FEWEST_SPARED_TOKENS = 32
@@ -27,11 +31,11 @@ class Prefix:
 
 class PromptTree:
     def __init__(self, requests: Sequence[ActiveRequest], *, may_share: bool = True) -> None:
-        by_row: dict[int, list[ActiveRequest]] = {}
-        for request in requests:
-            by_row.setdefault(request.request.row, []).append(request)
+        by_number: dict[int, list[ActiveRequest]] = {}
+        for request, number in zip(requests, group_numbers([each.request for each in requests]), strict=True):
+            by_number.setdefault(number, []).append(request)
         # Rows of like length come together, so that few keys are masked.
-        groups = sorted(by_row.values(), key=lambda group: -group[0].length)
+        groups = sorted(by_number.values(), key=lambda group: -group[0].length)
         self.requests = [request for group in groups for request in group]  # in the order in which they start
         self.common = _prefix_of(requests, None, copies=len(groups)) if may_share else None
         self.groups: list[Prefix] = []
@@ -54,9 +58,22 @@ class PromptTree:
         ]
 
 
+def group_numbers(requests: Sequence[Request]) -> list[int]:
+    """A row's samples are a group. So are rows that have one request each, and ask about the same pictures."""
+    samples = Counter(request.row for request in requests)
+    first_rows: dict[tuple[str, ...], int] = {}
+    return [
+        first_rows.setdefault(each.digests, each.row) if each.images and samples[each.row] == 1 else each.row
+        for each in requests
+    ]
+
+
 def shared_length(requests: Sequence[ActiveRequest]) -> int:
     """Of what they all begin with. Each keeps its last token, whose logits it needs."""
-    return len(commonprefix([request.tokens[:-1] for request in requests]))  # noqa: RUF071
+    tokens, images = [each.tokens[:-1] for each in requests], [each.request.images for each in requests]
+    if any(images):  # then they share all of a picture or none of it
+        tokens = [each.tolist() for each in token_identities(list(map(np.array, tokens)), images)]
+    return len(commonprefix(tokens))  # noqa: RUF071
 
 
 def _prefix_of(requests: Sequence[ActiveRequest], parent: Prefix | None, copies: int) -> Prefix | None:

@@ -1,10 +1,13 @@
 """What is asked of a model and what it gives back, in tokens."""
 
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
+import numpy as np
+
+from tuner.core.images import ImageSpan, multi_axis_positions
 from tuner.errors import RunError
 
 
@@ -18,6 +21,12 @@ class Request:
     eos_token_ids: Collection[int]
     watch: Callable[[list[int]], object] | None = None  # sees the tokens grow, and stops them by returning true
     sample: int = 0  # which of the row's completions this is
+    images: Sequence[ImageSpan] = ()  # in order, by their places in `prompt`. None of them holds its last token
+
+    @property
+    def digests(self) -> tuple[str, ...]:
+        """Of its pictures."""
+        return tuple(span.picture.digest for span in self.images)
 
 
 @dataclass
@@ -39,6 +48,10 @@ class ActiveRequest:
         self.request = request
         self.completion = Completion(finish_reason=None if request.max_new_tokens > 0 else "length")
         self.tokens = list(request.prompt)  # and then the completion's
+        grids = [(span.stop - span.start, span.picture.grid) for span in request.images if span.picture.grid]
+        self.has_grids = bool(grids)
+        # Under M-RoPE, the text after the pictures is at its place in `tokens` less this.
+        self.rope_lag = sum(length - max(grid) for length, grid in grids)
 
     @property
     def done(self) -> bool:
@@ -56,6 +69,17 @@ class ActiveRequest:
     def key(self) -> tuple[int, int, int]:
         """Of the next draw. Positions count from the prompt's start, so a conversation's later turn has new ones."""
         return self.request.row, self.request.sample, self.length
+
+    def rope_positions(self, start: int, stop: int) -> np.ndarray:
+        """M-RoPE's for that run of its tokens, [stop - start, 3]. The run cuts through no picture."""
+        images = self.request.images
+        if images and start < images[-1].stop:
+            return multi_axis_positions(stop, [span for span in images if span.stop <= stop])[start:]
+        return np.arange(start, stop)[:, None].repeat(3, axis=1) - self.rope_lag
+
+    def span_across(self, position: int) -> ImageSpan | None:
+        """The picture that a cut before this position would divide."""
+        return next((span for span in self.request.images if span.start < position < span.stop), None)
 
     def add(self, token: int, log_prob: float) -> None:
         if not math.isfinite(log_prob):

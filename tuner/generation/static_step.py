@@ -35,15 +35,19 @@ def suits_static_steps(stages: Stages) -> bool:
 class StaticStep:
     """One token for each of the first slots. A graph is trusted only once it has agreed with the plain pass."""
 
-    def __init__(self, stage: Stage, mesh: Mesh, cache: DecodeCache, slots: int) -> None:
-        self._stage, self._mesh, self._cache, self._slots = stage, mesh, cache, slots
+    def __init__(self, stage: Stage, mesh: Mesh, cache: DecodeCache, slots: int, has_grids: bool) -> None:
+        """`has_grids` says whether any prompt has a picture with M-RoPE's positions."""
+        self._stage, self._mesh, self._cache, self._slots, self._has_grids = stage, mesh, cache, slots, has_grids
         self._shapes: Hashable = None  # of the current bucket
         self._replay: Callable[[], Tensor] | None = None
         self._has_run = self._is_checked = False
         self._may_capture = True
 
-    def logits(self, tokens: Sequence[int], positions: Sequence[int], unfinished: int) -> Tensor:
-        """[len(tokens), vocabulary], valid until the next call. `unfinished` counts the waiting requests too."""
+    def logits(self, tokens: Sequence[int], positions: Sequence[int], lags: Sequence[int], unfinished: int) -> Tensor:
+        """[len(tokens), vocabulary], valid until the next call. `unfinished` counts the waiting requests too.
+
+        `lags` are the requests' `rope_lag`s.
+        """
         width = min(self._slots, 1 << (unfinished - 1).bit_length())
         if (shapes := self._cache.place_static(positions, width)) != self._shapes:
             self._shapes = shapes
@@ -51,6 +55,9 @@ class StaticStep:
         padding = [0] * (width - len(tokens))
         self._inputs.tokens.copy_(torch.tensor([*tokens, *padding]))
         self._inputs.position_ids.copy_(torch.tensor([*positions, *padding]))
+        if self._inputs.rope_positions is not None:
+            lagged = [position - lag for position, lag in zip(positions, lags, strict=True)]
+            self._inputs.rope_positions.copy_(torch.tensor([*lagged, *padding])[:, None])
         return self._run()[: len(tokens)]
 
     def _start_bucket(self, width: int) -> None:
@@ -66,6 +73,7 @@ class StaticStep:
             target_rows=each,
             row_ids=tuple(range(width)),
             sequence_count=width,
+            rope_positions=torch.zeros(width, 3, dtype=torch.int64) if self._has_grids else None,
         )
         self._inputs = make_inputs(batch, self._mesh, PassContext(cache=self._cache))
 

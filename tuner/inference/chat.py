@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
 from tuner.config.data_checks import _check_column_map, _check_reading
@@ -16,10 +17,14 @@ from tuner.config.schema.data import COLUMN_ALIASES, DatasetConfig
 from tuner.config.schema.generation import PROMPT_FILE_KEYS, PromptConfig
 from tuner.core import ranks
 from tuner.core.terminal import printable
+from tuner.data.images.shown import logged_messages
 from tuner.data.notes import Notes, Place, RowError, counted, describe_places, excerpt, in_section
 from tuner.data.readers.api_rows import from_api_row
 from tuner.data.readers.columns import NAMES, listed, plain_name
 from tuner.data.readers.examples import ExampleReader
+from tuner.data.readers.image_parts import NO_TOWER
+from tuner.data.readers.image_rows import PLACEHOLDER, ImageRows, RowImages, images_in
+from tuner.data.readers.image_values import ImageFinder
 from tuner.data.readers.messages import Message
 from tuner.data.readers.sources import Section, open_rows
 from tuner.data.readers.values import MEDIA_KEYS
@@ -49,17 +54,26 @@ def read_prompts(cfg: Config, source: GeneratorSource) -> list[Prompt]:
     """
     check_generation_keys(cfg, "generate")
     keys = cfg.prompt or PromptConfig()
+    has_tower = source.encoder.tokenizer.images is not None
+    for key in ("images", "image_dir"):
+        if getattr(keys, key) and not has_tower:
+            raise UserError(f"{cfg.describe(f'prompt.{key}')}, but {NO_TOWER}.")
     if keys.path is not None:
-        prompts = ranks.on_rank_zero(lambda: _read_file(cfg, keys))
+        prompts = ranks.on_rank_zero(lambda: _read_file(cfg, keys, has_tower))
+    elif keys.user is not None:
+        prompts = [Prompt([{"role": "user", "content": keys.user}], images=keys.images)]
     else:
-        prompts = [] if keys.user is None else [Prompt([{"role": "user", "content": keys.user}])]
+        prompts = []
+        if keys.images:  # they are checked before the chat begins
+            encode_prompt(source, Prompt([{"role": "user", "content": "?"}], row="prompt.images", images=keys.images))
     return _checked(prompts, cfg, source)
 
 
 def prompts_from_rows(rows: Sequence[Any], cfg: Config, source: GeneratorSource) -> list[Prompt]:
     """As `read_prompts`, for the `prompts` of `tuner.generate`."""
     check_generation_keys(cfg, "generate")
-    reader, prompts = _PromptReader(DatasetConfig()), []
+    images = ImageRows(DatasetConfig(), ImageFinder([Path()], in_files=False))
+    reader, prompts = _PromptReader(DatasetConfig(), images if source.encoder.tokenizer.images else None), []
     for index, row in enumerate(rows):
         try:
             prompts.append(reader.read(Place(0, index + 1), row)._replace(row=f"prompts[{index}]"))
@@ -101,8 +115,8 @@ def print_answers(prompts: Sequence[Prompt], answers: Sequence[Answer]) -> None:
     if ranks.rank() > 0:
         return
     for prompt, answer in zip(prompts, answers, strict=True):
-        line = {"row": prompt.row, "prompt": prompt.messages, "answer": answer.text.strip(), "cut_off": answer.cut_off}
-        print(json_line(line))
+        line = {"row": prompt.row, "prompt": logged_messages(prompt.messages)}
+        print(json_line(line | {"answer": answer.text.strip(), "cut_off": answer.cut_off}))
     if cut := sum(answer.cut_off for answer in answers):
         log.warning(f"{counted(cut, 'answer')} of {len(answers):,} did not end. Raise max_new_tokens for more.")
 
@@ -123,7 +137,7 @@ def chat(generator: Generator, cfg: Config) -> None:
 
     Args:
         generator: From `open_generator`.
-        cfg: The config, for the system prompt.
+        cfg: The config, for the system prompt and the images that each conversation begins with.
     """
     log.info(f"Type a message. {_NEW_CHAT} starts another conversation, and Ctrl-D ends.")
     history: list[Message] = []
@@ -132,16 +146,18 @@ def chat(generator: Generator, cfg: Config) -> None:
             history = []
             generator._draw_anew()
         elif line.strip():
-            asked = [*history, {"role": "user", "content": line.strip()}]
+            asked = with_system([*history, {"role": "user", "content": line.strip()}], _system(cfg))
+            images = cfg.prompt.images if cfg.prompt and not history else ()
             try:
-                answer = stream_answer(generator, Prompt(with_system(asked, _system(cfg)), row="The conversation"))
+                prompt = as_asked(generator._found, Prompt(asked, row="The conversation", images=images))
+                answer = stream_answer(generator, prompt)
             except UserError as error:
                 if not sys.stdin.isatty():
                     raise
                 log.warning(f"{error} {_NEW_CHAT} starts another conversation.")
             else:
                 said = generator._encoder.reasoning.answer_in(answer.text)  # templates drop or refuse old reasoning
-                history = [*asked, {"role": "assistant", "content": said}]
+                history = [*prompt.messages, {"role": "assistant", "content": said}]
 
 
 def json_line(value: Any) -> str:
@@ -167,7 +183,7 @@ def _read_line() -> str | None:
         return None
 
 
-def _read_file(cfg: Config, keys: PromptConfig) -> list[Prompt]:
+def _read_file(cfg: Config, keys: PromptConfig, has_tower: bool) -> list[Prompt]:
     rows = DatasetConfig(path=keys.path, **{name: getattr(keys, name) for name in PROMPT_FILE_KEYS})
     _check_reading(cfg, "prompt", rows)
     _check_column_map(cfg, "prompt", rows)
@@ -177,7 +193,7 @@ def _read_file(cfg: Config, keys: PromptConfig) -> list[Prompt]:
     source = open_rows(Section(cfg, "prompt", rows))
     if not keys.delimiter and all(file.name.lower().endswith((".txt", ".text", ".txt.gz")) for file in source.files):
         source = open_rows(Section(cfg, "prompt", replace(rows, text_unit="line")))
-    reader, prompts = _PromptReader(rows), []
+    reader, prompts = _PromptReader(rows, ImageRows.of_files(rows, source.files) if has_tower else None), []
     for place, row in list(islice(source.read(notes), cfg.limit)):
         where = describe_places([place], source.files)
         try:
@@ -192,27 +208,35 @@ def _read_file(cfg: Config, keys: PromptConfig) -> list[Prompt]:
         log.log(logging.WARNING if serious else logging.INFO, "%s", text)
     if not prompts:
         raise UserError(f"{cfg.describe('prompt.path')}, which has no prompts.")
+    if keys.image_dir is not None and not any(images_in(each.messages) for each in prompts):
+        raise UserError(f"{cfg.describe('prompt.image_dir')}, but no prompt has an image. Remove it.")
     return prompts
 
 
 class _PromptReader:
     """Rows as a training reads them, but an answer need not be there, and is left out."""
 
-    def __init__(self, keys: DatasetConfig) -> None:
+    def __init__(self, keys: DatasetConfig, images: ImageRows | None) -> None:
+        """Without `images`, as for a model that has no vision tower, a row with one is refused."""
         self._mapped = {COLUMN_ALIASES.get(part, part) for part in keys.column_map}
         self.headers: dict[str, None] = {}  # of lone columns, any of which may be a first prompt
         if keys.columns:  # `read` may give a row these two
             keys = replace(keys, columns=[*keys.columns, "prompt", "completion"])
-        self._examples = ExampleReader(keys, None, Notes(), reads_answers=False)
-        self._keys = keys
+        self._examples = ExampleReader(keys, None, Notes(), reads_answers=False, images=images)
+        self._keys, self._images = keys, images
 
     def read(self, place: Place, row: Any) -> Prompt:
         if isinstance(row, str):
             row = {"prompt": row}
+        images = None
         if isinstance(row, dict):
             row = from_api_row(row, self._keys)
+            images = self._images.in_columns(row) if self._images else RowImages()
+            row = images.without(row)
             parts = self._mapped | {part for name in row for part in NAMES if plain_name(name) in NAMES[part]}
-            if not parts & {"messages", "prompt"}:
+            if images.values and not parts & {"messages", "prompt"}:  # as a caption is trained: the images alone ask
+                row = {"prompt": PLACEHOLDER * len(images.values)}
+            elif not parts & {"messages", "prompt"}:
                 texts = [name for name in row if len(row) == 1 or plain_name(name) in NAMES["text"]]
                 if not texts:
                     raise RowError(
@@ -225,7 +249,7 @@ class _PromptReader:
                 row = {"prompt": row[texts[0]], **media}
             if not parts & {"messages", "completion"} or not parts & {"messages", "prompt"}:
                 row = row if "messages" in parts else {**row, "completion": ""}
-        example = self._examples.read(place, row)
+        example = self._examples.read(place, row, images)
         messages = [{key: value for key, value in turn.items() if key != "weight"} for turn in example.messages]
         while messages and messages[-1]["role"] == "assistant":
             messages.pop()

@@ -6,11 +6,13 @@ from contextlib import contextmanager
 
 from tuner.assembly.build import build_meta_model, load_weights
 from tuner.assembly.parallelize import parallelize
+from tuner.config.saved_adapter import KEY_PREFIX, SavedAdapter
+from tuner.core.images import is_vision_name
 from tuner.core.out_of_memory import failed_allocation
 from tuner.errors import RunError
 from tuner.generation.generator import Generator
 from tuner.generation.sampling import Sampling
-from tuner.inference.generator_source import GeneratorSource
+from tuner.inference.generator_source import GeneratorSource, overrides_processor
 from tuner.parallel.process_groups import open_mesh
 from tuner.transforms import adapt
 
@@ -18,13 +20,14 @@ log = logging.getLogger("tuner")
 
 
 @contextmanager
-def open_generator(source: GeneratorSource) -> Iterator[Generator]:
+def open_generator(source: GeneratorSource, *, images: bool = False) -> Iterator[Generator]:
     """Build, shard and load a model to generate with. Use it in a `with` statement, on every rank.
 
     Each tensor-parallel group holds a copy of the model, and answers its share of the prompts.
 
     Args:
         source: From `find_generator`. Its config gives the layout and the sampling settings.
+        images: Load the vision tower, for prompts with images. If `read_prompts` found any, it is loaded anyway.
 
     Yields:
         The generator.
@@ -32,10 +35,14 @@ def open_generator(source: GeneratorSource) -> Iterator[Generator]:
     Raises:
         RunError: The model ran out of memory.
     """
-    cfg = source.cfg
+    cfg, images = source.cfg, images or source.encoder.has_met_images
+    if overrides_processor(cfg) and not images:
+        log.warning(f"{cfg.vision.describe('processor')}, which has no effect: no prompt has an image.")
     try:
         with open_mesh(source.layout, cfg) as mesh:
             model = build_meta_model(source.source, vocab_size=source.encoder.vocab_size)
+            if images or _adapts_tower(source):
+                model.add_tower()
             if source.lora:
                 with _without_notices():  # they speak of training
                     adapt(model, source.lora, cfg.dtype)
@@ -49,6 +56,12 @@ def open_generator(source: GeneratorSource) -> Iterator[Generator]:
             f"{source.name} ran out of memory.\nLower batch_size or max_new_tokens, or split the model over more "
             "devices with --nproc_per_node N tensor_parallel_dim=N."
         ) from error
+
+
+def _adapts_tower(source: GeneratorSource) -> bool:
+    if not (source.lora and source.source.architecture.vision):
+        return False
+    return any(is_vision_name(key.removeprefix(KEY_PREFIX)) for key in SavedAdapter(source.lora).shapes)
 
 
 @contextmanager

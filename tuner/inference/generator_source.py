@@ -23,6 +23,7 @@ from tuner.config.tree import OVERRIDES
 from tuner.core import atomic_files, ranks
 from tuner.core.devices import resolve_dtype
 from tuner.core.model_source import ModelSource
+from tuner.data.images.processor import PROCESSOR_FILES
 from tuner.data.system_prompt import SERVING
 from tuner.data.tokenizer import Tokenizer
 from tuner.data.vocabulary import needed_vocab_size
@@ -111,6 +112,11 @@ def check_base(base: GeneratorSource, folder: RunFolder) -> None:
         )
 
 
+def overrides_processor(cfg: Config) -> bool:
+    """Whether the command, and not a file, sets `vision.processor`."""
+    return any(key.startswith("vision.processor") and origin in OVERRIDES for key, origin in cfg.origins.items())
+
+
 def _check_adapter_base(adapter: Path, source: ModelSource) -> None:
     trained_on = _trained_on(adapter).weights
     if trained_on is not None and trained_on != weights_digest(source):
@@ -181,9 +187,14 @@ def _read_wording(
 ) -> tuple[PromptEncoder, str | None]:
     folders = [source.folder] if adapter is None else [adapter, source.folder]
     home = next((folder for folder in folders if (folder / "tokenizer.json").exists()), None)
+    processor = next((at for at in folders for file in PROCESSOR_FILES if (at / file).exists()), source.folder)
+    # Another run's export sees images as it was trained to, unless the command itself says otherwise.
+    is_configured = name == cfg.model.path or _is_in_run(cfg, name) or overrides_processor(cfg)
+    vision = cfg.vision if is_configured else replace(cfg.vision, processor={})
 
     def read(keys: TokenizerConfig) -> Tokenizer:
-        return Tokenizer(keys, replace(source, folder=home or source.folder))
+        with_tokenizer, with_processor = (replace(source, folder=at) for at in (home or source.folder, processor))
+        return Tokenizer(keys, with_tokenizer, vision=vision, processor_source=with_processor)
 
     keys = cfg.tokenizer
     of_the_run = TokenizerConfig(

@@ -25,6 +25,8 @@ def main(cfg: Config) -> None:
     in_config = cfg.prompt is not None and (cfg.prompt.user is not None or cfg.prompt.path is not None)
     if rows is not None and in_config:
         raise UserError("Both prompts and prompt.user or prompt.path are given. Keep one.")
+    if rows is not None and cfg.prompt is not None and cfg.prompt.images:
+        raise UserError("Both prompts and prompt.images are given. Give each of the prompts its own images.")
     if rows is None and not in_config:
         raise UserError('There is nothing to answer. Add prompt="...", prompts=[...] or prompt={"path": ...}.')
     source = find_generator(cfg)

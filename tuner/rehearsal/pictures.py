@@ -1,6 +1,6 @@
 """Pictures for a rehearsal, which reads none of the user's: whether a job has any, and rows that are given some."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -60,6 +60,9 @@ class RandomPictures:
         """Over the header of the first message. Some rows have the same picture, and every fourth has none."""
         picture = Picture(str(row.id % 3), self, (TOKENS_A_SIDE, TOKENS_A_SIDE))
         return [ImageSpan(picture, 1, 1 + TOKENS_A_SIDE**2)] if row.id % 4 else []
+
+    def expect(self, pictures: Iterable[Picture]) -> None:
+        pass
 
     def pixels(self, picture: Picture) -> Pixels:
         return random_pixels(self.spec, int(picture.digest))

@@ -54,7 +54,7 @@ class _Draft:
 
     def request(self, eos_token_ids: set[int]) -> Request:
         tokens = self.prompt.token_ids + self.token_ids
-        return Request(self.prompt.row, tokens, self.room, eos_token_ids, sample=self.sample)
+        return Request(self.prompt.row, tokens, self.room, eos_token_ids, sample=self.sample, images=self.prompt.images)
 
     def add_turn(self, turn: Completion, encoder: PromptEncoder) -> None:
         self.context = encoder.decode((self.prompt.token_ids + self.token_ids)[-_CONTEXT_TOKENS:])

@@ -8,6 +8,7 @@ from tuner.config.schema import Config
 from tuner.core import ranks
 from tuner.core.model_source import ModelSource
 from tuner.data import Data
+from tuner.data.images.shown import logged_messages, logged_text
 from tuner.data.preparation import ROW_READER
 from tuner.data.splits import Split
 from tuner.data.tokenizer import Tokenizer
@@ -57,7 +58,13 @@ def load_rewards(cfg: Config, data: Data) -> Rewards:
 
 def prompt_row(split: Split, row: int) -> PromptRow:
     (sequence,) = split.row(row).sequences
-    return PromptRow(row=row, where=split.describe([row]), token_ids=sequence.tokens.tolist(), **split.prompt(row))
+    record = split.prompt(row)
+    if sequence.images:
+        prompt = record["prompt"]
+        record["prompt"] = logged_text(prompt) if isinstance(prompt, str) else logged_messages(prompt)
+        record["messages"] = logged_messages(record["messages"])
+    tokens = sequence.tokens.tolist()
+    return PromptRow(row=row, where=split.describe([row]), token_ids=tokens, images=sequence.images, **record)
 
 
 def _all_prompts(data: Data) -> Iterator[PromptRow]:

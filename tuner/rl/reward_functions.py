@@ -53,8 +53,11 @@ class RewardFunction:
         self._named = {each.name for each in named}
         self._takes_all = any(each.kind == each.VAR_KEYWORD for each in parameters)
 
+    def takes(self, name: str) -> bool:
+        return self._takes_all or name in self._named
+
     def accepted(self, keywords: Mapping[str, Any]) -> dict[str, Any]:
-        return {name: value for name, value in keywords.items() if self._takes_all or name in self._named}
+        return {name: value for name, value in keywords.items() if self.takes(name)}
 
     def check_columns(self, columns: Collection[str], described: str) -> None:
         for name in self.required:

@@ -19,6 +19,7 @@ from tuner.core.terminal import printable
 from tuner.data.notes import counted, excerpt
 from tuner.errors import RunError, UserError
 from tuner.rl.reward_functions import BadResult, RewardFunction, TrainerState, checked_values, load_reward
+from tuner.rl.reward_images import IMAGE_COLUMNS, files_of, image_keywords
 from tuner.rl.rollout import Episode, PromptRow
 from tuner.rl.score_rewards import ScoreReward
 from tuner.rl.user_calls import Caller, Outcome, TimedOut, place_of, seeded
@@ -68,6 +69,7 @@ class Rewards:
         self._cfg, self._keys = cfg, cfg.grpo
         self._timeout = seconds(cfg.grpo, "timeout")  # type: ignore[arg-type]
         self._columns: dict[str, None] = {}
+        self._has_images = False  # in any row
         self._caller = Caller()
 
     def load(self) -> list[str]:
@@ -81,11 +83,12 @@ class Rewards:
         for prompt in prompts:
             rows += 1
             self._columns |= dict.fromkeys(prompt.columns)
+            self._has_images |= bool(files_of(prompt))
             suited.update(score.name for score in scores if score.applies_to(prompt))
         for index, reward in enumerate(self._rewards.values()):
             described = self._cfg.describe(f"grpo.rewards.{index}")
             if isinstance(reward, RewardFunction):
-                reward.check_columns(self._columns, described)
+                reward.check_columns([*self._columns, *(IMAGE_COLUMNS if self._has_images else ())], described)
             elif not suited[reward.name]:
                 raise UserError(
                     f"{described}, which needs rows with {reward.needs}. No row has that.\n"
@@ -152,6 +155,10 @@ class Rewards:
             "completion_ids": [each.token_ids for each in episodes],
             "trainer_state": state,
         }
+        if self._has_images and any(map(function.takes, ("prompts", *IMAGE_COLUMNS))):
+            with_images = image_keywords([each.prompt for each in episodes])
+            # A row's own column of that name, which `column_map` passed over, stays what it is.
+            keywords |= {name: each for name, each in with_images.items() if name not in self._columns}
         # A function may change its arguments, which are the rows and tokens that are trained.
         keywords = deepcopy(keywords) | {"log_metric": logged.log_metric, "log_extra": logged.log_extra}
         return partial(function.function, **function.accepted(keywords))

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from tuner.core.images import ImageSpan
 from tuner.data.readers.messages import Message
 
 
@@ -16,6 +17,7 @@ class PromptRow:
     token_ids: list[int]  # up to and including the opening of the model's turn
     columns: Mapping[str, Any] = field(default_factory=dict)  # the row's other columns, such as `answer`
     tools: Sequence[dict[str, Any]] = ()  # the definitions that the chat template was given
+    images: Sequence[ImageSpan] = ()  # by their places in `token_ids`. The text has `<image>` for each
 
 
 @dataclass(frozen=True, kw_only=True)

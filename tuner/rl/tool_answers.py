@@ -17,7 +17,12 @@ def answer_with_tools(cfg: Config, generator: Generator, prompts: Sequence[Promp
     """The last turn of an episode for each prompt. `limit` counts all its turns and results. Call it on every rank."""
     rows = [
         PromptRow(
-            row=request.row, where=each.row, prompt=each.messages, messages=each.messages, token_ids=request.prompt
+            row=request.row,
+            where=each.row,
+            prompt=each.messages,
+            messages=each.messages,
+            token_ids=request.prompt,
+            images=request.images,
         )
         for each, request in zip(prompts, map(generator._request, prompts), strict=True)
     ]

@@ -6,18 +6,22 @@ from tuner.config.schema.fields import setting
 from tuner.config.schema.settings import Settings, section
 
 # The keys of `prompt` that say how its file is read.
-PROMPT_FILE_KEYS = ("column_map", "columns", "encoding", "allow_garbled_text", "delimiter", "quoting")
+PROMPT_FILE_KEYS = ("column_map", "columns", "image_dir", "encoding", "allow_garbled_text", "delimiter", "quoting")
 
 
 @section
 class PromptConfig(Settings):
     user: str | None = setting(None, doc="The one prompt to answer. `tune run` takes `prompt=TEXT` for this.")
+    images: list[str] = setting(
+        factory=list, doc="Image files that `prompt.user` is about. In a chat, each conversation begins with them."
+    )
     system: str | None = setting(
         None, doc="The system message. Unset: `dataset.system_prompt`, or the one that the export records."
     )
     path: str | None = setting(None, doc="A file, glob or folder of prompts; a `.txt` file has one per line.")
     column_map: dict[str, str] = setting(factory=dict, doc="As `dataset.column_map`, for `prompt.path`.")
     columns: list[str] | None = setting(None, doc="As `dataset.columns`, for `prompt.path`.")
+    image_dir: str | None = setting(None, doc="As `dataset.image_dir`, for `prompt.path`.")
     encoding: str | None = setting(None, doc="As `dataset.encoding`, for `prompt.path`.")
     allow_garbled_text: bool = setting(False, doc="As `dataset.allow_garbled_text`, for `prompt.path`.")
     delimiter: str | None = setting(None, doc="As `dataset.delimiter`, for `prompt.path`.")

@@ -18,7 +18,7 @@ from tuner.data.notes import RowError
 from tuner.data.token_cache import digest_of
 from tuner.errors import UserError, did_you_mean
 
-_WHOLE, _IMAGES = "processor_config.json", "preprocessor_config.json"
+PROCESSOR_FILES = _WHOLE, _IMAGES = "processor_config.json", "preprocessor_config.json"
 _VIDEOS = "video_preprocessor_config.json"  # never read here, but the whole processor loads it
 _NEAREST = 0  # Pillow's quickest filter
 _SIZES_KEPT = 10_000

@@ -105,9 +105,12 @@ def hash_image(path: Path) -> str:
 
 
 class ImageFinder:
-    def __init__(self, folders: Sequence[Path]) -> None:
-        """`folders` has, for each data file, the folder at which its relative paths start."""
-        self._folders = folders
+    def __init__(self, folders: Sequence[Path], in_files: bool = True) -> None:
+        """`folders` has, for each data file, the folder at which its relative paths start.
+
+        Without `in_files`, the user gives the paths directly, and a message has no advice about data files.
+        """
+        self._folders, self._in_files = folders, in_files
         self._hashed = lru_cache(_FILES_KEPT)(self._hash)
         # Told of each file that is looked for: the data file's index, the path there, its stamp, and its hash if any.
         self.watcher: Callable[[int, str, Stamp, str | None], None] = lambda *_: None
@@ -157,10 +160,10 @@ class ImageFinder:
         try:
             digest = hash_image(path)
         except RowError as error:
-            if str(error).endswith("does not exist.") and not Path(name).is_absolute():
+            if self._in_files and str(error).endswith("does not exist.") and not Path(name).is_absolute():
                 raise RowError(
                     f"{error} A path starts at the data file's folder, or at KEY.image_dir. "
-                    "To train without the images, list the other columns in KEY.columns."
+                    "To do without the images, list the other columns in KEY.columns."
                 ) from None
             raise
         finally:

@@ -10,6 +10,7 @@ from tuner.evaluation.report.differences import compare_models
 from tuner.evaluation.report.ranking import rank_sweep
 from tuner.evaluation.report.run_record import RunRecord, read_run
 from tuner.evaluation.report.samples import choose_samples
+from tuner.evaluation.thumbnails import read_thumbnails
 from tuner.run.output.run_folder import RunFolder
 from tuner.run.output.sweep_folder import SweepFolder
 
@@ -34,16 +35,20 @@ def compare(paths: Sequence[Path]) -> dict[str, Any]:
                 f"{title} losses were measured on different rows, or the same rows as other tokens, so they do not "
                 f"compare: {_named(by_tokens)}."
             )
+    thumbnails: dict[str, str] = {}
+    for path in distinct:
+        thumbnails |= read_thumbnails(RunFolder(path).evaluation)
     # Before the runs are copied, since this notes their damaged predictions.
-    row_sets = [
+    row_sets: list[dict[str, Any]] = [
         {
             "rows_hash": digest,
             "runs": [run.name for run in group],
-            "samples": choose_samples(group),
+            "samples": choose_samples(group, thumbnails),
             "comparisons": compare_models(group),
         }
         for digest, group in by_rows.items()
     ]
+    shown = [digest for each in row_sets for sample in each["samples"] for digest in sample.get("images", ())]
     return {
         "format": 1,
         "runs": [asdict(run) | {"curves": {n: list(c.items()) for n, c in run.curves.items()}} for run in runs],
@@ -51,6 +56,7 @@ def compare(paths: Sequence[Path]) -> dict[str, Any]:
         "same_rows": len(by_rows) <= 1,
         "warnings": warnings,
         "row_sets": row_sets,
+        "thumbnails": {digest: thumbnails[digest] for digest in shown if digest in thumbnails},  # for the page alone
         "differences": {
             "settings": _differences({run.name: run.settings for run in runs if run.settings}),
             "inputs": _differences({run.name: run.inputs for run in runs if run.inputs}),

@@ -78,6 +78,7 @@ def render(report: Mapping[str, Any]) -> bytes:
     page = environment.get_template("page.html.jinja").render(
         report,
         title=_title(report, swept),
+        thumbnails=report.get("thumbnails", {}),
         names_by_path={run["path"]: run["name"] for run in runs},
         # A ranking already says that a run has finished.
         carded=[run for run in runs if run["path"] not in swept or not _is_uneventful(run)],

@@ -1,0 +1,27 @@
+# Teach SmolVLM a rule about pictures, on a CPU.
+#
+#   python demo/parcels.py runs/parcel_labels
+#   tune run --config demo/parcels.yaml
+#   tune eval runs/parcels
+model:
+  path: HuggingFaceTB/SmolVLM-256M-Instruct
+output_dir: runs/parcels
+
+dataset:
+  path: runs/parcel_labels/train.csv
+dataset_test:
+  path: runs/parcel_labels/test.csv
+vision:
+  processor:
+    do_image_splitting: false  # one tile a picture
+
+global_batch_size: 6  # two pictures
+epochs: 4
+optimizer:
+  lr: 2e-4
+lr_scheduler:
+  warmup_steps: 4
+eval:
+  scorer: demo.parcels.same_word
+max_new_tokens: 8
+save_at_end: false
