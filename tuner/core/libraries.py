@@ -1,6 +1,7 @@
 """Using libraries that are noisy, or whose next release may move what we use."""
 
 import logging
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.metadata import version
@@ -8,17 +9,19 @@ from importlib.metadata import version
 from tuner.errors import UserError
 
 TESTED = {"torch": "2.13.0", "torchao": "0.18.0"}  # as in constraints.txt
+_QUIETING = threading.RLock()  # or a second thread would take the silence for the level to restore
 
 
 @contextmanager
 def quiet_torchao() -> Iterator[None]:
     """On import, torchao warns on every rank about CUDA extensions that nothing here uses."""
-    before = logging.root.manager.disable
-    logging.disable(logging.WARNING)
-    try:
-        yield
-    finally:
-        logging.disable(before)
+    with _QUIETING:
+        before = logging.root.manager.disable
+        logging.disable(logging.WARNING)
+        try:
+            yield
+        finally:
+            logging.disable(before)
 
 
 @contextmanager

@@ -2,7 +2,7 @@
 
 import importlib
 import json
-from functools import cached_property, lru_cache
+from functools import cache, cached_property, lru_cache
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -210,6 +210,7 @@ def _overridden(own: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any
     return settings
 
 
+@cache
 def _from_transformers(dotted: str) -> Any:
     module, _, name = dotted.rpartition(".")
     try:
