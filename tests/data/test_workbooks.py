@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+import warnings
 import zipfile
 from datetime import date, datetime, time, timedelta
 from decimal import ROUND_HALF_UP, Decimal
@@ -11,12 +12,13 @@ import openpyxl
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from openpyxl.styles.numbers import BUILTIN_FORMATS
 
 from tests.data.helpers import answers, decoded, prepare, refusal
 from tuner.data.readers.number_formats import UnknownFormat, shown
 
 MOMENT = datetime(2024, 3, 4, 15, 6, 7)
-# The texts are those of LibreOffice's CSV export, in English.
+# The texts are those of LibreOffice 7.4's CSV export, in US English, without the spaces around them.
 SHOWN = [
     (2134, "00000", "02134"),
     (42, "General", "42"),
@@ -31,6 +33,7 @@ SHOWN = [
     (0.256, "0.0%", "25.6%"),
     (-1234.5, '"$"#,##0.00', "-$1,234.50"),
     (-1234, "#,##0_);[Red](#,##0)", "(1,234)"),
+    (-1234.5, BUILTIN_FORMATS[44], "$(1,234.50)"),
     (0, '0.00;-0.00;"none"', "none"),
     (1234.5, "#,##0.00\\ [$€-407]", "1,234.50 €"),
     (1234567, '0.0,,"M"', "1.2M"),
@@ -158,6 +161,47 @@ def test_a_cell_whose_text_is_unknown_is_refused_by_name(model, tmp_path, cell, 
     assert (
         len(answers(prepare(model, path, "dataset.column_map={completion: other}", "dataset.columns=[question]"))) == 2
     )
+
+
+@pytest.mark.parametrize(
+    ("header", "keys"),
+    [
+        (["question", "Team"], ["dataset.column_map={completion: team}", "dataset.columns=[question]"]),
+        (["question", None, "by"], ["dataset.column_map={completion: column 2}"]),
+        (["question", "answer"], ["dataset.transform=copy.copy", "dataset.columns=[question]"]),
+    ],
+    ids=["another case", "no name", "transform"],
+)
+def test_such_a_cell_is_refused_however_its_column_is_read(model, tmp_path, header, keys):
+    rows = [header, ["a", "=1+1"]]
+    assert "Cell B2 has a formula" in refusal(model, workbook(tmp_path / "a.xlsx", rows=rows), *keys)
+
+
+def test_such_a_cell_is_skipped_in_every_row_that_it_is_merged_over(model, tmp_path):
+    path = workbook(tmp_path / "a.xlsx", rows=[["question", "answer"], ["a", "=1+1"], ["b"], ["c", "web"]])
+    edited(path, "</sheetData>", '</sheetData><mergeCells><mergeCell ref="B2:B3"/></mergeCells>')
+    assert answers(prepare(model, path, "dataset.on_error=skip", "dataset.max_skipped=0.9")) == ["web<|im_end|>"]
+
+
+def test_a_sheet_of_nothing_but_such_formulas_is_not_taken_for_empty(model, tmp_path):
+    header = ["question", "answer"]
+    path = workbook(tmp_path / "a.xlsx", raw=[header, ["a", "b"]], clean=[header, ["=TRIM(raw!A2)", "=raw!B2"]])
+    assert "Several sheets hold rows" in refusal(model, path)
+    assert "Cell A2 has a formula" in refusal(model, path, "dataset.sheet=clean")
+
+
+def test_only_what_a_spreadsheet_escapes_is_unescaped(model, tmp_path):
+    rows = [["question", "answer"], ["a", "photo_x1024_b.png"], ["b", "ok _xD83D__xDE00_"]]
+    found = answers(prepare(model, workbook(tmp_path / "a.xlsx", rows=rows)))
+    assert found == ["photo_x1024_b.png<|im_end|>", "ok \N{GRINNING FACE}<|im_end|>"]
+
+
+def test_drop_down_lists_and_a_border_to_the_sheets_edge_change_nothing(model, tmp_path):
+    path = workbook(tmp_path / "a.xlsx", rows=[["question", "answer"], ["a", "b"]])
+    edited(path, "</row>", '<c r="XFD1" s="0"/></row>')
+    edited(path, "</worksheet>", '<extLst><ext uri="{CCE6A557-97BC-4b89-ADB6-D9C93CAAB3DF}"/></extLst></worksheet>')
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        assert answers(prepare(model, path)) == ["b<|im_end|>"]
 
 
 def test_a_zero_that_excel_calculated_is_read(model, tmp_path):

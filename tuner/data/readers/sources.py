@@ -155,7 +155,7 @@ def _from_files(section: Section, splits: list[_SplitFiles], classes: ClassNames
                         source.encoding_notices[index] = file.encoding_notice
                     yield Place(index, line), with_class_names(row, classes) if classes else row
             except UnreadableFile as error:
-                where = f"{name}, line {error.line}" if error.line else name
+                where = f"{name}, {file.unit} {error.line}" if error.line else name
                 raise UserError(in_section(f"{where}: {error}", section.key)) from None
 
     def read(notes: Notes) -> Records:

@@ -11,13 +11,12 @@ from typing import IO, Any
 import openpyxl
 from openpyxl.styles.numbers import BUILTIN_FORMATS, BUILTIN_FORMATS_MAX_SIZE
 from openpyxl.utils import get_column_letter, range_boundaries
-from openpyxl.utils.escape import unescape
 from openpyxl.xml.functions import iterparse
 
 from tuner.config.schema.data import RowsConfig
 from tuner.data.notes import RowError, excerpt
 from tuner.data.readers import limits
-from tuner.data.readers.columns import among
+from tuner.data.readers.columns import among, find_column
 from tuner.data.readers.csv_rows import SAMPLE_ROWS, Header, choose_header, named_rows, trimmed
 from tuner.data.readers.file_errors import UnreadableFile
 from tuner.data.readers.number_formats import UnknownFormat, shown
@@ -26,8 +25,14 @@ from tuner.errors import did_you_mean
 
 # These two built-in formats mean "as the reader's computer writes dates", which a file cannot tell.
 _LOCAL_DATES = {14: "yyyy-mm-dd", 22: "yyyy-mm-dd hh:mm"}
+_ACCOUNTING = 44  # openpyxl's text of this built-in format lacks the semicolons
+_FORMATS = _LOCAL_DATES | {_ACCOUNTING: r'_("$"* #,##0.00_);_("$"* \(#,##0.00\);_("$"* "-"??_);_(@_)'}
+# Control codes, an underscore, and halves of an emoji. Any other, as in `photo_x1024_b`, is the cell's own text.
+_ESCAPE = re.compile(r"_x(00[01][0-9A-Fa-f]|005[Ff]|[Dd][89A-Fa-f][0-9A-Fa-f]{2})_")
 _MOST_ROWS = 1_048_576  # of a sheet, in Excel too
+_SAMPLED_UNTIL = 1000  # the last row in which a sheet's sample finds formulas with no stored value
 Recognises = Callable[[Iterable[str]], bool]
+Sample = list[tuple[int, list[str]]]  # a sheet's first numbered rows
 
 
 @dataclass
@@ -55,8 +60,9 @@ def read_workbook(raw: IO[bytes], keys: RowsConfig, recognises: Recognises, note
         limits.check_compression(sizes[0], sizes[1], "If that is right, save the sheet as CSV.")
         with warnings.catch_warnings(action="ignore"):  # about styles and extensions that saving would lose
             book = openpyxl.load_workbook(raw, read_only=True, data_only=True, keep_links=False)
-        sheet = _chosen_sheet(book.worksheets, keys.sheet, recognises)
-        header = _header(sheet, recognises)
+        samples = {sheet: _sample(archive, sheet) for sheet in _candidates(book.worksheets, keys.sheet)}
+        sheet = _chosen_sheet(samples, recognises)
+        header = _header(samples[sheet], recognises)
         if header:
             records = _records(_sheet_rows(sheet, _structure(archive, sheet)), header, keys, note)
             yield from named_rows(records, header, note)
@@ -64,44 +70,50 @@ def read_workbook(raw: IO[bytes], keys: RowsConfig, recognises: Recognises, note
         raise UnreadableFile(f"It cannot be read as a workbook ({excerpt(str(error), 120)}). Save it again.") from None
 
 
-def _chosen_sheet(sheets: list[Any], wanted: str | None, recognises: Recognises) -> Any:
-    def listed(some: list[Any]) -> str:
-        return ", ".join(repr(sheet.title) for sheet in some)
+def _candidates(sheets: list[Any], wanted: str | None) -> list[Any]:
+    if wanted is None:
+        return [sheet for sheet in sheets if sheet.sheet_state == "visible"]
+    for sheet in sheets:
+        if sheet.title.strip().casefold() == wanted.strip().casefold():
+            return [sheet]
+    advice = did_you_mean(wanted, [sheet.title for sheet in sheets])
+    raise UnreadableFile(f"KEY.sheet is {wanted!r}, but its sheets are {_titles(sheets)}.{advice}")
 
-    if wanted is not None:
-        if found := [sheet for sheet in sheets if sheet.title.strip().casefold() == wanted.strip().casefold()]:
-            return found[0]
-        advice = did_you_mean(wanted, [sheet.title for sheet in sheets])
-        raise UnreadableFile(f"KEY.sheet is {wanted!r}, but its sheets are {listed(sheets)}.{advice}")
-    visible = [sheet for sheet in sheets if sheet.sheet_state == "visible" and _sample(sheet)]
-    tables = [sheet for sheet in visible if _holds_rows(sheet, recognises)] or visible
+
+def _chosen_sheet(samples: dict[Any, Sample], recognises: Recognises) -> Any:
+    filled = [sheet for sheet, sample in samples.items() if sample]
+    tables = [sheet for sheet in filled if _holds_rows(samples[sheet], recognises)] or filled
     if len(tables) > 1:
         raise UnreadableFile(
-            f"Several sheets hold rows: {listed(tables)}. Set KEY.sheet to one. To mix them, list a section for each."
+            f"Several sheets hold rows: {_titles(tables)}. Set KEY.sheet to one. To mix them, list a section for each."
         )
-    return (tables or sheets)[0]
+    return (tables or list(samples))[0]
 
 
-def _sample(sheet: Any) -> list[tuple[int, list[str]]]:
-    return [(row.number, row.cells) for row in islice(_sheet_rows(sheet, _Structure()), SAMPLE_ROWS)]
+def _titles(sheets: list[Any]) -> str:
+    return ", ".join(repr(sheet.title) for sheet in sheets)
 
 
-def _header(sheet: Any, recognises: Recognises) -> Header | None:
-    rows = _sample(sheet)
-    width = max((len(cells) for _, cells in rows), default=0)
-    return choose_header({"": [(line, cells + [""] * (width - len(cells))) for line, cells in rows]}, recognises)
+def _sample(archive: zipfile.ZipFile, sheet: Any) -> Sample:
+    rows = _sheet_rows(sheet, _structure(archive, sheet, _SAMPLED_UNTIL))
+    return [(row.number, row.cells) for row in islice(rows, SAMPLE_ROWS)]
 
 
-def _holds_rows(sheet: Any, recognises: Recognises) -> bool:
+def _header(sample: Sample, recognises: Recognises) -> Header | None:
+    width = max((len(cells) for _, cells in sample), default=0)
+    return choose_header({"": [(line, cells + [""] * (width - len(cells))) for line, cells in sample]}, recognises)
+
+
+def _holds_rows(sample: Sample, recognises: Recognises) -> bool:
     """A few lines of notes in one column are no table."""
-    header = _header(sheet, recognises)
-    if header is None or _sample(sheet)[-1][0] == header.line:
+    header = _header(sample, recognises)
+    if header is None or sample[-1][0] == header.line:
         return False
     names = list(filter(None, header.names))
     return len(names) > 1 or recognises(names)
 
 
-def _structure(archive: zipfile.ZipFile, sheet: Any) -> _Structure:
+def _structure(archive: zipfile.ZipFile, sheet: Any, last_row: int = _MOST_ROWS) -> _Structure:
     # XlsxWriter, which pandas uses, stores 0 for every formula and asks Excel to calculate on opening.
     zero_is_placeholder = re.search(rb'fullCalcOnLoad="(1|true)"', archive.read("xl/workbook.xml"))
     structure, row, column = _Structure(), 0, 0
@@ -110,6 +122,8 @@ def _structure(archive: zipfile.ZipFile, sheet: Any) -> _Structure:
             namespace, _, tag = element.tag.rpartition("}")
             if tag == "row":
                 row, column = int(element.get("r", row + 1)), 0
+                if row > last_row:
+                    break
                 for cell in element:
                     column = range_boundaries(cell.get("r"))[0] if cell.get("r") else column + 1
                     if cell.find(f"{namespace}}}f") is not None:
@@ -126,36 +140,54 @@ def _structure(archive: zipfile.ZipFile, sheet: Any) -> _Structure:
 
 def _sheet_rows(sheet: Any, structure: _Structure) -> Iterator[_SheetRow]:
     """Those that are not blank. A cell that is merged over several rows counts for each."""
-    sheet.reset_dimensions()  # some programs store a wrong size, past which nothing would be read
-    merged: dict[int, tuple[int, str]] = {}  # by column: the last row, and the text
-    for number, cells in enumerate(sheet.iter_rows(), 1):
-        if number > _MOST_ROWS:
-            raise UnreadableFile(f"The sheet has more than {_MOST_ROWS:,} rows, the most that is read. Save it as CSV.")
-        if len(cells) > limits.MAX_COLUMNS:
-            raise UnreadableFile(str(limits.too_wide()), number)
+    merged: dict[int, tuple[int, _SheetRow]] = {}  # by index of the column: the last row, and the row with the text
+    for number, cells in _numbered_cells(sheet):
         row = _SheetRow(number, [], {}, False)
-        for column, cell in enumerate(cells, 1):
+        for index, cell in enumerate(cells):
             try:
-                text = _text(cell, (number, column) in structure.uncalculated)
+                text = _text(cell, (number, index + 1) in structure.uncalculated)
             except RowError as error:
-                text, row.faults[column - 1] = "?", f"Cell {get_column_letter(column)}{number} {error}"
+                text, row.faults[index] = "?", f"Cell {get_column_letter(index + 1)}{number} {error}"
             row.has_local_date |= cell.data_type == "d" and cell.style_array.numFmtId in _LOCAL_DATES
             row.cells.append(text)
-            if (number, column) in structure.merged_until:
-                merged[column] = structure.merged_until[number, column], text
+            if text.strip() and (number, index + 1) in structure.merged_until:
+                merged[index] = structure.merged_until[number, index + 1], row
         row.cells = trimmed(row.cells)
-        if not any(row.cells):
+        while row.cells and not row.cells[-1]:  # a colour or a border can reach to the sheet's edge
+            row.cells.pop()
+        if not row.cells:
             continue
-        merged = {column: each for column, each in merged.items() if each[0] >= number}
-        row.cells += [""] * (max(merged, default=0) - len(row.cells))
-        for column, (_, text) in merged.items():
-            row.cells[column - 1] = trimmed([text])[0]
+        if len(row.cells) > limits.MAX_COLUMNS:
+            raise UnreadableFile(str(limits.too_wide()), number)
+        merged = {index: each for index, each in merged.items() if each[0] >= number}
+        for index, (_, first) in merged.items():
+            row.cells += [""] * (index + 1 - len(row.cells))
+            row.cells[index] = first.cells[index]
+            if index in first.faults:
+                row.faults[index] = first.faults[index]
+        yield row
+
+
+def _numbered_cells(sheet: Any) -> Iterator[tuple[int, Any]]:
+    sheet.reset_dimensions()  # some programs store a wrong size, past which nothing would be read
+    rows = ((number, cells) for number, cells in enumerate(sheet.iter_rows(), 1) if cells or number > _MOST_ROWS)
+    while True:
+        with warnings.catch_warnings(action="ignore"):  # about drop-down lists and the like, which saving would lose
+            row = next(rows, None)
+        if row is None:
+            return
+        if row[0] > _MOST_ROWS:
+            raise UnreadableFile(f"The sheet has more than {_MOST_ROWS:,} rows, the most that is read. Save it as CSV.")
         yield row
 
 
 def _text(cell: Any, is_uncalculated: bool) -> str:
     if is_uncalculated:
-        raise RowError("has a formula with no stored value. Open the workbook in Excel or LibreOffice, and save it.")
+        # Saving alone is not enough: LibreOffice keeps XlsxWriter's zeros, and stores them as calculated.
+        raise RowError(
+            "has a formula with no stored value. Open the workbook in a spreadsheet program, recalculate it "
+            "(in LibreOffice: Data > Calculate > Recalculate Hard), and save it."
+        )
     if cell.value is None:
         return ""
     if cell.data_type == "e":
@@ -163,10 +195,10 @@ def _text(cell: Any, is_uncalculated: bool) -> str:
     format_id, value = cell.style_array.numFmtId, cell.value
     try:
         if isinstance(value, str):
-            value = re.sub("\r\n?", "\n", unescape(value))
+            value = re.sub("\r\n?", "\n", _unescaped(value))
         elif format_id < BUILTIN_FORMATS_MAX_SIZE and format_id not in BUILTIN_FORMATS:  # East Asian and Thai dates
             raise UnknownFormat
-        return shown(value, _LOCAL_DATES.get(format_id) or cell.number_format)
+        return shown(value, _FORMATS.get(format_id) or cell.number_format)
     except (UnknownFormat, ArithmeticError):
         raise RowError(
             "has a number format that is not read, such as a fraction or a date in another language. "
@@ -174,18 +206,32 @@ def _text(cell: Any, is_uncalculated: bool) -> str:
         ) from None
 
 
+def _unescaped(text: str) -> str:
+    if "_x" not in text:
+        return text
+    halves = _ESCAPE.sub(lambda match: chr(int(match[1], 16)), text)
+    return halves.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
 def _records(
     rows: Iterator[_SheetRow], header: Header, keys: RowsConfig, note: Callable[[str, int], None]
 ) -> Iterator[tuple[int, list[str] | RowError]]:
-    is_read = {*among(keys.columns, header.names), *keys.column_map.values(), keys.group_by} - {""}
-    read = {index for index, name in enumerate(header.names) if name in is_read}
+    advice = "" if keys.transform else " If its column is not needed, list the others in KEY.columns."
     for row in rows:
-        faults = [fault for index, fault in row.faults.items() if index in read]
+        faults = [fault for index, fault in row.faults.items() if _may_be_read(index, header, keys)]
         if faults and row.number == header.line:
             raise UnreadableFile(faults[0])
         if faults:
-            yield row.number, RowError(f"{faults[0]} If its column is not needed, list the others in KEY.columns.")
+            yield row.number, RowError(faults[0] + advice)
             continue
         if row.has_local_date:
             note("local_date", row.number)
         yield row.number, row.cells + [""] * (len(header.names) - len(row.cells))
+
+
+def _may_be_read(index: int, header: Header, keys: RowsConfig) -> bool:
+    """A transform gets every column. Otherwise, one without a name is read only if a key names it by its number."""
+    name = header.names[index] if index < len(header.names) else ""
+    named_by_keys = filter(None, [*keys.column_map.values(), keys.group_by])
+    is_named = find_column(name or f"column {index + 1}", named_by_keys)
+    return bool(keys.transform or is_named or (name and among(keys.columns, [name])))
