@@ -34,6 +34,7 @@ SPELLINGS = {
     "completion_mask": lambda tokens, mask: {"input_ids": tokens, "completion_mask": [int(each) for each in mask]},
     "assistant_masks": lambda tokens, mask: {"input_ids": tokens, "assistant_masks": mask},
     "beside its text": lambda tokens, mask: {"text": "unused", **with_labels(tokens, mask)},
+    "a mask beside its text": lambda tokens, mask: {"text": "unused", "input_ids": tokens, "completion_mask": mask},
     "as a table's cells": lambda tokens, mask: {
         name: json.dumps(each) for name, each in with_labels(tokens, mask).items()
     },
@@ -66,13 +67,18 @@ def test_without_a_mask_every_token_is_trained_up_to_the_limit(model, tmp_path, 
     assert "truncated" in said.text and "don't teach the model to stop" in said.text
 
 
-@given(st.lists(st.lists(st.integers(0, 99), min_size=1, max_size=4), min_size=1, max_size=4), st.booleans())
-def test_a_packed_row_comes_apart_into_its_documents(documents, by_length):
+@given(
+    st.lists(st.lists(st.integers(0, 99), min_size=1, max_size=4), min_size=1, max_size=4),
+    st.booleans(),
+    st.integers(0, 1),
+)
+def test_a_packed_row_comes_apart_into_its_documents(documents, by_length, first_position):
     row = {"input_ids": [token for each in documents for token in each]}
     if by_length:
         row["seq_lengths"] = [len(each) for each in documents]
     else:
         row["position_ids"] = [position for each in documents for position in range(len(each))]
+        row["position_ids"][0] = first_position  # not 0 where the row before had the document's start
     assert [each.tokens.tolist() for each in read_documents(row, {name: name for name in row})] == documents
 
 

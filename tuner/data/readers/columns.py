@@ -143,7 +143,8 @@ class Columns:
         if self._format or self._mapped or "input_ids" not in names:
             return self._format == "tokenized"
         has_turns = found["messages"] or (found["prompt"] and found["completion"])
-        return not has_turns and ("labels" in names or not found["text"])
+        has_mask = any(_TOKEN_COLUMNS.get(name) in ("labels", "mask") for name in names)
+        return not has_turns and (has_mask or not found["text"])
 
     def _tokenized(self, free: list[str], names: tuple[str, ...]) -> RowFormat:
         if "input_ids" not in free:

@@ -75,5 +75,6 @@ def _later_starts(numbers: Mapping[str, np.ndarray], present: np.ndarray, column
             raise RowError(f"{columns['seq_lengths']!r} must add up to the row's {len(present):,} tokens.")
         return np.cumsum(lengths)[:-1]
     if "position_ids" in numbers:
-        return np.flatnonzero((numbers["position_ids"] == 0) & present)[1:]
+        later_tokens = np.flatnonzero(present)[1:]  # the first may continue a document of the row before
+        return later_tokens[numbers["position_ids"][later_tokens] == 0]
     return np.empty(0, int)
