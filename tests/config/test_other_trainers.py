@@ -33,11 +33,20 @@ def test_every_suggested_key_exists_and_none_of_theirs_is_ours():
         ("lora.r=8", "Did you mean lora.rank?"),
         ("lora.lora_alpha=8", "Did you mean lora.alpha?"),
         ("grpo.num_generations=4", "Did you mean grpo.group_size?"),
+        ("optimizer=adamw_bnb_8bit", "Did you mean optimizer._component_=torchao.optim.AdamW8bit?"),
         ("use_vllm=true", "Remove it: GRPO samples from the model in training"),
     ],
 )
 def test_one_key_of_theirs_gets_ours(override, advice):
     assert advice in refusal(None, "model.path=m", override)
+
+
+@pytest.mark.parametrize(
+    ("override", "ours"),
+    [("optimizer.learning_rate=1e-4", "optimizer.lr"), ("optimizer._component_=adamw_torch", "torch.optim.AdamW")],
+)
+def test_their_words_under_optimizer_get_ours(override, ours, command):
+    assert f"Did you mean {ours}?" in command("validate", "small_data", override, status=2).err
 
 
 def test_a_whole_config_of_theirs_is_answered_at_once(tmp_path):

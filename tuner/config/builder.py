@@ -188,7 +188,8 @@ def _wrong_value(name: str, node: Node, hint: Any) -> str:
     if "\xa0" in shown:
         return f"{message} {NO_BREAK_SPACE}"
     if section := section_in(hint):
-        return f"{message} Did you mean {name}.{next(iter(keys_of(section)))}={node.text}?"
+        value = other_trainers.OUR_OPTIMIZERS.get(shown, shown) if name == "optimizer" else node.text
+        return f"{message} Did you mean {name}.{next(iter(keys_of(section)))}={value}?"
     if node.text and node.text.lower() == "none" and NoneType in alternatives(hint):
         return f"{message} Did you mean null?"
     common_names = {"bfloat16": "bf16", "float32": "fp32", "float16": "fp16", "gpu": "cuda"}

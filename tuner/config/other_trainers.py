@@ -17,7 +17,7 @@ _THEIR_NAMES = {
     "dataset_val.fraction": "val_set_size",
     "tokenizer.path": "tokenizer_config processing_class",
     "tokenizer.max_seq_len": "max_length max_seq_length sequence_len",
-    "tokenizer.chat_template": "chat_template_path chat_template_jinja",
+    "tokenizer.chat_template": "chat_template chat_template_path chat_template_jinja",
     "tokenizer.add_tokens": "special_tokens tokens",
     "optimizer._component_": "optim",
     "optimizer.lr": "learning_rate",
@@ -25,7 +25,8 @@ _THEIR_NAMES = {
     "optimizer.betas=[BETA1,BETA2]": "adam_beta1 adam_beta2",
     "optimizer.eps": "adam_epsilon",
     "lr_scheduler.name": "lr_scheduler_type",
-    "lr_scheduler.warmup_steps": "warmup_ratio",
+    "lr_scheduler.warmup_steps": "warmup_steps",
+    "lr_scheduler.warmup_steps=STEPS": "warmup_ratio",
     "clip_grad_norm": "max_grad_norm",
     "epochs": "num_train_epochs num_epochs",
     "batch_size": "per_device_train_batch_size micro_batch_size",
@@ -43,7 +44,7 @@ _THEIR_NAMES = {
     "lora.dropout": "lora_dropout",
     "lora.targets": "lora_target_modules lora_target_parameters target_modules",
     "lora.targets=all-linear": "lora_target_linear",
-    "lora.use_dora": "peft_use_dora",
+    "lora.use_dora": "use_dora peft_use_dora",
     "lora.quantize_base": "load_in_4bit",
     "lora.adapter": "lora_model_dir",
     "moe.aux_loss_coef": "router_aux_loss_coef",
@@ -51,13 +52,16 @@ _THEIR_NAMES = {
     "vision.processor": "image_size max_pixels min_pixels image_max_pixels",
     "dataset.image_dir": "image_folder media_dir",
     "dpo.beta": "rl_beta dpo_beta orpo_alpha",
-    "dpo.label_smoothing": "dpo_label_smoothing",
-    "dpo.desirable_weight": "kto_desirable_weight",
-    "dpo.undesirable_weight": "kto_undesirable_weight",
+    "dpo.label_smoothing": "label_smoothing dpo_label_smoothing",
+    "dpo.simpo_gamma": "simpo_gamma",
+    "dpo.desirable_weight": "desirable_weight kto_desirable_weight",
+    "dpo.undesirable_weight": "undesirable_weight kto_undesirable_weight",
     "dpo.loss or grpo.loss": "loss_type rl",
     "dpo.beta or grpo.beta": "beta",
     "teacher.path": "teacher_model_name_or_path",
     "grpo.rewards": "reward_funcs trl",
+    "grpo.reward_weights": "reward_weights",
+    "grpo.scale_rewards": "scale_rewards",
     "grpo.group_size": "num_generations",
     "grpo.max_new_tokens": "max_completion_length",
     "grpo.iterations": "num_iterations",
@@ -86,6 +90,8 @@ _WHY_NO_KEY = {
     "a conversation's loss covers only the assistant's turns, unless dataset.train_on_input is true": (
         "assistant_only_loss completion_only_loss"
     ),
+    "the model's own files name its classes": "model_type tokenizer_type",
+    "QLoRA has 4 bits only, with lora.quantize_base": "load_in_8bit",
     "tune chooses the attention kernel": "attn_implementation flash_attention sdp_attention",
     "the fused kernels and the chunked loss are built in": "use_liger_kernel cut_cross_entropy",
     "rows are never padded": "padding_free pad_to_sequence_len pad_to_multiple_of group_by_length",
@@ -98,6 +104,14 @@ _WHY_NO_KEY = {
     "`tune push` uploads the finished model": "push_to_hub hub_model_id",
 }
 NO_KEY = {name: reason for reason, names in _WHY_NO_KEY.items() for name in names.split()}
+
+_THEIR_OPTIMIZERS = {
+    "torch.optim.AdamW": "adamw adamw_torch adamw_torch_fused paged_adamw_32bit",
+    "torchao.optim.AdamW8bit": "adamw_8bit adamw_bnb_8bit adamw_torch_8bit paged_adamw_8bit",
+    "torchao.optim.AdamW4bit": "adamw_torch_4bit",
+    "torch.optim.Muon": "muon",
+}
+OUR_OPTIMIZERS = {name: ours for ours, names in _THEIR_OPTIMIZERS.items() for name in names.split()}
 
 
 def is_theirs(name: str) -> bool:

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from tuner.config import other_trainers
 from tuner.config.components import resolve
 from tuner.config.layout import Layout
 from tuner.config.muon_settings import is_muon
@@ -33,6 +34,8 @@ _LOW_BIT = {"AdamW8bit": 8, "AdamW4bit": 4, "Adam8bit": 8, "Adam4bit": 4}
 def check_optimizer(cfg: Config, layout: Layout) -> tuple[type[Optimizer], dict[str, Any]]:
     """The optimizer's class and arguments, tried on small parameters. It needs no model."""
     described = cfg.describe("optimizer._component_")
+    if ours := other_trainers.OUR_OPTIMIZERS.get(cfg.optimizer._component_):
+        raise UserError(f"{described}, but must be the dotted name of a class. Did you mean {ours}?")
     with quiet_torchao():
         kind = resolve(cfg.optimizer._component_, described)
     if not (inspect.isclass(kind) and issubclass(kind, Optimizer)):
@@ -46,6 +49,8 @@ def check_optimizer(cfg: Config, layout: Layout) -> tuple[type[Optimizer], dict[
         where = f"optimizer.{key} ({cfg.origins.get(f'optimizer.{key}', 'in the config')})"
         if key not in accepted and not takes_anything:
             hint = did_you_mean(key, [*accepted, "no_decay"])
+            if other_trainers.is_theirs(key) and key != "weight_decay":  # that one is already in its place
+                hint = f" {other_trainers.advice_for(key)}"
             raise UserError(f"{where} is not an argument of {kind.__name__}.{hint}\nFix or remove it.")
         if isinstance(value, str) and key in accepted and _takes_no_text(accepted[key]):
             hint = did_you_mean(value, ["true", "false"])
