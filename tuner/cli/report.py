@@ -8,7 +8,6 @@ from pathlib import Path
 from tuner.config.local_paths import local_path
 from tuner.core.terminal import one_line
 from tuner.errors import UserError
-from tuner.evaluation.report.remote_runs import compare_anywhere
 from tuner.run.output.sweep_folder import SweepFolder, without_sweep_files
 
 log = logging.getLogger("tuner")
@@ -25,6 +24,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    from tuner.evaluation.report.remote_runs import compare_anywhere  # too slow for --help and completion
+
     runs = without_sweep_files(args.runs) or args.runs
     sweep = SweepFolder(Path(runs[0]).expanduser())
     output = args.output or (str(sweep.report) if len(runs) == 1 and sweep.exists() else "report.html")
