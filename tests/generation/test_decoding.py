@@ -93,6 +93,13 @@ def test_draws_have_transformers_distribution(top_k, top_p):
     assert all(expected[0, token] > 0 for token in counts)
 
 
+def test_equal_logits_are_kept_together_and_nan_is_no_error():
+    logits = torch.tensor([[0.4, 0.2, 0.2, 0.15, 0.05], [torch.nan] * 5]).log()
+    sampling = Sampling(1.0, top_p=0.5)
+    assert sampling.warp(logits)[0].softmax(-1).tolist() == pytest.approx([0.5, 0.25, 0.25, 0, 0])
+    assert sampling.choose(logits, [(0, 0, 0), (1, 0, 0)])[1].isnan().tolist() == [False, True]
+
+
 def test_a_draw_is_the_highest_logit_with_gumbel_noise():
     keys, logits = [(row, 2, 9) for row in range(40)], torch.randn(40, 9000, generator=torch.Generator().manual_seed(0))
     row_keys = torch.tensor([key_of("sample", 5, 3, *key) for key in keys])

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from tuner.core.ops.truncation import kept_tokens
 from tuner.core.randomness import key_of, mix_with_range
 from tuner.errors import UserError
 
@@ -45,13 +46,8 @@ class Sampling:
     def warp(self, logits: Tensor) -> Tensor:
         """Temperature, then top-k, then top-p. A token that is left out gets -inf."""
         logits = (logits - logits.amax(-1, keepdim=True)) / self.temperature
-        if self.top_k and self.top_k < logits.shape[1]:
-            logits = logits.masked_fill(logits < logits.topk(self.top_k).values[:, -1:], -torch.inf)
-        if self.top_p and self.top_p < 1:
-            likeliest, order = logits.softmax(-1).topk(min(self.top_k or logits.shape[1], logits.shape[1]))
-            kept = likeliest.cumsum(-1) - likeliest < self.top_p
-            logits = logits.where(torch.zeros_like(logits, dtype=torch.bool).scatter(1, order, kept), -torch.inf)
-        return logits
+        kept = kept_tokens(logits, self.top_k, self.top_p)
+        return logits if kept is None else logits.where(kept, -torch.inf)
 
     def _choose(self, logits: Tensor, row_keys: Tensor) -> tuple[Tensor, Tensor]:
         shifted = self.warp(logits) if self.temperature else logits - logits.amax(-1, keepdim=True)

@@ -10,6 +10,7 @@ from tuner.config.grpo_checks import require_grpo, teacher_share
 from tuner.config.schema import Config
 from tuner.core.batch import Batch
 from tuner.core.head import Head
+from tuner.core.ops.truncation import kept_tokens
 from tuner.errors import UserError
 from tuner.objectives.distillation import TeacherLogits
 
@@ -79,7 +80,8 @@ class GRPOLoss:
         grpo = self.settings
         logits = tempered(logits, grpo.temperature)
         log_prob = untruncated = log_probs_of(logits, tokens)
-        if (kept := _kept(logits.detach(), tokens, grpo.top_k, grpo.top_p)) is not None:
+        if (kept := kept_tokens(logits.detach(), grpo.top_k, grpo.top_p)) is not None:
+            kept.scatter_(1, tokens[:, None], True)  # the drawn one stays, whatever has changed since
             log_prob = log_probs_of(logits.where(kept, -torch.inf), tokens)
         divergence = torch.zeros_like(log_prob)
         if self.teacher:
@@ -119,19 +121,6 @@ def tempered(logits: Tensor, temperature: float) -> Tensor:
 def log_probs_of(logits: Tensor, tokens: Tensor) -> Tensor:
     """[n], from logits [n, vocabulary] and a token for each row."""
     return -torch.nn.functional.cross_entropy(logits, tokens, reduction="none")
-
-
-def _kept(logits: Tensor, tokens: Tensor, top_k: int | None, top_p: float | None) -> Tensor | None:
-    """Which tokens the sampler would choose among; None for all. The drawn one stays, whatever has changed since."""
-    count = min(top_k or logits.shape[1], logits.shape[1])
-    if count == logits.shape[1] and (top_p or 1) == 1:
-        return None
-    likeliest = logits.topk(count).values
-    lowest = likeliest[:, -1:]
-    if top_p and top_p < 1:
-        probabilities = likeliest.softmax(-1)
-        lowest = likeliest.gather(1, (probabilities.cumsum(-1) - probabilities < top_p).sum(-1, keepdim=True) - 1)
-    return (logits >= lowest).scatter_(1, tokens[:, None], True)
 
 
 def _sequence_ratios(head: Head, batch: Batch, log_ratios: Tensor) -> Tensor:
