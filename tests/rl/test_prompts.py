@@ -87,6 +87,17 @@ def test_a_row_without_a_usable_prompt_is_refused(row, words, prepare):
     assert words in str(refusal.value)
 
 
+def test_the_limits_that_a_prompt_shares_with_its_completion_are_named(prepare, caplog):
+    """A prompt of one letter has 20 tokens, and the model takes 512."""
+    rows = [{"prompt": "q"}, {"prompt": "q" * 600}]
+    prepare(rows, "tokenizer.max_seq_len=30", "grpo.max_new_tokens=10")
+    assert "completions are cut off" not in caplog.text
+    prepare(rows, "tokenizer.max_seq_len=30", "grpo.max_new_tokens=11")
+    assert "but tokenizer.max_seq_len is 30" in caplog.text and "cut off at 10 tokens" in caplog.text
+    assert len(prepare(rows, "tokenizer.max_seq_len=9000")[1].splits["train"]) == 1
+    assert "but the model takes 512 tokens" in caplog.text
+
+
 def test_the_fingerprint_has_the_columns_but_not_their_order(prepare):
     rows = [{"prompt": "q", "a": 1, "b": 2}, {"b": 2, "a": 1, "prompt": "q"}, {"prompt": "q", "a": 1, "b": 3}]
     first, reordered, changed = (prepare([row])[1].fingerprint for row in rows)
@@ -155,7 +166,10 @@ def test_the_section_implies_the_recipe_and_its_defaults():
         ([REWARDS], "full_finetune_distributed", "samples no completions"),
         ([REWARDS], "dpo", "samples no completions"),
         ([REWARDS, "dpo.beta=0.2"], None, "a run has one loss"),
-        ([REWARDS, "grpo.group_size=1"], None, "judged against the others"),
+        ([REWARDS, "grpo.group_size=1"], None, "by comparing the completions"),
+        ([REWARDS, "grpo.group_size=1", "teacher.path=t"], None, "kd_ratio=1 to only watch"),
+        ([REWARDS, "grpo.reward_weights=[0]"], None, "every reward would be 0"),
+        ([REWARDS, "grpo.tool_timeout=5"], None, "makes no calls"),
         ([REWARDS, "grpo.reward_weights=[1, 2]"], None, "one weight for each"),
         ([REWARDS, "grpo.max_turns=2"], None, "has one turn"),
         ([REWARDS, "grpo.loss=cispo", "grpo.clip=0.1"], None, "only limits how high"),

@@ -20,6 +20,7 @@ _NOT_WITH_PROMPTS = {
     "train_on_input": "only the tokens that the model draws have a reward",
     "drop_reasoning": "the rows' own answers are not trained",
 }
+_ONLY_WITH_TOOLS = {"max_turns": "the model has one turn", "tool_timeout": "the model makes no calls"}
 
 
 def with_prompts(cfg: Config) -> Config:
@@ -42,22 +43,23 @@ def check_grpo_training(cfg: Config) -> None:
     if grpo is None:
         return
     for key in ("timeout", "tool_timeout"):
-        seconds(grpo, key)  # type: ignore[arg-type]
+        seconds(grpo, key)
     if not grpo.rewards:
         _check_without_rewards(cfg, grpo)
-    elif grpo.group_size == 1 and not teacher_share(cfg):
+    elif grpo.group_size == 1 and teacher_share(cfg) < 1:
         raise UserError(
-            f"{grpo.describe('group_size')}, but a completion is judged against the others of its prompt.\n"
-            "Set it to 2 or more."
+            f"{grpo.describe('group_size')}, but rewards teach by comparing the completions of one prompt.\n"
+            f"Set it to 2 or more{', or set kd_ratio=1 to only watch the rewards' if cfg.teacher else ''}."
         )
     if grpo.reward_weights is not None and len(grpo.reward_weights) != len(grpo.rewards):
         raise UserError(
             f"{grpo.describe('reward_weights')}, but {grpo.describe('rewards')}.\nGive one weight for each."
         )
-    if grpo.max_turns is not None and not grpo.tools:
-        raise UserError(
-            f"{grpo.describe('max_turns')}, but without tools the model has one turn.\nSet grpo.tools, or remove it."
-        )
+    if grpo.reward_weights and not any(grpo.reward_weights):
+        raise UserError(f"{grpo.describe('reward_weights')}, so every reward would be 0.\nRaise one of them.")
+    for name, reason in _ONLY_WITH_TOOLS.items():
+        if _is_changed(grpo, name) and not grpo.tools:
+            raise UserError(f"{grpo.describe(name)}, but without tools {reason}.\nSet grpo.tools, or remove it.")
     if grpo.loss == "cispo" and _is_changed(grpo, "clip"):
         raise UserError(
             f"{grpo.describe('clip')}, but cispo only limits how high a ratio may be.\nSet grpo.clip_high instead."
@@ -111,7 +113,7 @@ def _check_without_rewards(cfg: Config, grpo: GRPOConfig) -> None:
             f"{cfg.describe('kd_ratio')}, but without grpo.rewards the teacher has the whole loss.\n"
             "Set grpo.rewards, or kd_ratio=1."
         )
-    unread = [name for name in ("scale_rewards", "clip", "clip_high") if _is_changed(grpo, name)]
+    unread = [name for name in ("scale_rewards", "clip", "clip_high", "timeout") if _is_changed(grpo, name)]
     if unread or grpo.loss in ("gspo", "cispo"):
         raise UserError(f"{grpo.describe([*unread, 'loss'][0])}, which only applies to grpo.rewards.\nRemove it.")
 

@@ -5,6 +5,7 @@ from datetime import timedelta
 
 from tuner.config.local_paths import local_path
 from tuner.config.schema import Config
+from tuner.config.schema.settings import Settings
 from tuner.config.urls import is_url
 from tuner.errors import UserError
 
@@ -15,7 +16,7 @@ _WITH_UNITS = re.compile(rf"(?:{_NUMBER}d)?(?:{_NUMBER}h)?(?:{_NUMBER}m(?:in)?)?
 _LIKE_A_CLOCK = re.compile(r"(?:(?:(\d+)-)?(\d+):)?(\d+):(\d\d)")  # as SLURM writes it: [[days-]hours:]minutes:seconds
 
 
-def seconds(cfg: Config, key: str) -> float | None:
+def seconds(cfg: Settings, key: str) -> float | None:
     """The duration that a key holds; None when it is off."""
     value = getattr(cfg, key)
     if value is None:

@@ -143,6 +143,8 @@ def read_data(cfg: Config, source: ModelSource, row_kind: RowKind = "single") ->
     tokenizer = Tokenizer(cfg.tokenizer, source, inherited_system_prompt(cfg, source), cfg.vision)
     limit = source.architecture.max_positions
     max_length = cfg.tokenizer.max_seq_len or limit
+    if row_kind == "prompt":  # a model samples no further than its positions
+        max_length = min(max_length, limit)
     splits, split_notes, trained_rows = select_rows(cfg, tokenizer, max_length, row_kind)
     if cfg.dpo and row_kind == "labelled":
         split_notes += describe_imbalance(cfg.dpo, splits["train"])

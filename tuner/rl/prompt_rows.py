@@ -1,5 +1,6 @@
 """A run's prompts: reading them, and looking one up."""
 
+import logging
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -9,6 +10,7 @@ from tuner.core import ranks
 from tuner.core.model_source import ModelSource
 from tuner.data import Data
 from tuner.data.images.shown import logged_messages, logged_text
+from tuner.data.notes import counted
 from tuner.data.preparation import ROW_READER
 from tuner.data.splits import Split
 from tuner.data.tokenizer import Tokenizer
@@ -16,6 +18,8 @@ from tuner.generation.prompt import PromptEncoder
 from tuner.rl.rewards import Rewards
 from tuner.rl.rollout import PromptRow
 from tuner.rl.tools import Tools
+
+log = logging.getLogger("tuner")
 
 
 def prepare_prompts(cfg: Config, source: ModelSource) -> Data:
@@ -31,6 +35,8 @@ def prepare_prompts(cfg: Config, source: ModelSource) -> Data:
     if grpo.tools and not source.config_only:
         ranks.on_rank_zero(lambda: _check_tool_format(cfg, source))
     data = ROW_READER.current(with_prompts(cfg), source, "prompt")
+    if data.corpora:  # a plan has no rows
+        _warn_of_little_room(cfg, data)
     # A guess, which only balances a pipeline: a completion takes half of its limit, and its group shares the prompt.
     completions = grpo.group_size * grpo.max_new_tokens / 2
     return replace(data, trained_share=completions / (completions + data.splits["train"].length(0)))
@@ -72,6 +78,18 @@ def _all_prompts(data: Data) -> Iterator[PromptRow]:
     for split in data.splits.values():
         for row in range(len(split)):
             yield prompt_row(split, row)
+
+
+def _warn_of_little_room(cfg: Config, data: Data) -> None:
+    room = data.max_length - max(int(corpus.sequences["length"].max()) for corpus in data.corpora)
+    if room < require_grpo(cfg).max_new_tokens:
+        limit = f"the model takes {data.max_length:,} tokens"
+        if data.max_length < data.architecture.max_positions:
+            limit = cfg.describe("tokenizer.max_seq_len")
+        log.warning(
+            f"{cfg.describe('grpo.max_new_tokens')}, but {limit}, the prompt included. "
+            f"So the longest prompt's completions are cut off at {counted(room, 'token')}."
+        )
 
 
 def _check_tool_format(cfg: Config, source: ModelSource) -> None:

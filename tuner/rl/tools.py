@@ -32,7 +32,7 @@ class Tools:
         assert cfg.grpo is not None
         self._cfg, self._names = cfg, cfg.grpo.tools
         self.max_turns = cfg.grpo.max_turns
-        self._timeout = seconds(cfg.grpo, "tool_timeout")  # type: ignore[arg-type]
+        self._timeout = seconds(cfg.grpo, "tool_timeout")
         self._format: ToolFormat | None = None
         self._caller = Caller()
 

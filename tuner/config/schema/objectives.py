@@ -48,10 +48,13 @@ class TeacherConfig(ModelConfig):
 @section
 class ObjectiveKeys:
     dpo: DPOConfig | None = setting(None, doc="Train on preferences. Any of its keys implies the recipe `dpo`.")
-    teacher: TeacherConfig | None = setting(None, doc="The model to distil from. It implies the recipe `distill`.")
+    teacher: TeacherConfig | None = setting(
+        None, doc="The model to distil from. Without a `grpo` section, it implies the recipe `distill`."
+    )
     kd_ratio: float | None = setting(
         None,
-        doc=f"The teacher's share of the loss; the rest is cross-entropy on the rows. Unset: {DEFAULT_KD_RATIO}.",
+        doc="The teacher's share of the loss; the rest is cross-entropy on the rows, or in GRPO the rewards' loss. "
+        f"Unset: {DEFAULT_KD_RATIO}, or 1 in GRPO without rewards.",
         minimum=0,
         maximum=1,
     )

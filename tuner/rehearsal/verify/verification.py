@@ -17,6 +17,7 @@ from tuner.config.changes import replaced
 from tuner.config.layout import Layout
 from tuner.config.objective_checks import PairsWanted, implied_row_kind, with_pairs
 from tuner.config.schema.data import DatasetConfig, HeldOutConfig
+from tuner.config.schema.grpo import GRPOConfig
 from tuner.config.schema.training import VisionConfig
 from tuner.config.schema.transforms import QatConfig
 from tuner.config.writer import dump, with_values
@@ -203,6 +204,7 @@ def _for_rollouts(cfg: Config) -> dict[str, Any]:
     if cfg.grpo is None:
         return {}
     changes: dict[str, Any] = {"grpo.tools": [], "grpo.max_turns": None, "grpo.reward_weights": None}
+    changes["grpo.tool_timeout"] = GRPOConfig.tool_timeout
     changes |= {f"grpo.{key}": min(getattr(cfg.grpo, key), most) for key, most in _MOST_OF_ROLLOUTS.items()}
     if cfg.grpo.rewards:
         changes["grpo.rewards"] = [f"{tiny_model.__name__}.{tiny_model.arbitrary_reward.__name__}"]
