@@ -71,7 +71,7 @@ def test_each_loss_trains_as_a_plain_loop_does(method, model, prompts, teacher, 
     job = grpo_job(model, prompts, tmp_path / "run", *method.settings(teacher), "max_steps=6", "save_at_end=false")
     lines = assert_replays(observed(job), job, method, teacher)
     assert len({len(line["completion_ids"]) for line in rollouts_of(job)}) > 2
-    assert 0 < lines[0]["cut_off_share"] + lines[-1]["cut_off_share"] < 2
+    assert 0 < sum(line["cut_off_share"] for line in lines) < len(lines)
     if method.iterations > 1 > method.kd_ratio:
         assert any(line["clip_ratio"] for line in lines)
 

@@ -18,6 +18,7 @@ from tuner.errors import RunError, UserError
 from tuner.evaluation.questions import Question
 from tuner.evaluation.scorers import Scorer
 from tuner.generation.prompt import Prompt
+from tuner.rl.reward_functions import TrainerState
 from tuner.rl.rewards import Rewards
 from tuner.rl.rollout import Episode, PromptRow
 
@@ -46,13 +47,14 @@ def episode(text, row=0, truncated=False, chat=False, **columns):
 
 
 EPISODES = [episode("a", 0, level=1), episode("bb", 1, level=2), episode("ccc", 2, topic="x")]
+STATE = TrainerState(global_step=3, max_steps=9, epoch=0.5)
 
 
 def scored(*functions, episodes=EPISODES, step=1, **keys):
     rewards = Rewards(tuner.load_config(model="m", grpo={"rewards": list(functions), **keys}))
     try:
         rewards.check(each.prompt for each in episodes)
-        return rewards.score(episodes, step, total_steps=9)
+        return rewards.score(episodes, step, STATE)
     finally:
         rewards.close()
 
@@ -70,9 +72,8 @@ def test_a_function_gets_what_trl_passes():
         kwargs["log_extra"]("gold", np.array([1, 2, 3]))
         return [0, 0, 0]
 
-    found = scored(reward, step=4)
-    state = seen.pop("trainer_state")
-    assert (state.global_step, state.max_steps) == (3, 9)
+    found = scored(reward)
+    assert seen.pop("trainer_state") == STATE
     assert {name: value for name, value in seen.items() if not name.startswith("log_")} == {
         "prompts": ["Question 0", "Question 1", "Question 2"],
         "completions": ["a", "bb", "ccc"],
@@ -80,7 +81,7 @@ def test_a_function_gets_what_trl_passes():
         "level": [1, 2, None],
         "topic": [None, None, "x"],
     }
-    assert found.metrics == {"parsed": 0.5, "reward/reward": 0.0} and found.extras == {"gold": [1, 2, 3]}
+    assert found.metrics == {"parsed": 0.5} and found.extras == {"gold": [1, 2, 3]}
 
 
 def test_rewards_are_weighted_and_none_is_left_out():
@@ -91,7 +92,7 @@ def test_rewards_are_weighted_and_none_is_left_out():
     first = lambda completions, **_: [True, None, None]  # noqa: E731
     found = scored(level, first, first, reward_weights=[2, -1, 0.5])
     assert found.totals == [1.5, 4.0, None]
-    assert found.metrics == {"reward/level": 1.5, "reward/lambda": 1.0, "reward/lambda_2": 1.0}
+    assert found.by_name == {"level": [1, 2, None], "lambda": [1, None, None], "lambda_2": [1, None, None]}
 
 
 @pytest.mark.parametrize("kind", [tuple, iter, np.array, torch.tensor, lambda values: list(torch.tensor(values))])
@@ -132,7 +133,7 @@ def test_async_functions_run_together_on_one_loop():
         return length(completions)
 
     rewards = Rewards(tuner.load_config(model="m", grpo={"rewards": [waiting, waiting]}))
-    assert rewards.score(EPISODES, 1).totals == rewards.score(EPISODES, 2).totals == [2, 4, 6] and len(loops) == 1
+    assert [rewards.score(EPISODES, step, STATE).totals for step in (1, 2)] == [[2, 4, 6]] * 2 and len(loops) == 1
     rewards.close()
 
 

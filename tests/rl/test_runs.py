@@ -21,6 +21,7 @@ from tests.rl.replay import (
     rollouts_of,
 )
 from tests.run.harness import assert_same_weights, at_step, die, poison, weights
+from tests.support.command import ROOT
 from tests.support.layouts import ranks_of, settings_of
 from tests.support.tiers import slow
 from tests.support.tiny import make_model
@@ -42,6 +43,13 @@ def always_one(completions, **_):
 
 def none_if_flat(completion_ids, is_flat, **_):
     return [None if flat else sum(tokens) for tokens, flat in zip(completion_ids, is_flat, strict=True)]
+
+
+def logs_metrics(completion_ids, trainer_state, log_metric, **columns):
+    for name in ("parsed", "tokens", "loss", "completion_length", "val_reward"):
+        log_metric(name, -1)
+    progress = trainer_state.global_step + trainer_state.epoch
+    return [progress + each / 1e6 for each in checksum(completion_ids, **columns)]
 
 
 def untimed(job):
@@ -74,7 +82,8 @@ def assert_same_run(job, expected):
     assert completions_of(job) == completions_of(expected)
     torch.testing.assert_close(weights(job.out / "final"), weights(expected.out / "final"), rtol=0, atol=2e-5)
     for key in ("reward", "entropy", "kl", "clip_ratio", "tokens"):
-        assert job.column(key) == pytest.approx(expected.column(key), rel=1e-3, abs=1e-6), key
+        ours, wanted = ({line["step"]: line[key] for line in each.lines() if key in line} for each in (job, expected))
+        assert ours == pytest.approx(wanted, rel=1e-3, abs=1e-6), key
 
 
 @pytest.mark.parametrize("layout", ["pp2 cp2", *slow("tp2 fsdp2", "ddp2", "tp2 sp cp2 ac", "pp2 fsdp2 gpipe zero2")])
@@ -134,6 +143,40 @@ def test_a_reward_that_fails_loses_no_step(job, monkeypatch):
     assert job.saved_steps() == [2] and job.summary()["status"] == "failed"
     monkeypatch.delenv("REWARD_IS_BROKEN")
     assert "after step 2" in job.train().log
+
+
+@pytest.mark.slow
+def test_a_reward_that_fails_after_an_early_stop_loses_no_step(job, prompts, tmp_path, monkeypatch):
+    recipe, step_end = tmp_path / "recipe.py", "\n            run.export()"
+    stop = "\n                if run.step == 2:\n                    run.stop_early()"
+    recipe.write_text((ROOT / "recipes" / "grpo.py").read_text().replace(step_end, stop + step_end))
+    held_out = make_prompts(tmp_path / "held_out.jsonl", rows=1, seed=1)
+    monkeypatch.setenv("REWARD_IS_BROKEN", "1")
+    job = job.plus(f"grpo.rewards=[{__name__}.breaks_in_step_3]", f"dataset_val.path={held_out}")
+    job.attempt(recipe=recipe).ended(RunError, "At step 2", "held_out.jsonl, line 1")
+    assert job.saved_steps() == [2]
+
+
+def test_a_reward_sees_the_steps_done_and_its_metrics_displace_none_of_ours(job, tmp_path):
+    """A step has 2 of the 5 rows."""
+    held_out = make_prompts(tmp_path / "held_out.jsonl", rows=1, seed=1)
+    job.train(f"grpo.rewards=[{__name__}.logs_metrics]", f"dataset_val.path={held_out}", "max_steps=2")
+    last = job.lines()[-1]
+    assert [*job.column("reward/logs_metrics"), last["val_reward"]] == pytest.approx([0, 1.4, 2.8], abs=1e-4)
+    assert last["tokens"] == pytest.approx(2 * GROUP_SIZE * last["completion_length"]) and last["tokens"] > 0
+    own = {"parsed", *(f"log_metric/{name}" for name in ("tokens", "loss", "completion_length", "val_reward"))}
+    assert {name for name, value in last.items() if value == -1} == own
+
+
+@pytest.mark.parametrize("layout", slow("pp2 cp2", "tp2 sp fsdp2"))
+def test_a_step_with_nothing_to_train_is_the_same_on_any_layout(layout, job, tmp_path):
+    rows = [{"prompt": str(index), "is_flat": index in (2, 3)} for index in range(6)]
+    alone = job.plus(REWARDS, "grpo.iterations=2", f"dataset.path={write_rows(tmp_path / 'rows.jsonl', rows)}")
+    alone.train()
+    assert [tokens == 0 for tokens in alone.column("input_tokens")] == [False, False, True, True, False, False]
+    job = alone.at(tmp_path / "parallel")
+    job.train(*settings_of(layout).split(), ranks=ranks_of(layout))
+    assert_same_run(job, alone)
 
 
 def test_a_run_whose_rewards_never_differ_is_no_success(job):

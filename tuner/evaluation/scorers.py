@@ -93,7 +93,7 @@ class Scorer:
     def _built_in(self, question: Question, expected: str, answer: str, cut_off: bool = False) -> Scores:
         scores: dict[str, bool] = {"exact_match": answer == expected}
         if calls := question.expected.get("tool_calls"):
-            scores |= _tool_scores([call["function"] for call in calls], question, answer, scores["exact_match"])
+            scores |= tool_scores([call["function"] for call in calls], question, answer, scores["exact_match"])
         elif _is_structured(expected):
             wanted, given = parse_json(expected), answer_parser.json_within(answer)
             scores |= {"json_valid": parse_json(answer) is not NOT_JSON, "json_match": same_json(given, wanted)}
@@ -136,7 +136,7 @@ def _is_structured(text: str) -> bool:
     return isinstance(parse_json(text), dict | list)
 
 
-def _tool_scores(wanted: list[dict[str, Any]], question: Question, answer: str, exact: bool) -> dict[str, bool]:
+def tool_scores(wanted: list[dict[str, Any]], question: Question, answer: str, exact: bool) -> dict[str, bool]:
     """The calls may come in any order. An answer that is exact is right in any notation, known or not."""
     known = [*wanted, *(tool.get("function", tool) for tool in question.prompt.tools)]
     given = tool_calls(answer, {each["name"] for each in known if isinstance(each.get("name"), str)})

@@ -48,9 +48,7 @@ class Generator:
         self._stages, self._found, self._encoder, self._sampling = stages, found, found.encoder, sampling
         self._in_training = in_training
         self._max_length = stages.architecture.max_positions
-        self._tokens_a_pass = found.cfg.micro_batch_tokens or auto_micro_batch_tokens(
-            replace(found.cfg, optimizer_in_bwd=False), stages.architecture
-        )
+        self._tokens_a_pass = prefill_tokens(found.cfg, stages)
 
     def answer(self, prompts: Sequence[Prompt], max_new_tokens: int | None = None) -> list[Answer]:
         """Answer the prompts in batches. A prompt that is listed several times is sampled anew each time.
@@ -115,6 +113,11 @@ class Generator:
             Answer(self._encoder.decode(each.text_tokens), each.text_tokens, each.finish_reason == "length")
             for each in completions
         ]
+
+
+def prefill_tokens(cfg: Config, stages: Stages) -> int:
+    """The most prompt tokens in one forward pass: as many as a training pass would take."""
+    return cfg.micro_batch_tokens or auto_micro_batch_tokens(replace(cfg, optimizer_in_bwd=False), stages.architecture)
 
 
 def as_asked(found: PromptedModel, prompt: Prompt) -> Prompt:

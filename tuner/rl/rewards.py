@@ -2,7 +2,6 @@
 
 import logging
 import math
-import statistics
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
@@ -35,7 +34,7 @@ class Scored:
 
     totals: list[float | None]  # the weighted sum; None where no reward applies
     by_name: dict[str, list[float | None]]
-    metrics: dict[str, float]  # `reward/NAME`, each reward's mean, and what the functions gave to `log_metric`
+    metrics: dict[str, float]  # the means of what the functions gave to `log_metric`
     extras: dict[str, list[Any]]  # what they gave to `log_extra`
 
 
@@ -67,7 +66,7 @@ class Rewards:
     def __init__(self, cfg: Config) -> None:
         assert cfg.grpo is not None
         self._cfg, self._keys = cfg, cfg.grpo
-        self._timeout = seconds(cfg.grpo, "timeout")  # type: ignore[arg-type]
+        self._timeout = seconds(cfg.grpo, "timeout")
         self._columns: dict[str, None] = {}
         self._has_images = False  # in any row
         self._caller = Caller()
@@ -97,9 +96,8 @@ class Rewards:
             elif unsuited := rows - suited[reward.name]:
                 log.warning(f"{reward.name} leaves out {counted(unsuited, 'row')} of {rows:,} without {reward.needs}.")
 
-    def score(self, episodes: Sequence[Episode], step: int, total_steps: int = 0, epoch: float = 0.0) -> Scored:
-        """`step` counts from 1. Every rank calls this, and gets the same rewards or the same RunError."""
-        state = TrainerState(global_step=max(0, step - 1), max_steps=total_steps, epoch=epoch)
+    def score(self, episodes: Sequence[Episode], step: int, state: TrainerState) -> Scored:
+        """`step` is 0 before the training. Every rank calls this, and gets the same rewards or the same RunError."""
         return ranks.on_rank_zero(lambda: self._score(episodes, step, state))
 
     def close(self) -> None:
@@ -138,8 +136,7 @@ class Rewards:
                     raise self._stop(name, failure, episodes, step) from None
         weights = self._keys.reward_weights or [1.0] * len(by_name)
         totals = [_weighted([values[index] for values in by_name.values()], weights) for index in range(len(episodes))]
-        series = {f"reward/{name}": [each for each in values if each is not None] for name, values in by_name.items()}
-        metrics = {name: statistics.fmean(values) for name, values in (logged.metrics | series).items() if values}
+        metrics = {name: sum(values) / len(values) for name, values in logged.metrics.items()}
         return Scored(totals, by_name, metrics, logged.extra_columns())
 
     def _call(
@@ -160,8 +157,8 @@ class Rewards:
             # A row's own column of that name, which `column_map` passed over, stays what it is.
             keywords |= {name: each for name, each in with_images.items() if name not in self._columns}
         # A function may change its arguments, which are the rows and tokens that are trained.
-        keywords = deepcopy(keywords) | {"log_metric": logged.log_metric, "log_extra": logged.log_extra}
-        return partial(function.function, **function.accepted(keywords))
+        loggers = {"log_metric": logged.log_metric, "log_extra": logged.log_extra}
+        return partial(function.function, **deepcopy(function.accepted(keywords)) | function.accepted(loggers))
 
     def _values(
         self, function: RewardFunction, outcome: Outcome, episodes: Sequence[Episode], state: TrainerState

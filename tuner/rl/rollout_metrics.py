@@ -8,13 +8,14 @@ from tuner.config.schema.grpo import GRPOConfig
 from tuner.rl.advantages import by_group, deviation, has_signal
 from tuner.rl.rewards import Scored
 from tuner.rl.rollout import Episode
+from tuner.run.metrics.step_line import LOGGED_BY_REWARD
 
 
 def metrics_of(episodes: Sequence[Episode], scored: Scored, grpo: GRPOConfig) -> dict[str, float]:
     """Of one step."""
     means = EpisodeMeans()
     means.add(episodes, scored)
-    metrics = scored.metrics | means.result()
+    metrics = means.result() | {LOGGED_BY_REWARD + name: value for name, value in scored.metrics.items()}
     if grpo.rewards:
         rewards = by_group(scored.totals, grpo.group_size)
         metrics |= {"reward_std": deviation(rewards), "no_signal_share": 1 - float(has_signal(rewards).mean())}

@@ -14,12 +14,12 @@ from tuner.config.grpo_checks import require_grpo, teacher_share
 from tuner.config.schema import Config
 from tuner.core import ranks
 from tuner.core.batch import Batch
-from tuner.core.devices import auto_micro_batch_tokens
 from tuner.core.stage import Stages
 from tuner.data import Data, Sampler
 from tuner.data.notes import counted
 from tuner.data.splits import Split
 from tuner.errors import RunError, UserError
+from tuner.generation.generator import prefill_tokens
 from tuner.generation.live_model import describe_live_model
 from tuner.generation.sampling import Sampling
 from tuner.objectives.grpo import NEW_LOG_PROB, OLD_LOG_PROB, REFERENCE_LOG_PROB, SAMPLER_LOG_PROB
@@ -28,6 +28,7 @@ from tuner.rl.advantages import advantages_of, by_group
 from tuner.rl.episodes import sample_episodes
 from tuner.rl.prompt_rows import prompt_row
 from tuner.rl.reference import Reference
+from tuner.rl.reward_functions import TrainerState
 from tuner.rl.rewards import Rewards, Scored
 from tuner.rl.rollout import Episode
 from tuner.rl.rollout_metrics import EpisodeMeans, metrics_of
@@ -124,7 +125,7 @@ class Rollouts(Sampler):
         def rollouts() -> Iterator[Rollout]:
             for rows in until_signalled(self.held_out_rows(name)):
                 episodes = self._sample(split, rows, Sampling(), group_size=1)
-                means.add(episodes, self._score(episodes, step))
+                means.add(episodes, self._score(episodes, step, steps_done=step))
                 yield Rollout.of(step, episodes, [0.0] * len(episodes), {})
 
         if self._grpo.rewards:
@@ -168,7 +169,7 @@ class Rollouts(Sampler):
             return self._longest_rollout(step, rows)
         sampling = Sampling(grpo.temperature, grpo.top_k, grpo.top_p, self._cfg.seed, step)
         episodes = self._sample(self._split, rows, sampling, grpo.group_size)
-        scored = self._score(episodes, step)
+        scored = self._score(episodes, step, steps_done=step - 1)
         advantages = advantages_of(by_group(scored.totals, grpo.group_size), grpo.scale_rewards).tolist()
         self._unlogged = rollout_log.lines_of(step, episodes, scored, advantages, grpo.log_rollouts, self._encoder)
         rollout = Rollout.of(step, episodes, advantages, metrics_of(episodes, scored, grpo))
@@ -180,7 +181,6 @@ class Rollouts(Sampler):
         for row in rows:
             prompts.append(replace(prompt_row(split, row), row=row + seen[row] * len(split)))
             seen[row] += 1
-        cfg = replace(self._cfg, optimizer_in_bwd=False)
         episodes = sample_episodes(
             self._stages,
             prompts,
@@ -189,15 +189,15 @@ class Rollouts(Sampler):
             group_size=group_size,
             max_new_tokens=self._grpo.max_new_tokens,
             max_length=self.data.max_length,
-            max_batch_tokens=cfg.micro_batch_tokens or auto_micro_batch_tokens(cfg, self._stages.architecture),
+            max_batch_tokens=prefill_tokens(self._cfg, self._stages),
             tools=self._tools,
         )
         return [replace(each, prompt=replace(each.prompt, row=each.prompt.row % len(split))) for each in episodes]
 
-    def _score(self, episodes: Sequence[Episode], step: int) -> Scored:
-        epoch = self._order.epochs_before(step) if step else 0.0
+    def _score(self, episodes: Sequence[Episode], step: int, steps_done: int) -> Scored:
+        state = TrainerState(steps_done, self.total_steps, self._order.epochs_before(steps_done + 1))
         try:
-            return self._rewards.score(episodes, step, total_steps=self.total_steps, epoch=epoch)
+            return self._rewards.score(episodes, step, state)
         except RunError as error:
             raise StepUnavailable(str(error)) from None
 
@@ -229,12 +229,14 @@ class Rollouts(Sampler):
 
     def _describe_no_signal(self) -> str:
         metrics = self._rollout.metrics if self._rollout else {}
-        cut_off = ""
-        if metrics.get("cut_off_share", 0) > 0.5:
-            cut_off = f" Most completions were cut off: {self._grpo.describe('max_new_tokens')}."
+        cause = ""
+        if self._rollout and "reward" not in metrics:
+            cause = " In the last step, every reward returned None."
+        elif metrics.get("cut_off_share", 0) > 0.5:
+            cause = f" Most completions were cut off: {self._grpo.describe('max_new_tokens')}."
         return (
             f"the {counted(self._grpo.group_size, 'completion')} of each prompt got the same reward, so the model has "
-            f"learnt nothing.{cut_off}\nRead some in {self._folder.rollouts}. Reward partial success too, choose "
+            f"learnt nothing.{cause}\nRead some in {self._folder.rollouts}. Reward partial success too, choose "
             "prompts that the model sometimes gets right, or raise grpo.group_size."
         )
 

@@ -8,7 +8,7 @@ from tuner.evaluation import answer_parser
 from tuner.evaluation.answer_parser import NOT_JSON, fields_of, parse_json, same_json
 from tuner.evaluation.math_answers import MathComparer, final_result
 from tuner.evaluation.questions import Question
-from tuner.evaluation.scorers import _tool_scores
+from tuner.evaluation.scorers import tool_scores
 from tuner.generation.prompt import Prompt
 from tuner.rl.rollout import Episode, PromptRow
 
@@ -74,7 +74,7 @@ class ScoreReward:
             return parse_json(answer) is not NOT_JSON
         if self.name.startswith("tool_"):
             question = Question(Prompt(episode.prompt.messages, episode.prompt.tools), {}, {}, False)
-            return _tool_scores(expected, question, _first_calls(episode), False)[self.name]
+            return tool_scores(expected, question, _first_calls(episode), False)[self.name]
         given = answer_parser.json_within(answer)
         return same_json(given if self.name == "json_match" else self._field_of(given), expected)
 

@@ -294,8 +294,12 @@ class Run:
             self._rollouts.check_outcome()
         if data.has_split("val"):
             if self.step not in self._validations.losses:
-                with self._stopping_on_signal():
-                    self._validate_and_keep_best()
+                try:
+                    with self._stopping_on_signal():
+                        self._validate_and_keep_best()
+                except StepUnavailable:
+                    self._save_what_is_sound()
+                    raise
             # A reward that applies to no held-out row says nothing about the weights.
             if self._validations.losses[self.step] is None and not self._validates_by_reward:
                 raise self._skipped.ruin(self.step, "the final validation loss is not finite")

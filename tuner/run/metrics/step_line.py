@@ -8,6 +8,8 @@ from tuner.errors import UserError
 from tuner.run.metrics.history import Line, memory_metrics
 from tuner.training.engine import Engine
 
+LOGGED_BY_REWARD = "log_metric/"  # a line keeps this prefix only where tune has a metric of the same name
+
 
 def step_line(
     step: int,
@@ -41,4 +43,9 @@ def step_line(
     line |= {key: float(value) for key, value in named.items()}
     if engine.skipped:
         line["skipped"] = True
-    return line
+    return {_shortest_name(key, line): value for key, value in line.items()}
+
+
+def _shortest_name(key: str, line: Line) -> str:
+    name = key.removeprefix(LOGGED_BY_REWARD)
+    return key if name in line or name == "skipped" or name.startswith(("val_", "test_")) else name
