@@ -32,6 +32,9 @@ def test_it_doubles_only_where_every_rank_has_room_to_spare(job, set_memory, mon
     assert micro_batch_count(job, "enable_activation_checkpointing=true") == 2
     assert micro_batch_count(job, "micro_batch_tokens=500") == 4
     assert micro_batch_count(job, dp_size=1024) == 2
+    with monkeypatch.context() as patch:
+        patch.setattr("tuner.core.devices._MOST_BYTES_FOR_WIDER_PRODUCTS", 2**10)
+        assert micro_batch_count(job) == 2
     monkeypatch.setenv("WORLD_SIZE", "2")
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "1")
     assert micro_batch_count(job, dp_size=2) == 2  # the other machine may have less

@@ -11,6 +11,7 @@ from tuner.core.hardware import hardware
 from tuner.errors import UserError
 
 _CPU_MICRO_BATCH_TOKENS = 1024
+_MOST_BYTES_FOR_WIDER_PRODUCTS = 1.25 * 2**30  # they gain only a few percent
 _CUDA_HIDDEN_VALUES = 2**29  # tokens x hidden size x layers: about 20 GiB of activations
 
 
@@ -34,7 +35,7 @@ def resolve_dtype(cfg: Config) -> str:
 
 
 def cpu_micro_batch_tokens(cfg: Config, architecture: Architecture, dp_size: int) -> int:
-    """Twice the usual limit where the machine has room to spare, because wider products are faster.
+    """Twice the usual limit where that costs little and the machine has room, because wider products are faster.
 
     All ranks and all launches of a run must agree. So it goes by total memory and never by what is free, only a job on
     one machine grows, and a resumed run keeps what it began with.
@@ -49,6 +50,8 @@ def cpu_micro_batch_tokens(cfg: Config, architecture: Architecture, dp_size: int
     # fp32 values of one data-parallel replica. A trained weight also has a gradient and two moments.
     state = architecture.parameter_count * (1 if cfg.lora else 4)
     per_token = sum(each.activation_values(1) + 2 * each.hidden_size for each in architecture.sublayers)
+    if 4 * (larger - usual) * per_token > _MOST_BYTES_FOR_WIDER_PRODUCTS:
+        return usual
     needed = 4 * (state + larger * cfg.context_parallel_dim * per_token)
     return larger if needed <= hardware().memory("cpu", dp_size) / 2 else usual
 

@@ -37,7 +37,7 @@ def add_product(total: Tensor, a: Tensor, b: Tensor, overwrite: bool = False) ->
 
 def can_pack(matrix: Tensor) -> bool:
     """Whether `packed_product` takes a matrix like this one, and is known to be faster than `multiply`."""
-    return prefers_onednn(matrix)
+    return _is_plain(matrix) and _is_amd()
 
 
 def packed_product(matrix: Tensor) -> Callable[[Tensor], Tensor]:
@@ -52,8 +52,7 @@ def packed_product(matrix: Tensor) -> Callable[[Tensor], Tensor]:
 
 def prefers_onednn(a: Tensor) -> bool:
     """Whether products with this tensor are faster here than inside torch's own kernels, which use MKL."""
-    is_plain = type(a) is Tensor and a.is_cpu and a.dtype == torch.float32  # `tune plan` traces with fake ones
-    return is_plain and onednn_is_faster()
+    return _is_plain(a) and onednn_is_faster()
 
 
 def library_for(a: Tensor, b: Tensor) -> AbstractContextManager[None]:
@@ -63,13 +62,21 @@ def library_for(a: Tensor, b: Tensor) -> AbstractContextManager[None]:
 
 @cache
 def onednn_is_faster() -> bool:
-    processor = torch.cpu.get_capabilities()
-    if not (processor.get("sse4a") and processor.get("avx512_bf16")):  # only AMD has SSE4a
+    if not (_is_amd() and torch.cpu.get_capabilities().get("avx512_bf16")):
         return False
     finer_than_bf16 = torch.full((256, 256), 1 + 2**-20, dtype=torch.float32, device="cpu")
     identity = torch.eye(256, dtype=torch.float32, device="cpu")
     with _onednn():
         return torch.equal(finer_than_bf16 @ identity, finer_than_bf16)
+
+
+def _is_plain(a: Tensor) -> bool:
+    return type(a) is Tensor and a.is_cpu and a.dtype == torch.float32  # `tune plan` traces with fake ones
+
+
+@cache
+def _is_amd() -> bool:
+    return bool(torch.cpu.get_capabilities().get("sse4a"))  # only AMD has SSE4a
 
 
 @contextmanager
