@@ -40,6 +40,13 @@ def matmul_rate(threads: int) -> float:
     return best
 
 
+def processor() -> str:
+    """With its vector instructions, since a virtual machine may give every generation one name."""
+    import torch
+
+    return f"{torch.cpu.get_capabilities()['cpu_name']}, {torch.backends.cpu.get_cpu_capability()}"
+
+
 def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
     """As Markdown, ready for the docs."""
     return "\n".join("| " + " | ".join(map(str, row)) + " |" for row in [header, ["---"] * len(header), *rows])

@@ -17,7 +17,7 @@ from functools import cache, partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from harness import EXPERTS_MODEL, MODEL, STEPS, VISION_MODEL, WARM_STEPS, Line, matmul_rate
+from harness import EXPERTS_MODEL, MODEL, STEPS, VISION_MODEL, WARM_STEPS, Line, matmul_rate, processor
 from jobs import COLD, IMAGE_STEPS, STEP_JOBS, THREADS, Inputs, Job, Setting, reference
 from jobs import images as images_job
 from peer_cache import Peer
@@ -230,7 +230,7 @@ def main() -> None:
             result = OTHER_JOBS[name](inputs) if name in OTHER_JOBS else step_job(name, inputs, baseline)
             print(json.dumps({name: result}), flush=True)
             if peers and not (args.model or args.experts_model or args.vision_model):
-                record(name, result)
+                record(name, result | {"processor": processor()})
 
 
 if __name__ == "__main__":

@@ -24,7 +24,8 @@ def record(name: str, result: Result) -> None:
 
 
 def write_page(results: dict[str, Result]) -> None:
-    races = [race for name in _RACES if name in results for race in results[name].get("races", [results[name]])]
+    jobs = [results[name] for name in _RACES if name in results]
+    races = [job | race for job in jobs for race in job.get("races", [{}])]
     tables = {"speed": _races(races)} | {name: _runs(results[name]) for name in ("scale", "lean") if name in results}
     if "allocator" in results:
         tables["allocator"] = _races([results["allocator"]])
@@ -48,7 +49,8 @@ def _races(results: list[Result]) -> str:
         ours, share = result["tune"], ""
         if "peak" in result:
             share = f"{result['flops'] / ours['seconds'] / result['peak']:.0%} of {result['peak'] / 1e9:.0f} GFLOP/s"
-        rows.append((result["title"], "tune", *_cells(ours), f"**{_ratio(result):.2f}×**", share))  # noqa: RUF001
+        title = f"{result['title']} ({result['processor']})"
+        rows.append((title, "tune", *_cells(ours), f"**{_ratio(result):.2f}×**", share))  # noqa: RUF001
         rows += [("", name, *_cells(peer), "", "") for name, peer in result["peers"].items()]
         if baseline := result.get("baseline"):
             name = f"the earlier release, which took {baseline['ratio']:.2f}× tune's time in a race of the two"  # noqa: RUF001
