@@ -3,7 +3,8 @@
 python demo/parcels.py runs/parcel_labels
 
 A label's colour decides its dock, its shape the carrier, and its letter the shift. Each question lists its four
-answers, which are equally frequent. No combination of colour, shape and letter is both in train.csv and in test.csv.
+choices, which are equally frequent. An answer first names what it sees, as in `red, so east`, which a small model learns
+much sooner than the choice alone. No combination of colour, shape and letter is both in train.csv and in test.csv.
 """
 
 import csv
@@ -17,7 +18,11 @@ from PIL import Image, ImageDraw, ImageFont
 DOCKS = {"red": "east", "green": "north", "blue": "west", "yellow": "south"}
 CARRIERS = {"circle": "ship", "square": "plane", "triangle": "truck", "cross": "train"}
 SHIFTS = {"A": "night", "K": "morning", "R": "evening", "X": "noon"}
-QUESTIONS = {"dock": DOCKS, "carrier": CARRIERS, "shift": SHIFTS}
+QUESTIONS = {
+    "Which dock goes with this colour": DOCKS,
+    "Which carrier goes with this shape": CARRIERS,
+    "Which shift goes with this letter": SHIFTS,
+}
 _SIDE = 256
 # Of the 64 combinations, those whose three places in the tables above add up to these numbers, modulo 4.
 _SPLITS = {"train": (0, 1), "test": (2,)}
@@ -39,14 +44,14 @@ def draw_label(colour: str, shape: str, letter: str, rng: random.Random) -> Imag
     return image
 
 
-def question_about(topic: str) -> str:
-    *others, last = sorted(QUESTIONS[topic].values())
-    return f"Which {topic}: {', '.join(others)} or {last}? Answer in one word."
+def with_choices(question: str) -> str:
+    *others, last = sorted(QUESTIONS[question].values())
+    return f"{question}: {', '.join(others)} or {last}?"
 
 
-def same_word(answer: str, expected: str) -> bool:
-    """A score that is fair to the base model, which writes `East.` for `east`."""
-    return answer.lower().strip(" .") == expected
+def same_last_word(answer: str, expected: str) -> bool:
+    """A score that is fair to the base model, which writes `East.` for `red, so east`."""
+    return answer.lower().strip(" .").split()[-1:] == expected.split()[-1:]
 
 
 def write_parcels(folder: Path, seed: int = 0) -> None:
@@ -58,8 +63,8 @@ def write_parcels(folder: Path, seed: int = 0) -> None:
             colour, shape, letter = (list(rule)[at] for rule, at in zip(QUESTIONS.values(), places, strict=True))
             name = f"labels/{split}_{len(rows) // len(QUESTIONS):02}.png"
             draw_label(colour, shape, letter, rng).save(folder / name)
-            answers = DOCKS[colour], CARRIERS[shape], SHIFTS[letter]
-            rows += [(name, question_about(topic), answer) for topic, answer in zip(QUESTIONS, answers, strict=True)]
+            for (question, rule), seen in zip(QUESTIONS.items(), (colour, shape, letter), strict=True):
+                rows.append((name, with_choices(question), f"{seen}, so {rule[seen]}"))
         with (folder / f"{split}.csv").open("x", newline="") as file:
             csv.writer(file).writerows(rows)
 

@@ -18,10 +18,10 @@ vision:
 global_batch_size: 6  # two pictures
 epochs: 4
 optimizer:
-  lr: 2e-4
+  lr: 1e-4
 lr_scheduler:
   warmup_steps: 4
 eval:
-  scorer: demo.parcels.same_word
-max_new_tokens: 8
+  scorer: demo.parcels.same_last_word
+max_new_tokens: 16
 save_at_end: false
