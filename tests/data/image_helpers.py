@@ -1,9 +1,11 @@
 """Each family's tokenizer and processor settings without a model, and small images to show them."""
 
 import base64
+import importlib
 import io
 import json
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 from PIL import Image
@@ -12,6 +14,7 @@ from tokenizers import Tokenizer
 from tests.data.helpers import config_of, make_tokenizer, sequences, source_of, trl_template
 from tuner.core.images import VisionSpec
 from tuner.data import prepare_data
+from tuner.data.images import families
 
 _TILES = {
     "tokens": {"image_token_id": "<image>"},
@@ -65,6 +68,43 @@ def make_family(folder, model_type="idefics3"):
     vision = VisionSpec(model_type=model_type, image_token_id=config["image_token_id"], config=config)
     source = source_of(folder)
     return replace(source, architecture=replace(source.architecture, vision=vision))
+
+
+def their_processor(source, monkeypatch, folder=None):
+    """Its video and audio parts need libraries that we lack, and are left out."""
+    from transformers import PreTrainedTokenizerFast, ProcessorMixin
+
+    def load(dotted):
+        module, _, name = dotted.rpartition(".")
+        return getattr(importlib.import_module(f"transformers.models.{module}"), name)
+
+    model_type, folder = source.architecture.vision.model_type, folder or source.folder
+    monkeypatch.setattr(ProcessorMixin, "check_argument_for_proper_class", lambda *_: None)
+    monkeypatch.setattr("transformers.models.smolvlm.processing_smolvlm.num2words", str)
+    names = {key.rpartition("_")[0]: name for key, name in FAMILIES[model_type]["tokens"].items()}
+    if model_type == "gemma4":
+        names |= {"boa_token": "<|audio>", "eoa_token": "<audio|>", "audio_token": "<|audio|>"}
+    tokenizer = PreTrainedTokenizerFast.from_pretrained(source.folder, extra_special_tokens=names, pad_token="<s>")
+    others = {
+        "idefics3": {"image_seq_len": 4},
+        "smolvlm": {"image_seq_len": 4, "video_processor": SimpleNamespace(num_frames=1, fps=1)},
+        "gemma3": {"image_seq_length": 4},
+        "gemma4": {"feature_extractor": None, "video_processor": None},
+    }.get(model_type, {})
+    if (folder / "processor_config.json").exists():
+        others |= json.loads((folder / "processor_config.json").read_text())
+    family = families.FAMILIES[model_type]
+    return load(family.processor)(
+        image_processor=load(family.image_processor).from_pretrained(folder),
+        tokenizer=tokenizer,
+        chat_template=tokenizer.chat_template,
+        **others,
+    )
+
+
+def their_inputs(processor, messages, images, **options):
+    rendered = processor.apply_chat_template(messages, tokenize=False, **options)
+    return processor(text=[rendered], images=[images], add_special_tokens=False, return_tensors="pt")
 
 
 def prepared(source, path, *overrides, prepare=prepare_data):

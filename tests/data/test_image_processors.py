@@ -1,8 +1,6 @@
 """Tokens and pixels, against transformers' whole processor for each family."""
 
-import importlib
-import json
-from types import SimpleNamespace
+import struct
 
 import numpy as np
 import pytest
@@ -10,8 +8,18 @@ import torch
 from PIL import Image, ImageCms
 
 from tests.data.helpers import assistant, config_of, decoded, sequences, user, write_chats, write_rows
-from tests.data.image_helpers import FAMILIES, ONE_TILE, data_url, make_family, noise, png, prepared
-from tuner.data.images import decoding, families
+from tests.data.image_helpers import (
+    FAMILIES,
+    ONE_TILE,
+    data_url,
+    make_family,
+    noise,
+    png,
+    prepared,
+    their_inputs,
+    their_processor,
+)
+from tuner.data.images import decoding
 from tuner.data.images.image_file import ImageFile
 from tuner.data.images.prompts import with_images
 from tuner.data.notes import RowError
@@ -32,43 +40,6 @@ CONVERSATION = [
     user([text("Now?"), {"type": "image"}]),
     assistant([text("Neither.")]),
 ]
-
-
-def their_processor(source, monkeypatch, folder=None):
-    """Its video and audio parts need libraries that we lack, and are left out."""
-    from transformers import PreTrainedTokenizerFast, ProcessorMixin
-
-    def load(dotted):
-        module, _, name = dotted.rpartition(".")
-        return getattr(importlib.import_module(f"transformers.models.{module}"), name)
-
-    model_type, folder = source.architecture.vision.model_type, folder or source.folder
-    monkeypatch.setattr(ProcessorMixin, "check_argument_for_proper_class", lambda *_: None)
-    monkeypatch.setattr("transformers.models.smolvlm.processing_smolvlm.num2words", str)
-    names = {key.rpartition("_")[0]: name for key, name in FAMILIES[model_type]["tokens"].items()}
-    if model_type == "gemma4":
-        names |= {"boa_token": "<|audio>", "eoa_token": "<audio|>", "audio_token": "<|audio|>"}
-    tokenizer = PreTrainedTokenizerFast.from_pretrained(source.folder, extra_special_tokens=names, pad_token="<s>")
-    others = {
-        "idefics3": {"image_seq_len": 4},
-        "smolvlm": {"image_seq_len": 4, "video_processor": SimpleNamespace(num_frames=1, fps=1)},
-        "gemma3": {"image_seq_length": 4},
-        "gemma4": {"feature_extractor": None, "video_processor": None},
-    }.get(model_type, {})
-    if (folder / "processor_config.json").exists():
-        others |= json.loads((folder / "processor_config.json").read_text())
-    family = families.FAMILIES[model_type]
-    return load(family.processor)(
-        image_processor=load(family.image_processor).from_pretrained(folder),
-        tokenizer=tokenizer,
-        chat_template=tokenizer.chat_template,
-        **others,
-    )
-
-
-def their_inputs(processor, messages, images, **options):
-    rendered = processor.apply_chat_template(messages, tokenize=False, **options)
-    return processor(text=[rendered], images=[images], add_special_tokens=False, return_tensors="pt")
 
 
 def assert_same(tokens, spans, theirs, image_token):
@@ -161,10 +132,18 @@ def test_a_photo_is_turned_upright(format):
     upright = np.zeros((32, 16, 3), np.uint8)
     upright[:16, :8] = 255
     stored = {2: upright[:, ::-1], 3: upright[::-1, ::-1], 6: np.rot90(upright), 8: np.rot90(upright, -1)}
+    stored |= {4: upright[::-1], 5: upright.swapaxes(0, 1), 7: upright[::-1, ::-1].swapaxes(0, 1)}
     for orientation, pixels in stored.items():
         exif = Image.Exif()
         exif[0x0112] = orientation
         assert abs(seen(png(Image.fromarray(pixels), format=format, exif=exif)) - upright).mean() < 3
+
+
+def test_a_wrong_tag_beside_the_orientation_does_no_harm():
+    """The resolution is stored as text, which Pillow reads but cannot write."""
+    tags = struct.pack("<HHIHH", 0x0112, 3, 1, 6, 0) + struct.pack("<HHI4s", 0x011A, 2, 3, b"72")
+    exif = b"Exif\0\0II*\0" + struct.pack("<IH", 8, 2) + tags + bytes(4)
+    assert seen(png(noise(0, (16, 8)), format="JPEG", exif=exif)).shape == (16, 8, 3)
 
 
 def test_every_kind_of_pixel_gives_the_colours_that_a_person_sees():

@@ -5,28 +5,37 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 import numpy as np
-from PIL import ExifTags, Image, ImageCms, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
 
 from tuner.data.images.image_file import MAX_PIXELS, ImageFile
 from tuner.data.notes import RowError
 
 # Pillow knows more, but would hand some of them, such as EPS, to another program.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "JPEG2000", "PPM")
-_ON_ITS_SIDE = (5, 6, 7, 8)  # of EXIF's orientations
+_TO_UPRIGHT = {  # by EXIF's orientation
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+_ON_ITS_SIDE = (5, 6, 7, 8)
 _PREVIEW = 1  # the bit of a TIFF frame's NewSubfileType that marks a smaller copy of another
 
 
 def decode(file: ImageFile) -> Image.Image:
     """Of an animation, the first frame. Raises RowError."""
     with _opened(file) as image:
-        return _as_rgb(ImageOps.exif_transpose(image))
+        return _as_rgb(_upright(image))
 
 
 def checked_size(file: ImageFile) -> tuple[int, int]:
     """The width and height that `decode` gives. It reads all the data, to find a damaged file. Raises RowError."""
     with _opened(file) as image:
         if image.format not in ("JPEG", "MPO"):
-            return _as_rgb(ImageOps.exif_transpose(image)).size
+            return _as_rgb(_upright(image)).size
         width, height = image.size
         image.draft(None, (1, 1))  # several times quicker, at an eighth of the size
         image.load()
@@ -71,6 +80,16 @@ def _has_second_page(image: Image.Image) -> bool:
     is_page = not image.getexif().get(ExifTags.Base.NewSubfileType, 0) & _PREVIEW
     image.seek(0)
     return is_page
+
+
+def _upright(image: Image.Image) -> Image.Image:
+    """Pillow's `exif_transpose` also rewrites the other tags, and fails on those that cameras got wrong."""
+    image.load()  # a TIFF turns upright as it loads, and drops its orientation
+    turn = _TO_UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    upright = image.copy() if turn is None else image.transpose(turn)
+    for key in ("exif", "Raw profile type exif", "xmp", "XML:com.adobe.xmp"):  # or a reward might turn it again
+        upright.info.pop(key, None)
+    return upright
 
 
 def _as_rgb(image: Image.Image) -> Image.Image:
