@@ -3,11 +3,14 @@
 import hashlib
 import os
 import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from tuner.config.schema.data import COLUMN_ALIASES
 from tuner.core import atomic_files
-from tuner.core.image_formats import file_bytes, has_image_suffix, is_pil_image, suffix_for
+from tuner.core.image_formats import file_bytes, has_image_suffix, is_pil_image, paths_in, suffix_for
 
 _FOLDER = "images"  # beside the rows
 _IMAGE_KEY = re.compile(r"image|img|picture|photo|screenshot|scan", re.IGNORECASE)
@@ -23,7 +26,7 @@ class SavedImages:
         self.folder = rows_folder / _FOLDER
         self.new_files: list[Path] = []
 
-    def reference(self, value: Any) -> dict[str, Any] | None:
+    def reference(self, value: Any, is_absolute: bool) -> dict[str, Any] | None:
         """What JSON holds in its place, as `datasets` spells an image's path. None if it is no image."""
         if is_pil_image(value):
             value = file_bytes(value)
@@ -34,21 +37,34 @@ class SavedImages:
             self.folder.mkdir(exist_ok=True)
             atomic_files.replace_file(path, value)
             self.new_files.append(path)
-        return {"bytes": None, "path": f"{_FOLDER}/{path.name}"}
+        return {"bytes": None, "path": str(path.absolute()) if is_absolute else f"{_FOLDER}/{path.name}"}
 
 
-def may_name_images(text: str) -> bool:
-    """Of a column's name, or of its Arrow type as text."""
-    return bool(_IMAGE_KEY.search(text) or _FILE_KEY.search(text) or "url" in text)
+@dataclass(frozen=True)
+class ImagePaths:
+    """Makes the paths of a section's images absolute, unless its `image_dir` says where they start."""
 
+    has_image_dir: bool = False
+    column_map: Mapping[str, str] = field(default_factory=dict)
 
-def with_absolute_paths(column: str, value: Any) -> Any:
-    """A cell, in which each image's path is absolute: in a column of images, and in a message's parts."""
-    if _IMAGE_KEY.search(column):
-        return _absolute(value, must_exist=False)
-    if _FILE_KEY.search(column):
-        return _absolute(value, must_exist=True)
-    return _in_messages(value)
+    def may_be_in(self, column: str, arrow_type: str) -> bool:
+        text = f"{column} {arrow_type}"
+        return self._part(column) == "image" or bool(_IMAGE_KEY.search(text) or _FILE_KEY.search(text) or "url" in text)
+
+    def anchored(self, column: str, cell: Any) -> Any:
+        """The cell, with absolute paths: in a column of images, and in a message's parts."""
+        if self.has_image_dir:
+            return cell
+        part = self._part(column)
+        if part == "image" or (part is None and _IMAGE_KEY.search(column)):
+            return _absolute(cell, must_exist=False)
+        if part is None and _FILE_KEY.search(column):
+            return _absolute(cell, must_exist=True)
+        return _in_messages(cell)
+
+    def _part(self, column: str) -> str | None:
+        parts = (part for part, name in self.column_map.items() if name.casefold() == column.casefold())
+        return next((COLUMN_ALIASES.get(part, part) for part in parts), None)
 
 
 def _absolute(value: Any, must_exist: bool) -> Any:
@@ -59,7 +75,8 @@ def _absolute(value: Any, must_exist: bool) -> Any:
     text = os.fspath(value) if isinstance(value, os.PathLike) else value
     if not (isinstance(text, str) and has_image_suffix(text)) or "://" in text or text.startswith(("~", "[")):
         return value
-    return value if must_exist and not os.path.isfile(text) else str(Path(text.strip()).absolute())  # noqa: PTH113
+    paths = [Path(name).absolute() for name in paths_in(text)]
+    return value if must_exist and not all(map(os.path.isfile, paths)) else ";".join(map(str, paths))
 
 
 def _in_messages(value: Any) -> Any:

@@ -13,7 +13,7 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
-from tuner.api.row_images import SavedImages, may_name_images, with_absolute_paths
+from tuner.api.row_images import ImagePaths, SavedImages
 from tuner.core import atomic_files
 from tuner.errors import UserError
 from tuner.run.output.run_folder import RunFolder
@@ -48,16 +48,17 @@ class SavedRows:
         self._images = SavedImages(self._folder.rows)
         self._new_folders = [path for path in (self._folder.rows, output_dir, *output_dir.parents) if not path.exists()]
 
-    def save(self, key: str, rows: Any) -> Path:
+    def save(self, key: str, rows: Any, paths: ImagePaths | None = None) -> Path:
+        paths = paths or ImagePaths()
         is_dataset = _is_instance(rows, "datasets", "Dataset")
         partial = self._folder.rows / f".{uuid.uuid4().hex}.partial"
         with atomic_files.writing(self._folder.root, UserError):
             self._folder.rows.mkdir(parents=True, exist_ok=True)
             try:
                 if is_dataset:
-                    _write_parquet(rows, partial)
+                    _write_parquet(rows, partial, paths)
                 else:
-                    _write_jsonl(key, rows, partial, self._images)
+                    _write_jsonl(key, rows, partial, self._images, paths)
                 with partial.open("rb") as file:
                     digest = hashlib.file_digest(file, "sha256").hexdigest()
                     os.fsync(file.fileno())
@@ -107,18 +108,18 @@ def _checked(key: str, rows: Any) -> Any:
     return rows
 
 
-def _write_jsonl(key: str, rows: Iterable[Any], path: Path, images: SavedImages) -> None:
+def _write_jsonl(key: str, rows: Iterable[Any], path: Path, images: SavedImages, paths: ImagePaths) -> None:
     def as_json(value: Any) -> Any:
-        return images.reference(value) or _as_json(value)
+        return images.reference(value, is_absolute=paths.has_image_dir) or _as_json(value)
 
     # A lone surrogate is written as JSON's own escape, and the reader judges it as in any file.
     with path.open("w", encoding="utf-8", errors="backslashreplace") as file:
         for index, row in enumerate(rows):
             try:
                 if isinstance(row, Mapping):
-                    row = {name: _saved_cell(str(name), cell) for name, cell in row.items()}
+                    row = {name: paths.anchored(str(name), _without_nan(cell)) for name, cell in row.items()}
                 else:
-                    row = with_absolute_paths("messages", row)
+                    row = paths.anchored("messages", row)
                 print(json.dumps(row, ensure_ascii=False, default=as_json), file=file)
             except (TypeError, ValueError, RecursionError) as error:
                 raise UserError(
@@ -126,8 +127,8 @@ def _write_jsonl(key: str, rows: Iterable[Any], path: Path, images: SavedImages)
                 ) from None
 
 
-def _saved_cell(column: str, cell: Any) -> Any:
-    return None if isinstance(cell, float) and math.isnan(cell) else with_absolute_paths(column, cell)
+def _without_nan(cell: Any) -> Any:
+    return None if isinstance(cell, float) and math.isnan(cell) else cell
 
 
 def _as_json(value: Any) -> Any:
@@ -142,7 +143,7 @@ def _as_json(value: Any) -> Any:
     raise TypeError(f"it holds a {type(value).__name__}")
 
 
-def _write_parquet(dataset: Any, path: Path) -> None:
+def _write_parquet(dataset: Any, path: Path, paths: ImagePaths) -> None:
     """Parquet keeps the columns' features, such as the names of a ClassLabel."""
     import pyarrow
     from pyarrow import parquet
@@ -150,7 +151,7 @@ def _write_parquet(dataset: Any, path: Path) -> None:
     if dataset.format["type"] == "custom":
         raise UserError("The Dataset has a transform, which only applies as rows are read. Use its map() instead.")
     schema = dataset.features.arrow_schema
-    with_images = [index for index, field in enumerate(schema) if may_name_images(f"{field.name} {field.type}")]
+    with_images = [index for index, field in enumerate(schema) if paths.may_be_in(field.name, str(field.type))]
     batch_rows = _PARQUET_BATCH_WITH_IMAGES if "bytes: binary" in str(schema) else _PARQUET_BATCH
     with parquet.ParquetWriter(path, schema) as writer:
         for table in dataset.with_format("arrow").iter(batch_rows):
@@ -158,6 +159,6 @@ def _write_parquet(dataset: Any, path: Path) -> None:
             for index in with_images:
                 field, cells = schema.field(index), table.column(index).to_pylist()
                 column = "image" if "bytes: binary" in str(field.type) else field.name
-                if (changed := [with_absolute_paths(column, cell) for cell in cells]) != cells:
+                if (changed := [paths.anchored(column, cell) for cell in cells]) != cells:
                     table = table.set_column(index, field, pyarrow.array(changed, field.type))
             writer.write_table(table)

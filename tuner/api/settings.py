@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from tuner.api.row_images import ImagePaths
 from tuner.api.rows import SavedRows, rows_in
 from tuner.config.interpolation import interpolate
 from tuner.config.keywords import apply_keyword, tree_of
@@ -75,11 +76,19 @@ def read_settings(
     try:
         for key, (rows, other_keys) in in_memory.items():
             _forget_source(given.tree, key)
-            apply_keyword(given.tree, key, {**other_keys, "path": saved.save(key, rows)})
+            apply_keyword(given.tree, key, {**other_keys, "path": None})
+            paths = _image_paths(given.tree.value[key].plain())
+            apply_keyword(given.tree, key, {"path": saved.save(key, rows, paths)})
         yield given
     except UserError:
         saved.remove_unused()
         raise
+
+
+def _image_paths(section: dict[str, Any]) -> ImagePaths:
+    """The section has not been checked yet."""
+    column_map = section["column_map"] if isinstance(section.get("column_map"), dict) else {}
+    return ImagePaths(section.get("image_dir") is not None, {part: str(name) for part, name in column_map.items()})
 
 
 def _forget_source(tree: Node, key: str) -> None:

@@ -21,6 +21,12 @@ def has_image_suffix(text: str) -> bool:
     return text.rstrip()[-5:].lower().endswith(_SUFFIXES)
 
 
+def paths_in(text: str) -> list[str]:
+    """Of a cell that ends in an image's suffix. It may list several, between commas, semicolons or bars."""
+    names = re.split(r"\s*[,;|\n]\s*", text.strip())
+    return names if all(map(has_image_suffix, names)) else [text.strip()]
+
+
 def suffix_for(content: bytes) -> str | None:
     """By its first bytes. None if those are no image's."""
     return next((suffix for suffix, start in _STARTS.items() if re.match(start, content, re.DOTALL)), None)

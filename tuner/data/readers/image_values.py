@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, unquote_to_bytes
 
-from tuner.core.image_formats import file_bytes, has_image_suffix, is_pil_image, suffix_for
+from tuner.core.image_formats import file_bytes, has_image_suffix, is_pil_image, paths_in, suffix_for
 from tuner.data.images.image_file import ImageFile, check_bytes
 from tuner.data.notes import RowError, excerpt
 from tuner.data.readers.image_parts import ENCODED_KEYS, VALUE_KEYS
@@ -34,8 +34,7 @@ def listed_images(value: Any) -> list[Any]:
         if _HOLDS_A_LIST.match(value):
             value = parse_cell(value, "The list of images")
         elif has_image_suffix(value):
-            names = re.split(r"\s*[,;|\n]\s*", value)
-            value = names if all(map(has_image_suffix, names)) else value
+            value = paths_in(value)
     elif hasattr(value, "tolist") and getattr(value, "ndim", 0) == 1:
         value = value.tolist()
     return [each for each in (value if isinstance(value, list | tuple) else [value]) if not _is_blank(each)]
