@@ -9,10 +9,11 @@ import threading
 
 import pytest
 
+import tuner
 from tests.data.helpers import answers, assistant, config_of, decoded, prepare, refusal, sequences, user, write_rows
 from tests.data.image_helpers import ONE_TILE, data_url, digests, make_family, noise, png, prepared, shown, write_images
 from tuner.api.rows import SavedRows
-from tuner.data import inspection, prepare_pairs
+from tuner.data import inspection, prepare_data, prepare_pairs
 from tuner.data.preparation import read_data
 from tuner.errors import UserError
 
@@ -118,6 +119,20 @@ def test_every_container_gives_the_same(source, rows, expected, tmp_path, monkey
         same(path)
 
 
+def test_rows_from_python_follow_image_dir_and_column_map(source, rows, tmp_path, monkeypatch):
+    def read(cells, **keys):
+        dataset = {"rows": [{"q": "Q", "a": "A"} | each for each in cells], **keys}
+        return prepare_data(tuner.load_config(model="m", dataset=dataset, output_dir="run"), source)
+
+    ((first, second),) = digests(prepared(source, rows({"q": "Q", "a": "A", "images": ["0.png", "1.png"]}), ONE_TILE))
+    monkeypatch.chdir(tmp_path)
+    noise(5).save("0.png")
+    from_folder, in_memory = digests(read([{"image": "0.png"}, {"image": png(noise(1))}], image_dir="data"))
+    assert (from_folder, in_memory) == ([first], [second])
+    assert digests(read([{"shot": "data/0.png; data/1.png"}], column_map={"image": "shot"})) == [[first, second]]
+    assert answers(read([{"photo": "0.png"}], column_map={"completion": "photo"})) == [" 0.png<end_of_utterance>"]
+
+
 def test_rows_that_no_run_used_leave_no_images_behind(tmp_path):
     saved = SavedRows(tmp_path / "run")
     saved.save("dataset", [{"q": "What?", "a": "Noise.", "image": noise(0)}])
@@ -142,6 +157,34 @@ def test_several_images_fill_their_places_in_order_and_a_row_may_have_none(sourc
     data = prepared(source, rows({"messages": turns, "images": ["0.png", "1.png"]}), ONE_TILE)
     assert digests(data) == [[second, first, second]]
     assert f"User:{TILE} or {TILE}?<end" in decoded(data)[0][0]
+
+
+def test_numbered_columns_go_by_their_numbers(source, rows):
+    asked = {"q": "Which?", "a": "This."}
+    path = rows(
+        asked | {"images": ["0.png", "1.png", "2.png"]},
+        asked | {"image_1": "0.png", "image_10": "2.png", "image_2": "1.png"},
+        asked | {"image_3": "2.png", "image": "0.png", "image_2": "1.png", "image_4": None},
+    )
+    listed, *numbered = digests(prepared(source, path, ONE_TILE))
+    assert numbered == [listed] * 2
+
+
+def test_a_column_that_has_held_an_image_is_not_passed_over(source, rows):
+    good, blank, mistyped = ({"q": "Q", "a": "A", "photo": cell} for cell in ("0.png", "", "1.pgn"))
+    assert not prepared(source, rows(good, blank), ONE_TILE).corpora[0].findings()
+    with pytest.raises(UserError, match=r"line 2: The image .*1\.pgn does not exist"):
+        prepared(source, rows(good, mistyped))
+
+
+def test_an_answer_is_not_trained_without_a_question_that_the_row_may_have(source, rows, expected):
+    path = rows({"image_id": "a7", "image": "0.png", "asked": "What?", "answer": "Noise."})
+    with pytest.raises(UserError, match="'asked' is not known as a prompt"):
+        prepared(source, path)
+    assert shown(prepared(source, path, ONE_TILE, "dataset.column_map={prompt: asked}")) == expected
+    assert (
+        f"User:{TILE}<end" in decoded(prepared(source, path, ONE_TILE, "dataset.column_map={completion: answer}"))[0][0]
+    )
 
 
 def test_without_images_the_placeholder_is_text(source, rows):

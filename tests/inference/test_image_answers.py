@@ -2,7 +2,9 @@
 
 import base64
 import io
+import json
 import re
+import shutil
 from pathlib import Path
 
 import pytest
@@ -55,6 +57,22 @@ def test_a_file_of_images_alone(generate, theirs):
     write_lines(Path("photos/metadata.jsonl"), [{"file_name": "1.png", "text": "a caption, which is not asked"}])
     (line,) = read_lines(generate("prompt.path=photos/metadata.jsonl").out)
     assert line["answer"] == theirs.answer([{"role": "user", "content": [{"type": "image"}]}], [noise(1)], MOST)
+
+
+def test_images_alone_keep_their_system_prompt_and_name_what_is_left_out(generate):
+    Path("asked.csv").write_text("id,image,system,ask\n1,photos/0.png,Be brief.,What?\n")
+    printed = generate("prompt.path=asked.csv")
+    assert [turn["content"] for turn in read_lines(printed.out)[0]["prompt"]] == ["Be brief.", "<image>"]
+    assert "without 'ask'. If one of those is the question: prompt.column_map='{prompt: ask}'" in printed.err
+
+
+def test_a_model_without_a_template_needs_one_for_images(generate, model):
+    shutil.copytree(model, "base", ignore=shutil.ignore_patterns("chat_template.*"))
+    settings = json.loads(Path("base/tokenizer_config.json").read_text())
+    Path("base/tokenizer_config.json").write_text(json.dumps(settings | {"chat_template": None}))
+    refused = generate("model.path=base", "prompt=Hi", "prompt.images=photos/0.png", status=2)
+    assert "tokenizer.chat_template=plain" in refused.err
+    generate("model.path=base", "prompt=Hi", "prompt.images=photos/0.png", "tokenizer.chat_template=plain")
 
 
 def test_one_prompt_and_a_chat(generate, theirs, monkeypatch):

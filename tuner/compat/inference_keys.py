@@ -52,7 +52,7 @@ def _prompt(top: TorchtuneSection) -> None:
     if isinstance(getattr(prompt.left.get("user"), "value", None), dict):
         user = prompt.required_section("user")
         if user.take("image"):
-            raise user.refuse("image", "but tune does not have torchtune's vision models.")
+            raise user.refuse("image", "but tune does not have torchtune's vision models. Its own take prompt.images.")
         user.carry("text", "prompt.user", str)
         user.rest()
     prompt.pass_on("prompt", prompt.left)

@@ -12,6 +12,7 @@ import xxhash
 from tuner.data.encoder import Encoded
 from tuner.data.notes import CUT_AWAY, Place, RowError
 from tuner.data.readers.examples import Example
+from tuner.data.readers.image_rows import images_in
 from tuner.data.readers.prompts import PromptReader
 from tuner.data.token_cache import Entry
 from tuner.data.tokenization import Rendered, RowTokenizer, check_characters
@@ -57,7 +58,7 @@ class PromptTokenizer(RowTokenizer):
         messages = [{key: value for key, value in turn.items() if key != "weight"} for turn in example.messages[:-1]]
         tools = beside_own_tools(example.tools, self._configured_tools)
         prompt = messages[-1]["content"] if example.asks_in_text else messages
-        if "default" not in tokenizer.templates and len(messages) == 1 and not tools:
+        if "default" not in tokenizer.templates and len(messages) == 1 and not (tools or images_in(messages)):
             text = tokenizer.backend.decode(tokenizer.opening, skip_special_tokens=False) + messages[0]["content"]
             messages, end_token = [], tokenizer.end_of_text()
         else:

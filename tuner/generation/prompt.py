@@ -9,7 +9,7 @@ from tuner.data.escaping import Escaper
 from tuner.data.images.processor import ImageLayout
 from tuner.data.images.prompts import prompt_tokens
 from tuner.data.notes import RowError
-from tuner.data.readers.image_rows import refuse_images
+from tuner.data.readers.image_rows import images_in, refuse_images
 from tuner.data.readers.messages import Message
 from tuner.data.tokenizer import Tokenizer
 from tuner.generation.reasoning import ReasoningMarks, find_reasoning_marks
@@ -75,11 +75,11 @@ class PromptEncoder:
         return find_reasoning_marks(self.tokenizer.chat()) if self.chats else ReasoningMarks()
 
     def text_of(self, prompt: Prompt) -> str:
-        """Raises RowError. A model with no chat template continues a lone prompt as plain text."""
+        """Raises RowError. A model with no chat template continues a lone prompt without images as plain text."""
         messages = prompt.messages
         if self.tokenizer.images is None:
             refuse_images(messages)
-        if not self.chats and len(messages) == 1 and not prompt.tools:
+        if not self.chats and len(messages) == 1 and not (prompt.tools or images_in(messages)):
             return self.decode(self.tokenizer.opening) + messages[0]["content"]
         return self.tokenizer.chat(bool(prompt.tools)).prompt(messages, list(prompt.tools))
 

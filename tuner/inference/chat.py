@@ -20,10 +20,10 @@ from tuner.core.terminal import printable
 from tuner.data.images.shown import logged_messages
 from tuner.data.notes import Notes, Place, RowError, counted, describe_places, excerpt, in_section
 from tuner.data.readers.api_rows import from_api_row
-from tuner.data.readers.columns import NAMES, listed, plain_name
+from tuner.data.readers.columns import NAMES, listed, pasted, plain_name
 from tuner.data.readers.examples import ExampleReader
 from tuner.data.readers.image_parts import NO_TOWER
-from tuner.data.readers.image_rows import PLACEHOLDER, ImageRows, RowImages, images_in
+from tuner.data.readers.image_rows import PLACEHOLDER, ImageRows, RowImages, images_in, possible_prompts
 from tuner.data.readers.image_values import ImageFinder
 from tuner.data.readers.messages import Message
 from tuner.data.readers.sources import Section, open_rows
@@ -202,6 +202,10 @@ def _read_file(cfg: Config, keys: PromptConfig, has_tower: bool) -> list[Prompt]
             raise UserError(in_section(f"{where}: {error}", "prompt")) from None
     for header in reader.headers:
         log.info("%s", printable(f"The prompts are in the column {header!r}; a table's first line names its columns."))
+    if reader.unasked:
+        choice = in_section(pasted({"prompt": next(iter(reader.unasked))}), "prompt")
+        unasked = f"Rows are asked with their images alone, without {listed(tuple(reader.unasked))}."
+        log.warning("%s", printable(f"{unasked} If one of those is the question: {choice}"))
     for file, notice in source.encoding_notices.items():
         log.warning("%s", in_section(f"{source.files[file].name} {notice}", "prompt"))
     for serious, text in notes.sentences("prompt", source.files):
@@ -220,6 +224,7 @@ class _PromptReader:
         """Without `images`, as for a model that has no vision tower, a row with one is refused."""
         self._mapped = {COLUMN_ALIASES.get(part, part) for part in keys.column_map}
         self.headers: dict[str, None] = {}  # of lone columns, any of which may be a first prompt
+        self.unasked: dict[str, None] = {}  # columns of text beside images that were asked alone
         if keys.columns:  # `read` may give a row these two
             keys = replace(keys, columns=[*keys.columns, "prompt", "completion"])
         self._examples = ExampleReader(keys, None, Notes(), reads_answers=False, images=images)
@@ -235,7 +240,9 @@ class _PromptReader:
             row = images.without(row)
             parts = self._mapped | {part for name in row for part in NAMES if plain_name(name) in NAMES[part]}
             if images.values and not parts & {"messages", "prompt"}:  # as a caption is trained: the images alone ask
-                row = {"prompt": PLACEHOLDER * len(images.values)}
+                self.unasked |= dict.fromkeys(possible_prompts(row) if not self._keys.columns else ())
+                system = {name: row[name] for name in row if plain_name(name) in NAMES["system"]}
+                row = {"prompt": PLACEHOLDER * len(images.values), **system}
             elif not parts & {"messages", "prompt"}:
                 texts = [name for name in row if len(row) == 1 or plain_name(name) in NAMES["text"]]
                 if not texts:

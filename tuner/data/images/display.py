@@ -32,7 +32,8 @@ def _used(selection: Selection) -> np.ndarray:
 
 
 def images_of_sequence(selection: Selection, sequence: int) -> list[dict[str, Any]]:
-    table = selection.corpus.images
+    if (table := selection.corpus.images) is None:
+        return []
     return [
         {
             "file": table.file(index).name,
@@ -40,8 +41,7 @@ def images_of_sequence(selection: Selection, sequence: int) -> list[dict[str, An
             "start": start,
             "stop": stop,
         }
-        for _, index, start, stop in (table.spans_of(sequence).tolist() if table else ())
-        if table
+        for _, index, start, stop in table.spans_of(sequence).tolist()
     ]
 
 

@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from pathlib import Path
+from string import digits
 from typing import Any, NamedTuple
 
 from tuner.config.schema.data import COLUMN_ALIASES, RowsConfig
@@ -20,6 +21,7 @@ _PLACES = re.compile(f"{SLOT}|{PLACEHOLDER}")
 _IMAGE_NAME = re.compile(r"(image|img|picture|photo|screenshot|scan)s?((file)?(path|name)?|url)s?\d*")
 _FILE_NAME = re.compile(r"(file(name|path)?|path)s?")  # `file_name`, as in an image folder's metadata.jsonl
 _CAPTIONS = {*NAMES["completion"], "text", "caption", "description", "label", "class", "category", "transcription"}
+_ID = re.compile(r"(id|idx|index)$")
 _PROMPTS = {*NAMES["messages"], *NAMES["prompt"]}
 
 
@@ -54,6 +56,8 @@ class ImageRows:
         self._keys, self.finder = keys, finder
         self._mapped = {COLUMN_ALIASES.get(part, part): column for part, column in keys.column_map.items()}
         self._free = lru_cache(1000)(self._free_columns)
+        # Columns such as `photo` that have held an image. A mistyped path there is then an error, and not text.
+        self._held_images: set[str] = set()
 
     @staticmethod
     def of_files(keys: RowsConfig, files: Sequence[FileName]) -> "ImageRows":
@@ -82,21 +86,25 @@ class ImageRows:
             or [
                 name
                 for name in free
-                if _IMAGE_NAME.fullmatch(free[name]) and (names_an_image(row[name]) or is_url(row[name]))
+                if _IMAGE_NAME.fullmatch(free[name])
+                and (name in self._held_images or names_an_image(row[name]) or is_url(row[name]))
             ]
             or [name for name in free if _FILE_NAME.fullmatch(free[name]) and names_an_image(row[name])]
         )
         if not found and (named := [name for name in free if names_an_image(row[name])]):
             found = named if _has_placeholder(row) else []
+        if found:
+            found = _with_numbered(found, free, row)
         filled = [name for name in found if listed_images(row[name])]
         if local := [name for name in filled if not is_url(row[name])]:
             filled = local  # an address beside the file only says where that came from
+            self._held_images.update(local)
         elif filled and not self._mapped and _is_document(row):  # such as a news article, with the address of its photo
             return ()
-        if len({free[name].rstrip("0123456789") for name in filled}) > 1:  # image_1 and image_2 go together
+        if len({free[name].rstrip(digits) for name in filled}) > 1:
             choice = pasted({**self._keys.column_map, "image": filled[0]})
             raise RowError(f"Both {filled[0]!r} and {filled[1]!r} could be the image. Choose with {choice}")
-        return tuple(filled or found)
+        return (*filled, *(name for name in found if not listed_images(row[name])))
 
     def caption_shape(self, row: Mapping[str, Any]) -> RowFormat | None:
         """For a row that has images and an answer, but no question: the images alone are the prompt."""
@@ -120,12 +128,23 @@ class ImageRows:
                 f"The row is a text with {PLACEHOLDER} in it, and images are trained only in conversations. "
                 "Give it a prompt and an answer."
             )
+        if "completion" not in self._mapped and plain_name(answers[0]) in NAMES["completion"]:
+            self._refuse_unknown_prompt(row, answers[0])
         columns = {"completion": answers[0]}
         if system := next((name for name in names if plain_name(name) in NAMES["system"]), None):
             columns["system"] = system
         parts = ", ".join(part if part == name else f"{part}: {name}" for part, name in columns.items())
         unused = tuple(name for name in row if name not in columns.values())
         return RowFormat("prompt_completion", columns, unused, f"caption ({parts})")
+
+    def _refuse_unknown_prompt(self, row: Mapping[str, Any], answer: str) -> None:
+        """Unlike a caption, an answer implies a question, which any other column of text may hold."""
+        if texts := possible_prompts({name: row[name] for name in among(self._keys.columns, row) if name != answer}):
+            raise RowError(
+                f"The row has an image and an answer, but {texts[0]!r} is not known as a prompt. If it is one: "
+                f"{pasted({**self._keys.column_map, 'prompt': texts[0]})}\n"
+                f"To train the answer to the image alone: {pasted({**self._keys.column_map, 'completion': answer})}"
+            )
 
     def place(self, messages: list[Message], values: Sequence[Any], place: Place) -> None:
         """Put each image's mark into its message's text, and its `ImageFile` into that message's `images`.
@@ -162,6 +181,24 @@ class ImageRows:
                 first_text, *texts = MARK.sub("", message["content"]).split(SLOT)
                 marked = (image.mark + text for image, text in zip(images, texts, strict=True))
                 message["content"], message["images"] = first_text + "".join(marked), images
+
+
+def possible_prompts(row: Mapping[str, Any]) -> list[str]:
+    """The columns of text that could hold a question, by a name that is not known as one."""
+    known = {*_CAPTIONS, *NAMES["system"]}
+    return [
+        name
+        for name, value in row.items()
+        if isinstance(value, str) and value.strip() and not (plain_name(name) in known or _ID.search(plain_name(name)))
+    ]
+
+
+def _with_numbered(found: list[str], free: Mapping[str, str], row: Mapping[str, Any]) -> list[str]:
+    """With `image_2` beside `image` or `image_1`, and in the order of their numbers, whatever the row's order is."""
+    stems = {free[name].rstrip(digits) for name in found}
+    numbered = [name for name in free if free[name].rstrip(digits) in stems and names_an_image(row[name])]
+    numbers = {name: int(free[name].removeprefix(free[name].rstrip(digits)) or 0) for name in found + numbered}
+    return sorted(numbers, key=numbers.__getitem__)
 
 
 def _give_slots(message: Message) -> None:

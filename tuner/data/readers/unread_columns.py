@@ -5,6 +5,7 @@ from functools import lru_cache
 from typing import Any
 
 from tuner.config.schema.data import COLUMN_ALIASES, RowsConfig
+from tuner.core.image_formats import has_image_suffix
 from tuner.data.notes import RowError, excerpt
 from tuner.data.readers.arrow_rows import ClassLabel
 from tuner.data.readers.columns import RowFormat, among, as_yaml, plain_name
@@ -12,7 +13,6 @@ from tuner.data.readers.image_parts import NO_TOWER
 from tuner.data.readers.values import MEDIA_KEYS, as_text, is_missing
 
 _VERDICTS = {"label", "ktotag", "desirable", "isdesirable", "correct", "iscorrect"}  # as KTO's rows have
-_IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp")
 
 
 def refuse_media(row: Mapping[str, Any], shape: RowFormat, keys: RowsConfig, has_tower: bool) -> None:
@@ -51,7 +51,7 @@ def refuse_bad_answer(row: Mapping[str, Any], shape: RowFormat, keys: RowsConfig
 
 def _names_an_image(value: Any) -> bool:
     name = value[0] if isinstance(value, list) and value else value
-    return isinstance(name, str) and name[-5:].lower().endswith(_IMAGE_SUFFIXES)
+    return isinstance(name, str) and has_image_suffix(name)
 
 
 @lru_cache(1000)
