@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import cache
 
 import pytest
+import torch
 
 from tests.evaluation.answering import their_tokens
 from tests.generation.traces import trace_in_place_of_graphs
@@ -36,6 +37,11 @@ def requests_for(store):
     return [Request(each.id, each.tokens.tolist(), MOST, ENDS, images=each.images) for each in sequences]
 
 
+def scored(tokens, log_probs):
+    """A tiny model may say the same about any picture, so its log-probabilities are compared too."""
+    return [*tokens, *log_probs[: len(tokens)]]
+
+
 def answers(folder, settings="", **limits):
     """Both turns' answers, and how often a picture was encoded. The second turn begins with the first's tokens."""
     store = store_of(folder)
@@ -49,7 +55,7 @@ def answers(folder, settings="", **limits):
             first = turn(requests := requests_for(store))
             later = zip(requests, first, strict=True)
             second = turn([replace(each, prompt=each.prompt + done.text_tokens + THIRD) for each, done in later])
-        return [[each.text_tokens for each in completions] for completions in (first, second)]
+        return [scored(each.text_tokens, each.log_probs) for each in first + second]
 
     return with_engine(folder, settings, two_turns, **WITH_TOWER), store.encoded
 
@@ -61,13 +67,19 @@ def case(tmp_path_factory):
         folder = vision_zoo.make(tmp_path_factory.mktemp(name), name)
         model, store = zoo.load(folder), store_of(folder)
 
+        @torch.no_grad()
         def answer(*parts):
-            sequence = sequence_of(store, 0, *parts)
-            return their_tokens(model, sequence.tokens.tolist(), MOST, ENDS, **image_inputs(sequence))
+            prompt = sequence_of(store, 0, *parts)
+            said = their_tokens(model, prompt.tokens.tolist(), MOST, ENDS, **image_inputs(prompt))
+            whole = sequence_of(store, 0, *parts, said)
+            logits = model(torch.tensor(whole.tokens)[None], **image_inputs(whole)).logits[0, len(prompt.tokens) - 1 :]
+            return said, logits.log_softmax(-1)[range(len(said)), said].tolist()
 
         first = [answer(*parts) for parts in PROMPTS]
-        assert first[0] != first[1]
-        return folder, [first, [answer(*parts, said + THIRD) for parts, said in zip(PROMPTS, first, strict=True)]]
+        second = [answer(*parts, said + THIRD) for parts, (said, _) in zip(PROMPTS, first, strict=True)]
+        expected = [pytest.approx(scored(*each), abs=5e-5, rel=0) for each in first + second]
+        assert scored(*first[1]) != expected[0]
+        return folder, expected
 
     return case
 

@@ -5,9 +5,12 @@ import torch
 from huggingface_hub import try_to_load_from_cache
 from PIL import Image, ImageDraw
 
+from tests.data.helpers import config_of, sequences
 from tests.evaluation.answering import read_lines
 from tests.run.harness import Job
 from tests.support.seeing import Transformers, about
+from tuner.data import prepare_data
+from tuner.models.hub import find_model
 
 NAME = "HuggingFaceTB/SmolVLM-256M-Instruct"
 ROWS = [("red.png", "Which colour?", "Red."), ("blue.png", "Which colour?", "Blue."), ("red.png", "Shape?", "A disc.")]
@@ -42,6 +45,21 @@ def _rows(tmp_path):
         ImageDraw.Draw(image).ellipse((60, 20, 140, 100), colour)
         image.save(tmp_path / f"{colour}.png")
     (tmp_path / "rows.csv").write_text("\n".join(map(",".join, [("image", "prompt", "completion"), *ROWS])))
+
+
+def test_the_checkpoints_own_tiles_are_transformers(tmp_path):
+    from transformers import AutoProcessor
+
+    cfg = config_of(NAME, tmp_path / "rows.csv")
+    ours, (file, question, answer) = sequences(prepare_data(cfg, find_model(cfg.model)))[0], ROWS[0]
+    processor = AutoProcessor.from_pretrained(NAME)
+    text = processor.apply_chat_template(
+        [about(question), {"role": "assistant", "content": [{"type": "text", "text": answer}]}]
+    )
+    theirs = processor(text=text, images=[Image.open(tmp_path / file)], return_tensors="pt")
+    ((picture, *_),) = ours.images
+    assert ours.tokens.tolist() == theirs["input_ids"][0].tolist() and theirs["pixel_values"].shape[1] == 13
+    assert torch.equal(picture.store.pixels(picture)["pixel_values"], theirs["pixel_values"])
 
 
 def test_greedy_answers_are_transformers(command, tmp_path):

@@ -54,9 +54,8 @@ def oracle(folder):
 
 
 def without_key_biases(training):
-    """A softmax ignores what is added to all its scores, so a tower's key bias gets only rounding for a gradient."""
     for tensors in (step.gradients for step in training.steps):
-        for name in [name for name in tensors if vision_zoo.is_vision(name) and name.endswith("k_proj.bias")]:
+        for name in list(filter(vision_zoo.is_key_bias, tensors)):
             del tensors[name]
     return training
 

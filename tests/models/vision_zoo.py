@@ -55,9 +55,9 @@ MODELS = {
 }
 
 
-def make(folder, name):
+def make(folder, name, **settings):
     """Gemma 3's projector would start at zero and hide its tower, and Gemma 4's bounds would clip nothing."""
-    zoo.make(folder, *MODELS[name])
+    zoo.make(folder, *MODELS[name], **settings)
     generator, changes = torch.Generator().manual_seed(0), {}
     for key, tensor in zoo.stored_tensors(folder).items():
         if key.endswith(("mm_input_projection_weight", "position_embedding_table", "modality_projection.proj.weight")):
@@ -180,6 +180,11 @@ def is_projector(name):
 
 def is_vision(name):
     return "vision" in name or "visual" in name or is_projector(name)
+
+
+def is_key_bias(name):
+    """A softmax ignores what is added to all its scores, so a tower's key bias gets only rounding for a gradient."""
+    return is_vision(name) and name.endswith("k_proj.bias")
 
 
 def their_training(folder, train="none", steps=None):

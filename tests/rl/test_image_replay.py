@@ -47,6 +47,8 @@ def assert_replays(step, job, model, inputs_of):
     expected = vision_zoo.in_our_names({name: each.grad for name, each in model.named_parameters()})
     ours = {name: torch.from_numpy(values) for name, values in step.gradients.items()}
     assert any(each.any() for name, each in ours.items() if "patch_emb" in name)
+    for name in list(filter(vision_zoo.is_key_bias, ours)):
+        del ours[name], expected[name]
     assert_same_tensors(ours, expected, 3e-4, "gradient")
 
 

@@ -1,10 +1,13 @@
 """Whole runs from a table of image files, against transformers with the exported processor."""
 
+import re
+
 import pytest
 import torch
 
 from tests.data.image_helpers import noise, write_images
 from tests.run.harness import Job
+from tests.support.command import tune
 from tests.support.seeing import make_smolvlm
 from tests.support.tiers import slow
 from tuner.errors import UserError
@@ -57,3 +60,11 @@ def test_a_resume_is_exact_and_refuses_a_changed_image(job, tmp_path):
     noise(2).save(tmp_path / "photos" / "2.png")
     job.train()
     assert job.column("loss") == unbroken.column("loss")
+
+
+@pytest.mark.slow
+def test_text_imports_nothing_of_the_extra_though_the_model_has_a_tower(model, chats, tmp_path):
+    job = Job(model, chats, tmp_path / "run").plus("max_steps=1")
+    listed = tune("run", *job.overrides(), env={"PYTHONPROFILEIMPORTTIME": 1}).stderr
+    imported = set(re.findall(r"^import time:.*\| +(\w+)", listed, re.MULTILINE))
+    assert "torch" in imported and not imported & {"PIL", "transformers"}

@@ -13,12 +13,19 @@ def make_smolvlm(folder):
     make_tokenizer(folder, trl_template("smolvlm"), tokens)
     settings = {"image_processor_type": "Idefics3ImageProcessor", "max_image_size": {"longest_edge": 8}}
     (folder / "preprocessor_config.json").write_text(json.dumps(settings))
+    (folder / "processor_config.json").write_text(json.dumps({"image_seq_len": 4}))
+    (folder / "chat_template.json").write_text(json.dumps({"chat_template": trl_template("smolvlm")}))
     return folder
 
 
 def about(text, images=1):
     """A user's turn, with that many images before its text."""
     return {"role": "user", "content": [*[{"type": "image"}] * images, {"type": "text", "text": text}]}
+
+
+def end_tokens_of(model):
+    ids = model.generation_config.eos_token_id
+    return [ids] if isinstance(ids, int) else list(ids or ())
 
 
 class Transformers:
@@ -38,5 +45,5 @@ class Transformers:
 
     def answer(self, messages, images, most):
         tokenizer, (prompt, pixels) = self.processor.tokenizer, self.inputs(messages, images)
-        ends = [tokenizer.convert_tokens_to_ids("<end_of_utterance>"), self.model.generation_config.eos_token_id]
-        return tokenizer.decode(their_tokens(self.model, prompt, most, list(filter(None, ends)), **pixels)).strip()
+        ends = [tokenizer.convert_tokens_to_ids("<end_of_utterance>"), *end_tokens_of(self.model)]
+        return tokenizer.decode(their_tokens(self.model, prompt, most, ends, **pixels)).strip()
