@@ -3,8 +3,8 @@
 python demo/parcels.py runs/parcel_labels
 
 A label's colour decides its dock, its shape the carrier, and its letter the shift. Each question lists its four
-choices, which are equally frequent. An answer first names what it sees, as in `red, so east`, which a small model learns
-much sooner than the choice alone. No combination of colour, shape and letter is both in train.csv and in test.csv.
+choices, which are equally frequent. An answer first names what it sees, as in `red, so east`, which a small model
+learns much sooner than the choice alone. No combination of colour, shape and letter is in both train.csv and test.csv.
 """
 
 import csv
