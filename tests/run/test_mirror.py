@@ -165,7 +165,8 @@ def test_a_store_that_refuses_is_found_before_training(job, mirror, monkeypatch,
     job.attempt().ended(UserError, "which cannot be written to")
     assert not job.out.exists()
     job.attempt("sync_to=s4://bucket/run").ended(UserError, "knows no protocol s4", "Did you mean s3?")
-    job.attempt("sync_to=bucket/run").ended(UserError, "neither a URL nor an absolute path")
+    for relative in ("bucket/run", "file://mnt/nas/run"):
+        job.attempt(f"sync_to={relative}").ended(UserError, "nor an absolute path")
     job.attempt(f"sync_to={job.out}/copy").ended(UserError, "overlaps output_dir")
 
 
@@ -237,6 +238,19 @@ def test_a_changed_run_continues_its_own_line_and_keeps_the_old_one(mirrored, mi
     assert_same_weights(mirror / "final", expected.out / "final")
     assert_same_weights(next(mirror.glob("superseded/*/final")), unbroken.out / "final")
     assert steps_in(mirror) == [2, 4, 6] and (mirror / "notes.txt").read_text() == "mine"
+
+
+@pytest.mark.slow
+def test_going_back_to_an_abandoned_line_leaves_no_checkpoint_of_the_other(mirrored, mirror, unbroken, tmp_path):
+    mirrored.train("optimizer.lr=1e-4", f"resume_from_checkpoint={mirrored.checkpoint(2)}")
+    kept = shutil.copytree(mirrored.out / "superseded" / "step_4", tmp_path / "kept")
+    back = mirrored.plus(f"resume_from_checkpoint={mirrored.out}/superseded/step_4")
+    with pytest.raises(ZeroDivisionError):  # before it has a checkpoint of its own
+        back.attempt(faults=[at_step(5, lambda: 1 / 0)])
+    assert steps_in(mirror) == []
+    shutil.rmtree(back.out)
+    back.train(f"resume_from_checkpoint={kept}")
+    assert_same_weights(mirror / "final", unbroken.out / "final")
 
 
 @pytest.mark.slow

@@ -45,9 +45,10 @@ def check_run_keys(cfg: Config) -> None:
     seconds(cfg, "max_time")
     seconds(cfg, "step_timeout")
     # Taken as a path, `bucket/run` would put the mirror on the very disk that may vanish.
-    if cfg.sync_to is not None and not (is_url(cfg.sync_to) or cfg.sync_to.startswith(("/", "~"))):
+    place = cfg.sync_to and cfg.sync_to.removeprefix("file://")
+    if place is not None and not (is_url(place) or place.startswith(("/", "~"))):
         raise UserError(
-            f"{cfg.describe('sync_to')}, which is neither a URL nor an absolute path.\n"
+            f"{cfg.describe('sync_to')}, which is neither a store's URL nor an absolute path.\n"
             "Write it like s3://bucket/run or /mnt/nas/run, or set it to null."
         )
     for key in ("output_dir", "resume_from_checkpoint"):

@@ -117,7 +117,9 @@ class Upload:
                 self._set_aside(name)
         index.files = {name: expected for name, expected in index.files.items() if name in sizes}
         if index.run_id != record[RECORD_KEY]:  # it went back to a named checkpoint, or began again
-            shared_until = record["origin"]["step"] if record["origin"] else -1
+            # The mirror's earlier checkpoints lead up to the named one only if the mirror has that one too.
+            origin, ids = record["origin"], [index.folders[name].id for name in index.steps(CHECKPOINTS).values()]
+            shared_until = origin["step"] if origin and origin["id"] in ids else -1
             for name in list(index.folders):
                 step = contents.step_of(name, CHECKPOINTS)
                 is_shared = self._is_mirrored(name) or (step is not None and step <= shared_until)
