@@ -120,6 +120,18 @@ def test_mlflow_continues_one_run(job, offline):
     assert {point.step: point.value for point in client.get_metric_history(run.info.run_id, "loss")} == losses
 
 
+@pytest.mark.slow
+def test_mlflow_continues_a_run_that_was_restored_from_its_mirror(job, offline, tmp_path):
+    import mlflow
+
+    job = job.plus("metric_logger.name=mlflow", f"sync_to={tmp_path}/mirror")
+    job.stop_after(3)
+    (job := job.at(tmp_path / "elsewhere")).train()
+    client = mlflow.MlflowClient((job.out / "logs" / "mlflow").as_uri())
+    (run,) = client.search_runs([client.get_experiment_by_name("tune").experiment_id])
+    assert sorted(point.step for point in client.get_metric_history(run.info.run_id, "loss")) == [1, 2, 3, 4, 5, 6]
+
+
 class _FailingMlflow(BaseHTTPRequestHandler):
     """Enough of a tracking server to start a run. It answers 503 to the requests that `server.failing` picks."""
 

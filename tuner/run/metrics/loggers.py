@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from importlib import import_module
 from importlib.util import find_spec
-from pathlib import Path
+from itertools import product
 from queue import SimpleQueue
 from typing import Any, NamedTuple
 
@@ -195,7 +195,11 @@ def _mlflow(cfg: Config, folder: RunFolder, run_id: str, step: int) -> Iterator[
     assert cfg.metric_logger is not None
     uri = cfg.metric_logger.tracking_uri or os.environ.get("MLFLOW_TRACKING_URI")
     if not uri:
-        uri = Path(folder.logs / "mlflow").resolve().as_uri()
+        store = (folder.logs / "mlflow").resolve()
+        # A mirror keeps no empty folders, and MLflow does not find a run that lacks one of these.
+        for run, part in product(store.glob("[0-9]*/*/meta.yaml"), ("artifacts", "metrics", "params")):
+            run.with_name(part).mkdir(exist_ok=True)
+        uri = store.as_uri()
         os.environ.setdefault("MLFLOW_ALLOW_FILE_STORE", "true")
     client = MlflowClient(uri)
     project, name = _names(cfg, folder)
