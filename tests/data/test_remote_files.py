@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from tests.support.stores import s3_prefix
 from tests.support.tiers import slow
 from tuner.config import load_config, to_yaml
-from tuner.config.urls import scrubbed, without_credentials
+from tuner.config.urls import as_stored, scrubbed, without_credentials
 from tuner.data.notes import Notes
 from tuner.data.readers.sources import Section, open_rows
 from tuner.errors import UserError
@@ -73,6 +73,17 @@ def test_credentials_in_a_path_are_neither_shown_nor_stored(tmp_path):
     assert "hunter2" not in to_yaml(cfg) + cfg.describe("dataset.path") + cfg.describe("dataset_val.path")
 
 
+@pytest.mark.parametrize("query", ["sheet=2", "sheet=2&key=${oc.env:HOME}"])
+def test_a_stored_address_that_has_lost_its_query_is_not_fetched(query, tmp_path):
+    (tmp_path / "config.yaml").write_text(
+        to_yaml(load_config(None, ["model.path=m", f"dataset.path=http://127.0.0.1:1/export?{query}"]))
+    )
+    cfg = load_config(str(tmp_path / "config.yaml"), [])
+    assert to_yaml(cfg) == (tmp_path / "config.yaml").read_text()
+    with pytest.raises(UserError, match="without the query that it had"):
+        open_rows(Section(cfg, "dataset.0", cfg.dataset[0]))
+
+
 @pytest.mark.parametrize(
     "url",
     [
@@ -86,7 +97,7 @@ def test_credentials_in_a_path_are_neither_shown_nor_stored(tmp_path):
     ],
 )
 def test_what_is_no_secret_stays(url):
-    assert without_credentials(url) == url
+    assert without_credentials(url) == as_stored(url) == url
 
 
 @given(st.one_of(*(st.text(f"aZ09+%=:_-{mark}", min_size=6, max_size=20).map("Z".__add__) for mark in "/@")))

@@ -7,6 +7,7 @@ _URL = re.compile(r"[A-Za-z][\w+.:-]*://")
 # A password may hold a slash, as AWS's keys do. A port does not count as one.
 _LOGIN = re.compile(r"(?<=://)(?:[^/?]*|[^/:@]+:(?!\d*[/?])[^@]*)@")
 _REFERENCE = re.compile(r"\$\{[^}]*\}")
+QUERY_LEFT_OUT = "query-not-stored"
 _SHORTEST = 4  # a shorter secret turns up in other text by chance
 
 
@@ -24,6 +25,15 @@ def without_credentials(text: str) -> str:
     address, _, query = text.partition("?")
     kept = "&".join(part for part in query.split("&") if _REFERENCE.fullmatch(part.split("=", 1)[-1]))
     return f"{address}?{kept}" if kept else address
+
+
+def as_stored(text: str) -> str:
+    """For a config. A query may choose the file, so an address that has lost one is marked, and then refused."""
+    shown = without_credentials(text)
+    query = shown.partition("?")[2]
+    if not is_url(text) or not is_web_address(text) or query == text.partition("?")[2]:
+        return shown
+    return f"{shown}{'&' if query else '?'}{QUERY_LEFT_OUT}"
 
 
 def scrubbed(message: str, url: str) -> str:

@@ -14,7 +14,7 @@ from tuner.config.keys import keys_of
 from tuner.config.schema import Config
 from tuner.config.schema.data import CREDENTIAL_ARGUMENTS, DatasetConfig, HeldOutConfig
 from tuner.config.tree import read_scalar
-from tuner.config.urls import without_credentials
+from tuner.config.urls import as_stored
 
 _ROW_SECTIONS = ("dataset", "dataset_val", "dataset_test")
 
@@ -119,7 +119,7 @@ def _written(cfg: Config, references: Mapping[KeyPath, Reference]) -> dict[str, 
         else:
             written = escape(value) if isinstance(value, str) else value
         if isinstance(written, str) and _may_be_a_url(path):
-            return without_credentials(written)
+            return as_stored(written)
         return _without_login(written) if written and path == ("metric_logger", "tracking_uri") else written
 
     return in_reading_order(write(_plain(cfg), ()))

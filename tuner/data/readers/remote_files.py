@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
-from tuner.config.urls import is_web_address
+from tuner.config.urls import QUERY_LEFT_OUT, is_web_address
 from tuner.core import atomic_files
 from tuner.core.store import Store, is_inside
 from tuner.core.terminal import printable
@@ -22,6 +22,11 @@ log = logging.getLogger("tuner")
 
 def fetch_files(url: str, wanted: file_discovery.Wanted) -> list[tuple[str, Path]]:
     """The files of one split: each one's URL without credentials, and its copy here."""
+    if url.endswith(QUERY_LEFT_OUT):
+        raise UserError(
+            f"{wanted.described}, without the query that it had. That was not stored, since it may hold a secret.\n"
+            f"Set {wanted.key}.path to the whole address again. To keep it with a run, give it as ${{oc.env:NAME}}."
+        )
     store = Store(url, wanted.described)
     if is_web_address(url):  # which has no listing, and does not say reliably when it has changed
         _refuse_subset(wanted)
