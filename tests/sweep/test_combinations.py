@@ -63,6 +63,7 @@ def test_a_combination_keeps_its_folder_however_it_is_spelt():
         (["output_dir=a,b"], "each run gets a subfolder"),
         (["dataset.path=a.csv,s3://me:password@bucket/b.csv"], "a URL with credentials"),
         (["dataset.token=a,b"], "it is a secret"),
+        (["dataset={_component_: a.b, token: hunter2},{path: b.csv}"], "token cannot be varied"),
         ([f"custom.k{n}=1,2,3,4" for n in range(40)], "passes the limit of 256"),
     ],
 )

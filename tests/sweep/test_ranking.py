@@ -50,6 +50,7 @@ def test_by_validation_and_never_by_the_test_rows(ranking, tmp_path):
         ({"dpo": {"beta": 0.5}}, {}, "dpo.beta"),
         ({"dpo": {"beta": 0.1, "loss": "ipo"}}, {}, "dpo.loss"),
         ({"kd_ratio": 0.9}, {}, "kd_ratio"),
+        ({"grpo": {"beta": 0.1}}, {}, "grpo.beta"),
         ({}, OTHER_TOKENS, "the validation tokens"),
         ({}, OTHER_MODEL, "the reference model"),
         ({}, {"teacher": {"sha256": "t"}}, "the teacher"),

@@ -24,6 +24,7 @@ _FIXED = {
 _CLOSING = {"[": "]", "{": "}", "(": ")"}
 _QUOTED = re.compile(r"""'(?:[^']|'')*'|"(?:[^"\\]|\\.)*\"""", re.DOTALL)
 _URL = re.compile(r"\w+://[^\s,'\"]+")
+_KEY = re.compile(r"""[{,]\s*['"]?(\w+)['"]?\s*:""")  # of a mapping that is written on one line
 _VAGUE_KEYS = ("path", "name", "_component_")  # they say little without their section
 _PLAIN_VALUE = re.compile(r"[A-Za-z0-9_.+-]{0,31}[A-Za-z0-9]")
 _LONGEST_SLUG, _LONGEST_NAME = 24, 100
@@ -38,8 +39,8 @@ def read_variations(flags: Sequence[str], overrides: Sequence[str]) -> dict[str,
         key, opening = key.strip(), printable(f"--vary {flag}")
         if not (key and equals) or key.startswith("~"):
             raise UserError(f"{opening} must be a key and its values, such as --vary optimizer.lr=1e-4,3e-4.")
-        if set(key.split(".")[1:]) & set(CREDENTIAL_ARGUMENTS) and key.startswith("dataset"):
-            raise UserError(f"{key} cannot be varied: it is a secret, and a varied value names a folder.")
+        if key.startswith("dataset"):
+            _refuse_credentials(key, text)
         if reason := _FIXED.get(key.partition(".")[0]):
             raise UserError(f"{key} cannot be varied: {reason}. Set it once, without --vary.")
         if key in varied:
@@ -47,15 +48,6 @@ def read_variations(flags: Sequence[str], overrides: Sequence[str]) -> dict[str,
         if key in overridden:
             raise UserError(f"{key} is varied, so the override of it would have no effect. Remove one of the two.")
         varied[key] = split_values(text, opening)
-        if (
-            key.startswith("dataset")
-            and not key.endswith("system_prompt")
-            and any(map(_has_credentials, _URL.findall(text)))
-        ):
-            raise UserError(
-                f"A value of {key} is a URL with credentials, and a varied value is stored and shown.\n"
-                "Put each such URL into a variable of the environment, and give ${oc.env:NAME}."
-            )
     if (count := prod(map(len, varied.values()))) > MAX_COMBINATIONS:
         raise UserError(
             f"--vary gives {count:,} combinations, which passes the limit of {MAX_COMBINATIONS} for a sweep.\n"
@@ -68,8 +60,20 @@ def read_variations(flags: Sequence[str], overrides: Sequence[str]) -> dict[str,
     return varied
 
 
-def _has_credentials(url: str) -> bool:
-    return without_credentials(url) != url
+def _refuse_credentials(key: str, text: str) -> None:
+    """Those that a run's config leaves out of a data section. A varied value is stored, shown, and names a folder."""
+    if key.endswith("system_prompt"):
+        return
+    if secret := next((name for name in [*key.split("."), *_KEY.findall(text)] if name in CREDENTIAL_ARGUMENTS), None):
+        raise UserError(
+            f"{secret} cannot be varied: it is a secret, and a varied value is stored and shown.\n"
+            "Set it once, without --vary."
+        )
+    if any(without_credentials(url) != url for url in _URL.findall(text)):
+        raise UserError(
+            f"A value of {key} is a URL with credentials or a query, and a varied value is stored and shown.\n"
+            "Put each such URL into a variable of the environment, and give ${oc.env:NAME}."
+        )
 
 
 def split_values(text: str, opening: str) -> list[str]:

@@ -13,7 +13,8 @@ Conditions = dict[str, Any]  # all that must be equal for two values to compare,
 
 _TOKENS = "the validation tokens (rows, tokenizer, template or mask)"
 _REFERENCE_FREE = ("simpo", "orpo")
-_GRPO_SAMPLING = ("grpo.max_new_tokens", "grpo.temperature", "grpo.top_k", "grpo.top_p")
+# What the validation loss of on-policy distillation depends on.
+_ON_POLICY = ("grpo.loss", "grpo.beta", "grpo.temperature", "grpo.max_new_tokens", "grpo.tools", "grpo.max_turns")
 _OF_A_LAUNCH = ("sync_to", "metric_logger", "max_time", "resume_from_checkpoint")
 _NOT_OF_THE_ROWS = ("path", "system_prompt", "weight", "packed")  # a data section's keys; its files count by hash
 
@@ -144,8 +145,9 @@ def _recipe(run: RunRecord) -> Conditions:
 
 
 def _reference(run: RunRecord) -> Conditions:
-    """DPO's rewards are measured from the model that the run began with."""
-    if not _settings(run, "dpo.*") or run.settings.get("dpo.loss") in _REFERENCE_FREE:
+    """DPO's rewards, and GRPO's KL penalty, are measured from the model that the run began with."""
+    in_dpo = _settings(run, "dpo.*") and run.settings.get("dpo.loss") not in _REFERENCE_FREE
+    if not (in_dpo or run.settings.get("grpo.beta")):
         return {}
     start = [run.inputs.get("model.sha256"), run.inputs.get("adapter"), bool(run.settings.get("lora.quantize_base"))]
     return {"the reference model": start}
@@ -165,7 +167,7 @@ def _reward(run: RunRecord) -> _Value | None:
 def _loss(run: RunRecord) -> _Value | None:
     if "val_reward" in run.losses:  # its val_loss is minus that
         return None
-    objective = _settings(run, "dpo.*", "kd_ratio", *_GRPO_SAMPLING) | {"the teacher": run.inputs.get("teacher.sha256")}
+    objective = _settings(run, "dpo.*", "kd_ratio", *_ON_POLICY) | {"the teacher": run.inputs.get("teacher.sha256")}
     return _kept(run, "val_loss", _tokens(run) | _recipe(run) | objective | _reference(run))
 
 

@@ -162,12 +162,10 @@ def claim_output(cfg: Config, source: ModelSource, data: Data, *, teacher: Model
 
 
 def check_claim(cfg: Config, source: ModelSource, data: Data, teacher: ModelSource | None) -> None:
-    """Raise what a claim would about the folder and the access to `sync_to`, and leave no trace. Collective."""
+    """Raise what a claim would about the folder, and leave no trace. Collective."""
     folder = RunFolder(cfg.output_path)
     order, total_steps = _row_order(cfg, data)
     _check_places(cfg, folder, source, teacher)
-    if cfg.sync_to:
-        ranks.on_rank_zero(lambda: bool(Mirror(cfg)))  # making one tries the access
     identity = ranks.on_rank_zero(lambda: identify(cfg, source, data.fingerprint, order.rows_per_step, teacher))
     ranks.on_rank_zero(lambda: check_folder(cfg, folder, identity, data, total_steps))
 
