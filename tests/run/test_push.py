@@ -65,6 +65,8 @@ def test_nothing_becomes_public_without_the_flag(unbroken, repos, command):
     assert "would also publish notes.md" in command("push", unbroken.out, REPO, "--public", status=2).err
     assert repos[REPO].private
     del repos[REPO].files["notes.md"]
+    assert "its earlier commits" in command("push", unbroken.out, REPO, "--public", "--dry-run").err
+    assert repos[REPO].private
     command("push", unbroken.out, REPO, "--public")
     assert not repos[REPO].private
 

@@ -2,6 +2,7 @@
 
 import argparse
 import logging
+import sys
 
 from tqdm import tqdm
 
@@ -47,5 +48,8 @@ def run(args: argparse.Namespace) -> None:
         "Kept as someone wrote it there": commit.kept,
     }.items():
         if names:
-            print(one_line(f"{heading}: {', '.join(names)}"), flush=True)
+            print(one_line(f"{heading}: {', '.join(names)}"))
+    if repo.becomes_public:
+        log.warning(f"{args.repo} is private. This push makes it public, with the models of its earlier commits.")
+    sys.stdout.flush()  # the list comes before the upload, in a log file too
     print("Nothing was sent." if args.dry_run else repo.push(commit))

@@ -2,7 +2,6 @@
 
 import hashlib
 import io
-import logging
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -18,8 +17,6 @@ from tuner.core.terminal import one_line
 from tuner.errors import RunError, UserError
 from tuner.run.output.run_folder import CARD
 from tuner.run.publish.model_upload import affects_loading
-
-log = logging.getLogger("tuner")
 
 RECORD = ".tune_push.json"  # in the repo: the files of the last push, which the next may replace or delete
 _SECOND_CARD = "MODEL_CARD.md"  # where the card goes when README.md is someone's own
@@ -53,6 +50,10 @@ class HubRepo:
         self._name, self._public, self._api = name, public, hf.HfApi()
         self._look()
 
+    @property
+    def becomes_public(self) -> bool:
+        return self._public and self._is_private
+
     def plan(self, files: dict[str, Path | bytes]) -> Commit:
         files = dict(files)
         hashes = {name: _hashes(content) for name, content in files.items()}
@@ -66,7 +67,7 @@ class HubRepo:
                 f"{self._name} holds {_listed(in_the_way)}, which tune did not push as they are now, and which this "
                 "model would replace or be mixed with.\nDelete or rename them on the hub, or push to another repo."
             )
-        if self._public and self._is_private and theirs:
+        if self.becomes_public and theirs:
             raise UserError(
                 f"{self._name} is private, and --public would also publish {_listed(theirs)}, which tune did not "
                 "push.\nLeave --public out, or make the repo public in its settings on the hub."
@@ -92,9 +93,8 @@ class HubRepo:
             self._api.create_commit(
                 self._name, operations, commit_message="Upload a model with tune", parent_commit=self._head
             )
-            if self._public and self._is_private:
+            if self.becomes_public:
                 self._api.update_repo_settings(self._name, private=False)
-                log.info(f"{self._name} is now public, and so are its earlier commits.")
         return f"{self._api.endpoint}/{self._name}"
 
     def _look(self) -> None:
