@@ -48,6 +48,8 @@ def test_accuracy_that_is_only_the_majority_class_shows_everywhere(scored, comma
     assert "Against base, final gains 32 rows and loses 0. The difference is unlikely to be chance (p < 0.001)" in out
     assert "Against always answering common, final gains 0 rows and loses 0. The difference could be chance" in out
     assert ["common", "32", "0", "0"] in lines and "44.4%" in out and "\x1b" not in out
+    print_results(evaluation | {"metric": "final_number"}, results)
+    assert "always answering common (by exact_match), final" in capsys.readouterr().out
 
     base, final = json.loads(as_json(evaluation))
     assert (final["exact_match"], final["macro_f1"]) == (0.8, pytest.approx(4 / 9)) and "macro_f1" in final["intervals"]

@@ -165,3 +165,10 @@ def test_fields():
     by_class = found["team"]["by_class"]
     assert by_class["confusion"] == [[2, 1, 1], [0, 1, 1]]
     assert by_class["macro_f1"]["value"] == pytest.approx(their_macro_f1(list("aabbaa"), list("ab?b?a")))
+
+
+def test_a_field_that_is_rightly_never_filled_does_not_score_zero():
+    expected = ['{"to": null, "note": null}', '{"to": {"zip": 1}, "note": null}']
+    assert list(field_scores(expected, expected)) == ["to.zip"]
+    made_up = field_scores(expected, ['{"note": "x"}', expected[1]])["note"]["precision"]
+    assert (made_up["value"], made_up["rows"]) == (0, 1)

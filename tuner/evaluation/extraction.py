@@ -19,7 +19,10 @@ def field_scores(expected: Sequence[str], answers: Sequence[str]) -> dict[str, d
         for wanted, given in zip(expected, answers, strict=True)
     ]
     counts = Counter(name for wanted, _ in rows for name in wanted)
-    return {name: _scores_of(name, rows) for name, _ in counts.most_common(MOST_FIELDS)}
+    # One that nobody filled has no scores. The null of `{"address": null}` would show as 0% beside address.city.
+    filled = {name for row in rows for fields in row for name, value in fields.items() if value is not None}
+    names = [name for name, _ in counts.most_common() if name in filled]
+    return {name: _scores_of(name, rows) for name in names[:MOST_FIELDS]}
 
 
 def _scores_of(name: str, rows: Sequence[tuple[dict[str, Any], dict[str, Any]]]) -> dict[str, Any]:

@@ -29,7 +29,7 @@ def print_results(evaluation: dict[str, Any], results: Sequence[Scored]) -> None
         return
     last = models[-1]
     _print_scores(models, metric)
-    if sentences := [*_comparisons(models, metric), *_against_majority(last)]:
+    if sentences := [*_comparisons(models, metric), *_against_majority(last, metric)]:
         print(printable("\n" + "\n".join(sentences)))
     if "by_class" in last:
         _print_classes(last["label"], last["by_class"])
@@ -53,11 +53,13 @@ def _cells(scores: Sequence[Score | None]) -> list[str]:
     return [form.format(**score) if score else "" for score in scores]
 
 
-def _against_majority(model: Mapping[str, Any]) -> list[str]:
+def _against_majority(model: Mapping[str, Any], metric: str) -> list[str]:
     if "by_class" not in model:
         return []
     majority = model["by_class"]["majority"]
-    return [_against(f"always answering {_name(majority['name'])}", model["label"], majority["versus"])]
+    # The sentence before this one counts rows by the metric.
+    by = "" if metric in ("exact_match", MACRO_F1) else " (by exact_match)"
+    return [_against(f"always answering {_name(majority['name'])}{by}", model["label"], majority["versus"])]
 
 
 def print_runs(names: Sequence[str], outcomes: Sequence[tuple[dict[str, Any], Sequence[Scored]]]) -> None:
