@@ -127,6 +127,7 @@ def writable_hub(tmp_path, monkeypatch):
     server.repos, server.large, server.before_commit = {}, {}, lambda: None
     threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
     point_at(monkeypatch, server.server_port)
+    monkeypatch.setattr("transformers.utils.hub._hf_api", None)  # a shared client, which keeps its first endpoint
     monkeypatch.setenv("HF_ENDPOINT", constants.ENDPOINT)
     monkeypatch.setenv("HF_TOKEN", TOKEN)
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub_cache"))
