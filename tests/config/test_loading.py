@@ -225,7 +225,7 @@ def test_bundled_configs(name, caplog):
     assert re.search(rf"^#   tune run .*--config {name}$", text, re.MULTILINE)
     assert cfg.global_batch_size
     assert load(to_yaml(cfg)) == cfg
-    if "tuner.examples" not in text:  # an example's reward suits only its own rows
+    if not cfg.grpo:  # a reward suits only its own rows
         assert load_config(name, ["dataset.path=d.jsonl"]).dataset == load(BASE).dataset
     assert not caplog.messages
 

@@ -20,8 +20,14 @@ from tuner.transforms.lora_merge import as_held, merged
 from tuner.transforms.peft_files import peft_files
 
 ADAPTER = "adapter"  # the subfolder of an export
-_SHARED = (*FILE_PATTERNS, "additional_chat_templates/*", "generation_config.json", "tune.json")  # with the model
-_SHARED += ("*processor_config.json",)
+# What an adapter's folder has in common with the model's.
+_SHARED = (
+    *FILE_PATTERNS,
+    "additional_chat_templates/*",
+    "generation_config.json",
+    "*processor_config.json",
+    "tune.json",
+)
 _Tensors = Iterator[tuple[str, Tensor]]
 
 

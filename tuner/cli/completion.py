@@ -33,7 +33,9 @@ def answer_shell(commands: Mapping[str, str], add_arguments_of: Callable[[str, a
             add_arguments_of(name, command)
             _add_completers(command)
     argcomplete.autocomplete(
-        parser, always_complete_options=False, default_completer=lambda prefix, **_: _paths(prefix)
+        parser,
+        always_complete_options=False,
+        default_completer=lambda prefix, **_: _paths(prefix),  # type: ignore[arg-type]
     )
 
 

@@ -121,8 +121,8 @@ def _samples(data: Data, rows: int | None, coloured: bool) -> Iterator[Text]:
                 whole = tokenizer.decode(tokens[:end].tolist(), skip_special_tokens=False)
                 whole = whole.rstrip("\ufffd") if end < len(tokens) else whole
                 piece, shown = printable(whole[len(shown) :]), whole
-                if images:
-                    piece = shortened(piece, tokenizer.id_to_token(int(tokens[images[0]["start"]])))
+                if images and (image_token := tokenizer.id_to_token(int(tokens[images[0]["start"]]))):
+                    piece = shortened(piece, image_token)
                 if is_trained and not coloured:
                     piece = f"{_OPEN}{piece}{_CLOSE}"
                 text.append(piece, style="green" if is_trained else "")

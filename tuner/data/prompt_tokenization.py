@@ -58,6 +58,7 @@ class PromptTokenizer(RowTokenizer):
         messages = [{key: value for key, value in turn.items() if key != "weight"} for turn in example.messages[:-1]]
         tools = beside_own_tools(example.tools, self._configured_tools)
         prompt = messages[-1]["content"] if example.asks_in_text else messages
+        end_token: int | None
         if "default" not in tokenizer.templates and len(messages) == 1 and not (tools or images_in(messages)):
             text = tokenizer.backend.decode(tokenizer.opening, skip_special_tokens=False) + messages[0]["content"]
             messages, end_token = [], tokenizer.end_of_text()

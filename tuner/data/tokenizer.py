@@ -77,9 +77,11 @@ class Tokenizer:
         self.end_tokens = self._end_tokens(source)
         self._chats: dict[str, Chat] = {}
         tower, vision = source.architecture.vision, vision or VisionConfig()
-        self._image_tokens = tower and image_tokens(tower, self.backend)
-        processor = tower and ImageProcessor(vision, processor_source or source, tower, self._image_tokens)
-        self.images = processor and ImageStore(processor, vision.cache_gib)  # None for a model that takes no images
+        self._image_tokens = image_tokens(tower, self.backend) if tower else None
+        self.images: ImageStore | None = None  # for a model that takes no images
+        if tower:
+            processor = ImageProcessor(vision, processor_source or source, tower, self._image_tokens)
+            self.images = ImageStore(processor, vision.cache_gib)
         self.added = self._add_tokens()
         self.default_system_prompt = default_system_prompt  # for conversations that have none
 

@@ -31,9 +31,9 @@ class TierReaders(NamedTuple):
         A token that sees none gets a spare seat, where its weights are zeros. The seats that remain repeat token 0.
         """
         seated: list[list[int]] = [[] for _ in rows]
-        for token in np.flatnonzero(self.rows >= 0):
+        for token in np.flatnonzero(self.rows >= 0).tolist():
             seated[self.rows[token] - rows.start].append(token)
-        for token in np.flatnonzero(self.rows < 0):
+        for token in np.flatnonzero(self.rows < 0).tolist():
             min(seated, key=len).append(token)
         tokens = np.zeros((len(rows), max(fewest_seats, *map(len, seated))), np.int64)
         seats = np.empty(len(self.rows), np.int64)

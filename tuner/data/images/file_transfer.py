@@ -30,7 +30,7 @@ def share_image_files(table: ImageTable) -> None:
         log.info("Not every machine has the image files, so they are copied to each one's cache.")
         bounds = np.zeros(len(table.images) + 1, "<i8")
         with (folder / DATA).open("wb") as data:
-            for index in np.flatnonzero(table.images["data_file"] >= 0):
+            for index in np.flatnonzero(table.images["data_file"] >= 0).tolist():
                 try:
                     bounds[index + 1] = data.write(table.file(index).read())
                 except RowError as error:

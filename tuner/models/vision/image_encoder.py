@@ -44,7 +44,8 @@ class TowerProjection(Projection):
     def __init__(self, original: nn.Linear, current: _PictureInProgress) -> None:
         with torch.device("meta"):
             super().__init__(original.in_features, original.out_features, style="replicate")
-        self.weight, self.bias, self._current = original.weight, original.bias, current
+        self.weight, self.bias = original.weight, original.bias  # type: ignore[assignment]
+        self._current = current
 
     def freeze(self, prepared: object) -> None:
         """Generation prepares no copy of it: a picture has many patches, and its features must be training's."""
