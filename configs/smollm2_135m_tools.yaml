@@ -2,7 +2,7 @@
 #
 #   tune run grpo --config smollm2_135m_tools
 #
-# The rows and the tool are in tuner/examples/rooms.py. Tools need: pip install 'tune-finetuning[transformers]'
+# The rows and the tool are in tuner/examples/rooms.py. Tools need: pip install ".[transformers]"
 output_dir: runs/smollm2_135m_tools
 
 model:

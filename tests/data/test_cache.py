@@ -100,9 +100,9 @@ def _zero_half(path):
 
 
 def test_a_damaged_reference_is_unknown_until_it_is_scored_again(passes):
-    cache, keys, values = ReferenceCache("model"), np.arange(1, 5, dtype=np.uint64), -np.arange(1.0, 9).reshape(4, 2)
+    cache, keys, values = ReferenceCache("model", 2), np.arange(1, 5, dtype=np.uint64), -np.arange(1.0, 9).reshape(4, 2)
     cache.add(keys, values)
-    path = cache_folder().with_name("reference") / "model"
+    path = cache_folder().with_name("reference") / "model-2"
     with path.open("r+b") as file:
         file.seek(path.stat().st_size // 4 + 8)  # the second pair's first value
         file.write(bytes(8))
