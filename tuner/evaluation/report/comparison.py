@@ -28,7 +28,8 @@ def compare(paths: Sequence[Path]) -> dict[str, Any]:
     if len(by_rows) > 1:
         warnings.append(f"Answers were scored on different rows, so the scores do not compare: {_named(by_rows)}.")
     for split, title in _HELD_OUT.items():
-        key, measured = f"token_hashes.{split}", [run for run in runs if run.losses.get(f"{split}_loss") is not None]
+        key, names = f"token_hashes.{split}", (f"{split}_loss", f"initial_{split}_loss")
+        measured = [run for run in runs if any(run.losses.get(name) is not None for name in names)]
         by_tokens = _grouped([(str(run.inputs[key]), run) for run in measured if key in run.inputs])
         if len(by_tokens) > 1:
             warnings.append(

@@ -83,7 +83,7 @@ def render(report: Mapping[str, Any]) -> bytes:
         # A ranking already says that a run has finished.
         carded=[run for run in runs if run["path"] not in swept or not _is_uneventful(run)],
         looks={run["name"]: look_of(index) for index, run in enumerate(runs)},
-        unscored=[run["name"] for run in runs if not any(map(_is_tuned, (run["evaluation"] or {}).get("models", [])))],
+        unscored=[run["name"] for run in runs if _awaits_scores(run)],
         charts=list(_charts(runs)),
         losses=_titled([run["losses"] for run in runs], _LOSSES),
         row_sets=[each | _scores(runs, each["runs"], each["comparisons"]) for each in report["row_sets"]],
@@ -151,6 +151,10 @@ def _scores(runs: Sequence[Mapping[str, Any]], names: Sequence[str], comparisons
         # Only these are drawn as bars and shown in percent: a user's own score may have any range.
         "shares": {name for name in present if all(_is_share(model["scores"].get(name)) for model in models.values())},
     }
+
+
+def _awaits_scores(run: Mapping[str, Any]) -> bool:
+    return run["status"] != "failed" and not any(map(_is_tuned, (run["evaluation"] or {}).get("models", [])))
 
 
 def _is_tuned(model: Mapping[str, Any]) -> bool:

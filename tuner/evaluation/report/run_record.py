@@ -148,6 +148,9 @@ def _take_metrics(run: RunRecord, path: Path) -> None:
         return list(series.get(name, {}).values())
 
     run.losses |= {name: values(name)[-1] for name in ("loss", "val_loss") if series.get(name, {}).keys() - {0}}
+    for name in ("val_loss", "val_reward"):
+        if run.status != "finished" and series.get(name, {}).keys() == {0}:  # that is the starting model's
+            run.losses.pop(name, None)
     # Medians, since the first step of each launch is slow.
     typical = ("tokens_per_second_per_gpu", "step_time_s", "tflops_per_gpu", "mfu")
     run.speed = {name: statistics.median(values(name)) if values(name) else None for name in typical}
