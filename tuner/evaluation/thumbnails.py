@@ -7,11 +7,12 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tuner.core import atomic_files
-from tuner.data.images.image_file import ImageFile
-from tuner.data.notes import RowError
+
+if TYPE_CHECKING:  # tuner.data imports torch, which a report does not need
+    from tuner.data.images.image_file import ImageFile
 
 log = logging.getLogger("tuner")
 
@@ -28,8 +29,10 @@ def digests_in(prompt: Sequence[Mapping[str, Any]]) -> list[str]:
     return [str(digest) for turn in prompt for digest in turn.get("images") or ()]
 
 
-def write_thumbnails(folder: Path, predictions: Sequence[dict[str, Any]], files: Mapping[str, ImageFile]) -> None:
+def write_thumbnails(folder: Path, predictions: Sequence[dict[str, Any]], files: Mapping[str, "ImageFile"]) -> None:
     """They replace those of an earlier evaluation, and no other file."""
+    from tuner.data.notes import RowError
+
     path = folder / _FILE
     if path.exists() and atomic_files.read_json(path).get("kind") != _KIND:
         if files:
@@ -59,7 +62,7 @@ def _chosen(predictions: Sequence[dict[str, Any]]) -> Iterator[str]:
         yield from list(dict.fromkeys(digest for row in rows for digest in row))[:most]
 
 
-def _thumbnail(file: ImageFile) -> str:
+def _thumbnail(file: "ImageFile") -> str:
     from tuner.data.images.decoding import decode  # needs the extra `vision`
 
     image, content = decode(file), io.BytesIO()
