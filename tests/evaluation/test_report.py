@@ -93,6 +93,7 @@ def test_runs_scored_on_different_rows_are_flagged(report):
     answers, losses = found["warnings"]
     assert "different rows" in answers and "a versus b" in answers and "a, b versus failed" in losses
     assert "token_hashes.val" in found["differences"]["inputs"]
+    assert found["runs"][2]["losses"].keys() & {"initial_val_loss", "val_loss"} == {"initial_val_loss"}
 
 
 def test_what_tune_eval_scored_is_compared_across_system_prompts(report, trained):

@@ -51,8 +51,6 @@ def test_a_sweep_is_ranked_scored_and_reported_though_a_run_fails(command, setti
     assert command("report", "out").out == "out/report.html\n" and "chance" in Path("out/report.html").read_text()
     report = json.loads(command("report", *Path("out").glob("[!.]*"), "--json").out)
     assert len(report["runs"]) == 3 and report["same_rows"]
-    (losses,) = (run["losses"] for run in report["runs"] if run["status"] == "failed")
-    assert losses.get("val_loss") is None and losses["initial_val_loss"] > 0
 
 
 @pytest.mark.slow
