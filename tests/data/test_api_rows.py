@@ -146,8 +146,8 @@ def test_a_pair_may_have_a_system_prompt_in_blocks_and_sides_as_python_prints_th
         reader.read(Place(0, 2), {"images": ["a.png"], **sides})
 
 
-def test_a_prompt_file_takes_vendors_rows_and_bad_answers_but_no_images():
-    reader = _PromptReader(DatasetConfig())
+def test_a_prompt_file_takes_vendors_rows_and_bad_answers_but_no_images_without_a_tower():
+    reader = _PromptReader(DatasetConfig(), None)
     vertex = {"contents": [{"role": "user", "parts": [{"text": "Q"}]}]}
     for row in (vertex, {"prompt": "Q", "completion": "A", "label": False}, {"question": "Q", "answers": ["A", "B"]}):
         assert reader.read(Place(0, 1), row).messages == [user("Q")]
@@ -155,4 +155,4 @@ def test_a_prompt_file_takes_vendors_rows_and_bad_answers_but_no_images():
         row = {column: "Q", "image": "a.png"}
         with pytest.raises(RowError, match="'image'"):
             reader.read(Place(0, 1), row)
-        assert _PromptReader(DatasetConfig(columns=["prompt"])).read(Place(0, 1), row).messages == [user("Q")]
+        assert _PromptReader(DatasetConfig(columns=["prompt"]), None).read(Place(0, 1), row).messages == [user("Q")]

@@ -53,7 +53,6 @@ def test_a_file_a_glob_and_a_folder_are_read_as_on_a_disk(store, tmp_path, monke
 
 
 def test_a_web_address_is_one_file_whose_query_is_not_shown(tmp_path):
-    pytest.importorskip("aiohttp")
     put(f"file://{tmp_path}/my rows.jsonl", "a")
     with ThreadingHTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=tmp_path)) as server:
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()

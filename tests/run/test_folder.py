@@ -81,17 +81,17 @@ def test_a_run_that_saved_nothing_yields_to_a_corrected_command(job, tmp_path):
 def _drop_root(patch):
     import tuner.run.output.claim as output
 
-    lock = output._lock
+    lock = output.lock_folder
 
     def as_nobody(*arguments):
         if os.geteuid() == 0:  # root may write anywhere
             os.seteuid(65534)
         try:
-            lock(*arguments)
+            return lock(*arguments)
         finally:
             os.seteuid(os.getuid())
 
-    patch.setattr(output, "_lock", as_nobody)
+    patch.setattr(output, "lock_folder", as_nobody)
 
 
 def test_an_unwritable_folder_is_refused(job, tmp_path):

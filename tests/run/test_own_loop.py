@@ -61,7 +61,8 @@ class Narrow:
         self.whole = sampler
 
     def __getattr__(self, name):
-        assert name in {members}, name
+        if name not in {members}:
+            raise AttributeError(name)
         return getattr(self.whole, name)
 """
     edits = ("import tuner\n", narrow), ("engine, sampler, output)", "engine, Narrow(sampler), output)")

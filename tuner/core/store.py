@@ -17,7 +17,6 @@ _PACKAGES = {
     **dict.fromkeys(["s3", "s3a"], "s3fs"),
     **dict.fromkeys(["gs", "gcs"], "gcsfs"),
     **dict.fromkeys(["az", "abfs"], "adlfs"),
-    **dict.fromkeys(["http", "https"], "aiohttp"),
     **dict.fromkeys(["sftp", "ssh"], "paramiko"),
 }
 _BUCKETS = ("s3://", "s3a://", "gs://", "gcs://")

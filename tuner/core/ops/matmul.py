@@ -74,7 +74,6 @@ def _is_plain(a: Tensor) -> bool:
     return type(a) is Tensor and a.is_cpu and a.dtype == torch.float32  # `tune plan` traces with fake ones
 
 
-@cache
 def _is_amd() -> bool:
     return bool(torch.cpu.get_capabilities().get("sse4a"))  # only AMD has SSE4a
 
