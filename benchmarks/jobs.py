@@ -137,7 +137,9 @@ def system(inputs: Inputs) -> Job:
 
 
 def hybrid(inputs: Inputs) -> Job:
-    return replace(reference(inputs).with_peer("TRL"), title="a random Qwen3.5 of 150M", model=_write_hybrid(inputs))
+    """Neither compiles, because TRL takes many minutes over it, and then begins again for the next length of row."""
+    job = reference(inputs).with_peer("TRL")
+    return replace(job, title="a random Qwen3.5 of 150M", model=_write_hybrid(inputs), compiles=False)
 
 
 def hybrid_system(inputs: Inputs) -> Job:
