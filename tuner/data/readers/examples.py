@@ -58,6 +58,17 @@ class Example(NamedTuple):
         return bool(self.text) or is_tokenized or any(map(is_trained, self.messages))
 
 
+def as_object(row: Any, keys: RowsConfig, such_as: str) -> dict[str, Any]:
+    """A row with named columns, from a bare list of messages or an API's request too. Raises RowError."""
+    if isinstance(row, RowError):
+        raise row
+    if isinstance(row, list) and row and is_message(row[0]):
+        row = {"messages": row}
+    if not isinstance(row, dict):
+        raise RowError(f"The row is {excerpt(row)}, not an object such as {such_as}.")
+    return from_api_row(row, keys)
+
+
 class ExampleReader:
     def __init__(
         self,
@@ -77,13 +88,7 @@ class ExampleReader:
 
     def read(self, place: Place, row: Any, images: RowImages | None = None) -> Example:
         """`images` are those of the row's columns, if the caller has already taken them out."""
-        if isinstance(row, RowError):
-            raise row
-        if isinstance(row, list) and row and is_message(row[0]):
-            row = {"messages": row}
-        if not isinstance(row, dict):
-            raise RowError(f'The row is {excerpt(row)}, not an object such as {{"prompt": ..., "completion": ...}}.')
-        row = from_api_row(row, self._keys)
+        row = as_object(row, self._keys, '{"prompt": ..., "completion": ...}')
         if images is None:
             images = self._images.in_columns(row) if self._images else _NO_IMAGES
         others = images.without(row)

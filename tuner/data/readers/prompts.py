@@ -5,9 +5,8 @@ from functools import lru_cache
 from typing import Any
 
 from tuner.config.schema.data import COLUMN_ALIASES, RowsConfig
-from tuner.data.notes import Notes, Place, RowError, excerpt
+from tuner.data.notes import Notes, Place, RowError
 from tuner.data.readers import limits
-from tuner.data.readers.api_rows import from_api_row
 from tuner.data.readers.columns import (
     NAMES,
     RowFormat,
@@ -18,7 +17,7 @@ from tuner.data.readers.columns import (
     plain_name,
     without_tool_settings,
 )
-from tuner.data.readers.examples import Example, ExampleReader, as_messages
+from tuner.data.readers.examples import Example, ExampleReader, as_messages, as_object
 from tuner.data.readers.identity import content_of, group_of, hash_text
 from tuner.data.readers.image_rows import ImageRows, RowImages
 from tuner.data.readers.messages import Message, read_messages
@@ -42,13 +41,7 @@ class PromptReader:
         self._shape = lru_cache(1000)(self._detect)
 
     def read(self, place: Place, row: Any) -> Example:
-        if isinstance(row, RowError):
-            raise row
-        if isinstance(row, list) and row and is_message(row[0]):
-            row = {"messages": row}
-        if not isinstance(row, dict):
-            raise RowError(f'The row is {excerpt(row)}, not an object such as {{"prompt": ...}}.')
-        row = from_api_row(row, self._keys)
+        row = as_object(row, self._keys, '{"prompt": ...}')
         images = self._images.in_columns(row) if self._images else RowImages()
         whole, row = row, images.without(row)
         shape = self._shape(tuple(row))
