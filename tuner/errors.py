@@ -42,6 +42,11 @@ def stopped_without_progress(number: int) -> Stopped | RunError:
     return Stopped(number, f"Stopped by {name}, with nothing new to save. Run the same command again.")
 
 
+def how_to_install(extra: str) -> str:
+    """A sentence without its full stop. tune is on no index, so its name would find nothing, or another's package."""
+    return f'Run `pip install ".[{extra}]"` in your clone of tune'
+
+
 def did_you_mean(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str:
     """A sentence that names the nearest choice, with a leading space; empty when none is near."""
     nearest = difflib.get_close_matches(word, list(choices), n=1, cutoff=cutoff)

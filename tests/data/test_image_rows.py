@@ -204,7 +204,7 @@ def test_text_rows_have_the_same_tokens_with_a_tower_and_without(tmp_path, rows,
             patch.setitem(sys.modules, name, None)
         patch.setitem(sys.modules, "transformers", None)
         assert prepared(source, path).fingerprint == prepare(source.folder, path).fingerprint
-        with pytest.raises(UserError, match=r"tune-finetuning\[vision\]"):
+        with pytest.raises(UserError, match=r'pip install "\.\[vision\]"'):
             prepared(source, rows({"q": "Q", "a": "A", "image": "0.png"}))
 
 

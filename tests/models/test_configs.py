@@ -181,5 +181,5 @@ def test_refusals(changes, message):
 def test_without_transformers_the_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "transformers", None)
     assert architecture_of(LLAMA | {"model_type": "qwen3"}, "m").attentions[0].qk_norm
-    with pytest.raises(UserError, match=r"(?s)model_type 'gpt2'.*tune-finetuning\[transformers\]"):
+    with pytest.raises(UserError, match=r"(?s)model_type 'gpt2'.*\.\[transformers\].* in your clone"):
         architecture_of({"model_type": "gpt2"}, "m")

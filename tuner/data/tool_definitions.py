@@ -8,7 +8,7 @@ from typing import Any
 
 from tuner.config.components import name_of, resolve
 from tuner.config.schema import Config
-from tuner.errors import UserError
+from tuner.errors import UserError, how_to_install
 
 
 def tool_functions(cfg: Config) -> dict[str, Callable[..., Any]]:
@@ -51,7 +51,7 @@ def _definition(function: Callable[..., Any], name: str, described: str) -> dict
         from transformers.utils.chat_template_utils import get_json_schema
     except ImportError:
         raise UserError(
-            f"{described}, and describing a tool needs transformers: pip install 'tune-finetuning[transformers]'."
+            f"{described}, and describing a tool needs transformers.\n{how_to_install('transformers')}."
         ) from None
     try:
         return get_json_schema(_documented(function, name))

@@ -11,7 +11,7 @@ from tuner.config.generation_keys import check_generation_keys
 from tuner.config.schema import Config
 from tuner.core import atomic_files, ranks
 from tuner.core.terminal import print_table, printable
-from tuner.errors import UserError, did_you_mean
+from tuner.errors import UserError, did_you_mean, how_to_install
 from tuner.evaluation.lm_eval_settings import task_settings
 from tuner.evaluation.results import check_place
 from tuner.generation.generator import Generator, configured_system_prompt
@@ -38,7 +38,7 @@ def load_tasks(cfg: Config, source: GeneratorSource) -> list[Any]:
     if not cfg.tasks:
         raise UserError("tasks is not set. Add lm-eval's names or task files, as in tasks=[hellaswag,my_task.yaml].")
     if importlib.util.find_spec("lm_eval") is None:
-        raise UserError("eleuther_eval needs lm-eval.\nInstall that with `pip install 'tune-finetuning[lm-eval]'`.")
+        raise UserError(f"eleuther_eval needs lm-eval.\n{how_to_install('lm-eval')}.")
     if cfg.apply_chat_template:
         source.encoder.tokenizer.chat()  # refuses a model that has none
     if cfg.output_dir is not None:

@@ -16,7 +16,7 @@ from tuner.data.images.families import FAMILIES, ImageTokens
 from tuner.data.images.image_file import MAX_PIXELS, ImageFile
 from tuner.data.notes import RowError
 from tuner.data.token_cache import digest_of
-from tuner.errors import UserError, did_you_mean
+from tuner.errors import UserError, did_you_mean, how_to_install
 
 PROCESSOR_FILES = _WHOLE, _IMAGES = "processor_config.json", "preprocessor_config.json"
 _VIDEOS = "video_preprocessor_config.json"  # never read here, but the whole processor loads it
@@ -218,6 +218,5 @@ def _from_transformers(dotted: str) -> Any:
             return getattr(importlib.import_module(f"transformers.models.{module}"), name)
     except ImportError as error:
         raise UserError(
-            f"The rows have images, which need the extra `vision` ({error}).\n"
-            "Run: pip install 'tune-finetuning[vision]'"
+            f"The rows have images, which need the extra `vision` ({error}).\n{how_to_install('vision')}."
         ) from None

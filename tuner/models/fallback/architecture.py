@@ -7,6 +7,7 @@ from typing import Any
 
 from tuner.core.architecture import Architecture
 from tuner.core.layer_spec import Feature, LayerSpec
+from tuner.errors import how_to_install
 from tuner.models.attention import AttentionSpec
 from tuner.models.fallback.hf_model import blocks_of, build_model, module_prefixes
 from tuner.models.hf_config import HFConfig, text_part
@@ -49,10 +50,7 @@ class _FeedForwardEstimate(MLPSpec):
 def fallback_architecture(hf: HFConfig, lack: str) -> FallbackArchitecture:
     """The sizes of a model that transformers will run, because it has `lack`."""
     if importlib.util.find_spec("transformers") is None:
-        raise hf.refuse(
-            f"has {lack}, which tune trains only through transformers.\n"
-            "Install that with `pip install 'tune-finetuning[transformers]'`"
-        )
+        raise hf.refuse(f"has {lack}, which tune trains only through transformers.\n{how_to_install('transformers')}")
     model = build_model(hf)
     head = model.get_output_embeddings()
     max_positions = getattr(model.config, "max_position_embeddings", None) or _NO_POSITION_LIMIT

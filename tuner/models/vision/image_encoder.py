@@ -16,7 +16,7 @@ from tuner.core.model_inputs import ModelInputs
 from tuner.core.ops.linear import Projection
 from tuner.core.randomness import key_of
 from tuner.core.seam import Seam
-from tuner.errors import UserError
+from tuner.errors import UserError, how_to_install
 from tuner.models.fallback.hf_model import parameters_on_meta, quiet_transformers, whole_config
 from tuner.models.vision.towers import TOWERS, Tower
 
@@ -152,8 +152,7 @@ def build_tower(spec: VisionSpec) -> Tower:
     """With its parameters on the meta device. Buffers, such as RoPE's, get their real values."""
     if find_spec("transformers") is None:
         raise UserError(
-            "Images need the model's vision tower, which comes from transformers.\n"
-            "Install that with `pip install 'tune-finetuning[vision]'`."
+            f"Images need the model's vision tower, which comes from transformers.\n{how_to_install('vision')}."
         )
     with quiet_torchao(), quiet_transformers(), parameters_on_meta():
         try:
@@ -164,8 +163,7 @@ def build_tower(spec: VisionSpec) -> Tower:
             reason = " ".join(f"{type(error).__name__}: {error}".split())
             raise UserError(
                 f"transformers {version('transformers')} can't build the vision tower that the model's config.json "
-                f"describes ({reason}).\nRestore the model's own, or upgrade with `pip install -U "
-                "'tune-finetuning[vision]'`."
+                f"describes ({reason}).\nRestore the model's own, or upgrade with `pip install -U 'transformers<6'`."
             ) from error
 
 
