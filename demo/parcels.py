@@ -1,6 +1,6 @@
 """Made-up parcel labels with three questions each, whose answers follow a rule that no model can know beforehand.
 
-python demo/parcels.py runs/parcel_labels
+python demo/parcels.py parcel_labels
 
 A label's colour decides its dock, its shape the carrier, and its letter the shift. Each question lists its four
 choices, which are equally frequent. An answer first names what it sees, as in `red, so east`, which a small model
@@ -71,5 +71,5 @@ def write_parcels(folder: Path, seed: int = 0) -> None:
 
 if __name__ == "__main__":
     if len(sys.argv) != 2 or Path(sys.argv[1]).exists():
-        sys.exit("Name a new folder: python demo/parcels.py runs/parcel_labels")
+        sys.exit("Name a new folder: python demo/parcels.py parcel_labels")
     write_parcels(Path(sys.argv[1]))

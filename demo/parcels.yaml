@@ -1,6 +1,6 @@
 # Teach SmolVLM a rule about pictures, on a CPU.
 #
-#   python demo/parcels.py runs/parcel_labels
+#   python demo/parcels.py parcel_labels
 #   tune run --config demo/parcels.yaml
 #   tune eval runs/parcels
 model:
@@ -8,9 +8,9 @@ model:
 output_dir: runs/parcels
 
 dataset:
-  path: runs/parcel_labels/train.csv
+  path: parcel_labels/train.csv
 dataset_test:
-  path: runs/parcel_labels/test.csv
+  path: parcel_labels/test.csv
 vision:
   processor:
     do_image_splitting: false  # one tile a picture

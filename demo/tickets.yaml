@@ -3,7 +3,7 @@ extends: small_data
 output_dir: runs/tickets
 
 dataset:
-  path: runs/tickets.csv
+  path: demo/tickets.csv
   system_prompt: Route the ticket. Answer in JSON, with its team, priority and order.
 epochs: 2
 device: cpu
