@@ -1,6 +1,6 @@
 """Preference pairs with a rule to learn: of two words, the first is the right answer.
 
-    python demo/pairs.py > pairs.jsonl
+    python demo/pairs.py > pick.jsonl
 
 Any word is as likely to be chosen as rejected, so only a model that reads the prompt can tell the answers apart.
 """
