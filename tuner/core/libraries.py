@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.metadata import version
 
+from tuner.core.logs import muted
 from tuner.errors import UserError
 
 TESTED = {"torch": "2.13.0", "torchao": "0.18.0"}  # as in constraints.txt
@@ -15,13 +16,8 @@ _QUIETING = threading.RLock()  # or a second thread would take the silence for t
 @contextmanager
 def quiet_torchao() -> Iterator[None]:
     """On import, torchao warns on every rank about CUDA extensions that nothing here uses."""
-    with _QUIETING:
-        before = logging.root.manager.disable
-        logging.disable(logging.WARNING)
-        try:
-            yield
-        finally:
-            logging.disable(before)
+    with _QUIETING, muted(logging.WARNING):
+        yield
 
 
 @contextmanager

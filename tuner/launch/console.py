@@ -5,9 +5,9 @@ import logging
 import os
 import signal
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, suppress
 
+from tuner.core.logs import muted
 from tuner.core.process import STOP_SIGNALS
 from tuner.launch import events
 from tuner.launch.exit_status import ExitStatus
@@ -42,14 +42,9 @@ def prepare_to_exit() -> None:
                 os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
-@contextmanager
-def without_notices() -> Iterator[None]:
-    """For checking a job ahead of time. It will give the notices itself."""
-    logging.disable(logging.WARNING)
-    try:
-        yield
-    finally:
-        logging.disable(logging.NOTSET)
+def without_notices() -> AbstractContextManager[None]:
+    """For reading a job's config outside of the one reading that gives its notices."""
+    return muted(logging.WARNING)
 
 
 def set_up_logging(rank: int = 0) -> None:

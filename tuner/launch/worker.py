@@ -23,7 +23,7 @@ from tuner.config.writer import with_values
 from tuner.core import process
 from tuner.core.process import stop_signals
 from tuner.errors import UserError
-from tuner.launch.console import prepare_to_exit, say, set_up_logging
+from tuner.launch.console import prepare_to_exit, say, set_up_logging, without_notices
 from tuner.launch.exit_status import ExitStatus, Kind, done, exit_status_of
 from tuner.launch.job_folder import JobFolder, JobSpec, Worker
 from tuner.launch.recipe_loader import import_recipe, with_recipe
@@ -92,11 +92,8 @@ def _restored(cfg: Config) -> Config:
 
     if not ranks.on_rank_zero(lambda: Mirror(cfg).restore()) or cfg.tree is None:
         return cfg
-    logging.disable(logging.WARNING)  # the config's notices have been given
-    try:
+    with without_notices():  # they have been given
         return config_of(cfg.tree, ranks.world_size())
-    finally:
-        logging.disable(logging.NOTSET)
 
 
 def divide_threads(local_ranks: int) -> None:

@@ -20,6 +20,7 @@ from tuner.config.schema.data import RowKind
 from tuner.config.schema.training import ModelConfig
 from tuner.core.devices import resolve_device
 from tuner.core.hardware import HARDWARE
+from tuner.core.logs import muted
 from tuner.core.model_source import ModelSource
 from tuner.data import Data
 from tuner.data.preparation import ROW_READER
@@ -95,13 +96,8 @@ def _run_one_step(job: Job) -> None:
 
 @contextmanager
 def quiet() -> Iterator[None]:
-    before = logging.root.manager.disable
-    logging.disable(logging.CRITICAL)
-    try:
-        with redirect_stdout(io.StringIO()), warnings.catch_warnings(action="ignore"):
-            yield
-    finally:
-        logging.disable(before)
+    with muted(logging.CRITICAL), redirect_stdout(io.StringIO()), warnings.catch_warnings(action="ignore"):
+        yield
 
 
 @contextmanager
