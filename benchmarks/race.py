@@ -148,7 +148,8 @@ class _Process:
             has_ended = self._root.poll() is not None
             if not self._note_progress(time.perf_counter() - began):
                 if has_ended:
-                    raise RuntimeError(f"{self._name} ended early:\n{_read(self._folder / 'log')[-4000:]}")
+                    log = _read(self._folder / "log")[-4000:]
+                    raise RuntimeError(f"{self._name} ended early, with status {self._root.returncode}:\n{log}")
                 time.sleep(_POLL_S)
         paused = self._send(signal.SIGSTOP)
         self._seconds = time.perf_counter() - began
