@@ -137,7 +137,7 @@ def system(inputs: Inputs) -> Job:
 
 
 def hybrid(inputs: Inputs) -> Job:
-    """Neither compiles, because TRL takes many minutes over it, and then begins again for the next length of row."""
+    """Neither compiles, because Inductor fails on TRL's model at the second length of row (torch 2.13)."""
     job = reference(inputs).with_peer("TRL")
     return replace(job, title="a random Qwen3.5 of 150M", model=_write_hybrid(inputs), compiles=False)
 

@@ -3,8 +3,8 @@
     python benchmarks/speed.py GSM8K_TRAIN_JSONL DPO_EN_DEMO_JSON --torchtune PYTHON [--jobs reference,lora]
 
 A job's figures replace those in docs/performance.md if it ran the usual model against both peers. It needs Linux, and
-about 18 GiB, because the contenders are in memory together. A job's first run on a machine also sweeps the peers'
-settings and compiles them. Both are kept in tune's cache folder, under benchmarks/.
+about 18 GiB, because the contenders are in memory together (23 GiB for `experts`). A job's first run on a machine also
+sweeps the peers' settings and compiles them. Both are kept in tune's cache folder, under benchmarks/.
 """
 
 import argparse
