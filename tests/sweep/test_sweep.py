@@ -119,7 +119,7 @@ def test_a_signal_stops_it_and_the_same_command_continues(settings, tmp_path, nu
 def test_each_run_has_its_own_mirror_from_which_an_empty_disk_continues(command, settings):
     words = ["sweep", *settings, f"sync_to=file://{Path.cwd()}/mirror/", "--vary", "seed=1,2", "--json"]
     ranking = command(*words).out
-    assert sorted(path.name for path in Path("mirror").iterdir()) == ["seed-1", "seed-2"]
+    assert sorted(path.name for path in Path("mirror").iterdir()) == ["seed-1", "seed-2", "sweep.json"]
     shutil.rmtree("out")
     again = command(*words)
     assert again.out == ranking and again.err.count("already finished") == 2

@@ -19,6 +19,7 @@ from tuner.launch.exit_status import ExitStatus, Kind
 from tuner.launch.job_folder import JobRequest
 from tuner.run.output.sweep_folder import SweepFolder
 from tuner.sweep.check_job import check_of
+from tuner.sweep.mirrored_list import common_mirror, upload_list
 from tuner.sweep.plan import PlannedRun
 
 log = logging.getLogger("tuner")
@@ -41,6 +42,8 @@ class Sweep:
         self._relay = SignalRelay()
         self._lock = filelock.FileLock(folder.lock)
         self._one_machine = runs[0].request.flags.get("nnodes", "1") in ("1", "1:1")
+        is_first_node = runs[0].request.flags.get("node_rank", "0") == "0"  # the others may have no credentials
+        self._mirror = common_mirror(runs) if is_first_node else None
         self._trained = False  # whether this launch has got any further
 
     @contextmanager
@@ -126,7 +129,10 @@ class Sweep:
         """Runs of earlier launches stay in the list, and so in the ranking, for as long as they have a folder."""
         with self.writing():
             listed = {each.name: each for each in self._folder.read_runs() if (self._folder.root / each.name).is_dir()}
-            self._folder.write_runs((listed | {run.entry.name: run.entry for run in self._runs}).values())
+            listed |= {run.entry.name: run.entry for run in self._runs}
+            self._folder.write_runs(listed.values())
+        if self._mirror:
+            upload_list(self._mirror, list(listed.values()))
 
     def _was_stopped(self, ending: ExitStatus) -> bool:
         """A signal may reach a run alone, as from a scheduler that signals every process."""

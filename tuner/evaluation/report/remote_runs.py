@@ -12,6 +12,7 @@ from tuner.core.store import Store, is_inside
 from tuner.errors import UserError
 from tuner.evaluation.report.comparison import compare
 from tuner.run.mirror.contents import FINAL, RECORD, SUMMARY
+from tuner.run.output.sweep_folder import SweepFolder
 
 _READ = (RECORD, SUMMARY, "config.yaml")
 _READ_LOGS = ("metrics.jsonl", "rollouts.jsonl")
@@ -26,7 +27,7 @@ def compare_anywhere(runs: Sequence[str]) -> dict[str, Any]:
             folders += _copies(run, Path(scratch), urls) if is_url(run) else [Path(run).expanduser()]
         with _naming(urls):
             report = compare(folders)
-    for each in report["runs"]:
+    for each in [*report["runs"], *report["sweeps"], *(run for sweep in report["sweeps"] for run in sweep["runs"])]:
         each["path"] = urls.get(each["path"], each["path"])
     return report
 
@@ -49,14 +50,24 @@ def _copies(url: str, scratch: Path, urls: dict[str, str]) -> list[Path]:
         inner = [""] if RECORD in names else [name for name in names if RECORD in store.names_in(name)]
         if not inner:
             raise UserError(f"{store.described}, which holds no run.\nGive the sync_to of `tune run` or `tune sweep`.")
-        copies = []
-        for name in inner:
+
+        def copy_of(name: str) -> Path:
             shown = f"{store.shown}/{name}".rstrip("/")
             # Named as the URL is, since the report names a run by the last parts of its path.
-            copies.append(scratch.joinpath(*filter(is_inside, shown.replace(":", "").split("/"))))
-            urls[str(copies[-1])] = shown
-            _copy_run(store, name, copies[-1])
-        return copies
+            copy = scratch.joinpath(*filter(is_inside, shown.replace(":", "").split("/")))
+            urls[str(copy)] = shown
+            return copy
+
+        for name in inner:
+            _copy_run(store, name, copy_of(name))
+        sweep = SweepFolder(copy_of(""))
+        if sweep.record.name in names:
+            store.download(sweep.record.name, sweep.record)
+    with _naming(urls):
+        listed = [each.name for each in sweep.read_runs()]
+    copies = {name: copy_of(name) for name in [*inner, *listed]}  # one that has not started is shown by its URL too
+    unlisted = [copy for name, copy in copies.items() if name not in listed]
+    return [sweep.root, *unlisted] if listed else unlisted
 
 
 def _copy_run(store: Store, run: str, copy: Path) -> None:

@@ -38,6 +38,13 @@ class SweepFolder:
     def exists(self) -> bool:
         return _FORMAT_KEY in atomic_files.read_json(self.record)
 
+    def is_readable(self) -> bool:
+        try:
+            self.read_runs()
+        except UserError:
+            return False
+        return self.exists()
+
     def read_runs(self) -> list[SweepRun]:
         """Every combination that a launch has asked for. Empty for a folder that is no sweep's."""
         record = atomic_files.read_json(self.record)
