@@ -1,8 +1,10 @@
 """Real processes in a real gloo group, forked from a server that has torch loaded."""
 
+import fcntl
 import multiprocessing
 import os
 import pickle
+import signal
 import tempfile
 import time
 import traceback
@@ -15,6 +17,8 @@ from pathlib import Path
 from tests.support.command import ROOT
 
 _SHARED = {}  # by number of ranks
+# Each gloo group has a thread that wakes a hundred times a second, so shared ranks are paused between calls.
+_CAN_PAUSE = hasattr(fcntl, "F_SETSIG")
 
 
 def run_ranks(count, function, *args, timeout=600):
@@ -30,10 +34,13 @@ def on_shared_ranks(count, function, *args, timeout=600):
     """Like `run_ranks`, on processes that all tests share. Each call gets the caller's folder and environment."""
     ranks = _SHARED.pop(count, None) or _Ranks(count)
     try:
+        ranks.send_signal(signal.SIGCONT)
         results = ranks.call(function, args, timeout)
     except BaseException:
         ranks.close()  # the others may be stuck in a collective, so the next test gets new ones
         raise
+    if _CAN_PAUSE:
+        ranks.send_signal(signal.SIGSTOP)
     _SHARED[count] = ranks
     return results
 
@@ -87,6 +94,10 @@ class _Ranks:
                 raise AssertionError(f"rank {rank} ended with {self.processes[rank].exitcode}")
         return [results[rank] for rank in sorted(results)]
 
+    def send_signal(self, number):
+        for process in self.processes:
+            os.kill(process.pid, number)
+
     def close(self):
         for process in self.processes:
             process.kill()
@@ -102,6 +113,8 @@ def _serve(rank, count, folder, pipe):
 
     from tuner.parallel.host import share_cores_politely
 
+    if _CAN_PAUSE:
+        _prepare_to_be_paused()
     share_cores_politely()
     torch.set_num_threads(1)
     while True:
@@ -121,10 +134,31 @@ def _serve(rank, count, folder, pipe):
             reply = pickle.dumps((None, function(*args)))
             if count > 1:
                 dist.barrier()
+                _close_spent_groups()
         except BaseException as error:
             _report(error, rank, pipe)
             os._exit(1)
         pipe.send_bytes(reply)
+
+
+def _prepare_to_be_paused():
+    """A paused rank would not see its pipe close, so the kernel wakes it when the tests' process has gone."""
+    os.setpgrp()  # when a shell exits, a group with a paused process in it gets SIGHUP
+    sentinel = multiprocessing.parent_process().sentinel
+    fcntl.fcntl(sentinel, fcntl.F_SETOWN, os.getpid())
+    fcntl.fcntl(sentinel, fcntl.F_SETSIG, signal.SIGCONT)
+    fcntl.fcntl(sentinel, fcntl.F_SETFL, os.O_ASYNC)
+
+
+def _close_spent_groups():
+    """Meshes use their groups again, but each run opens a new one for its saves."""
+    import torch.distributed as dist
+
+    from tuner.parallel.process_groups import _OPENED
+
+    kept = [dist.group.WORLD, *_OPENED.get(dist.group.WORLD, {}).values()]
+    for group in [group for group in dist.distributed_c10d._world.pg_map if group not in kept]:
+        dist.destroy_process_group(group)
 
 
 def _report(error, rank, pipe):
