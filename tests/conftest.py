@@ -2,6 +2,7 @@ import gc
 import os
 import signal
 import sys
+from collections import Counter
 from types import SimpleNamespace
 
 import pytest
@@ -9,7 +10,7 @@ from hypothesis import HealthCheck, settings
 
 from tests.support.hub import hub, sharded  # noqa: F401 (fixtures)
 from tests.support.ranks import close_shared_ranks
-from tests.support.tiers import MARKERS, tier_of
+from tests.support.tiers import MARKERS, TIERS, tier_of
 from tests.support.tiny import make_chats, make_model
 from tuner.cli.main import main
 
@@ -33,6 +34,7 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     for name, meaning in MARKERS.items():
         config.addinivalue_line("markers", f"{name}: {meaning}")
+    config.option.loadscopereorder = False  # xdist would hand out the files with few and long tests last
     # nohup and a shell's `&` ignore these signals, and `tune` would inherit that. A handler is not inherited.
     for number in (signal.SIGHUP, signal.SIGINT):
         if signal.getsignal(number) == signal.SIG_IGN:
@@ -44,8 +46,12 @@ def pytest_collection_modifyitems(config, items):
     if not config.getoption("slow"):
         config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("slow")])
         items[:] = [item for item in items if not item.get_closest_marker("slow")]
+    weights = Counter()
     for item in items:
-        item.add_marker(tier_of(item))
+        item.add_marker(tier := tier_of(item))
+        weights[item.path] = max(weights[item.path], TIERS.index(tier))
+    if hasattr(config, "workerinput"):  # the files that start processes go first, so that the workers end together
+        items.sort(key=lambda item: -weights[item.path])
 
 
 def pytest_sessionfinish():
@@ -61,6 +67,14 @@ def pytest_collection():
     finally:
         gc.freeze()
         gc.enable()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _freeze_what_lasts():
+    """As after collection, for the libraries that a file's tests import later."""
+    yield
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -5,7 +5,7 @@ from tests.objectives.helpers import ROWS, make_adapter, make_pairs
 from tests.support.tiny import make_chats, make_model
 
 
-@pytest.fixture(scope="package", autouse=True)
+@pytest.fixture(scope="session", autouse=True)
 def _one_thread():
     """Products this small only wait for a second thread."""
     threads = torch.get_num_threads()
@@ -19,7 +19,7 @@ def _own_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("TUNE_CACHE_DIR", str(tmp_path / "cache"))
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="session")
 def files(tmp_path_factory):
     """Rows to train and validate on. Read-only."""
     folder = tmp_path_factory.mktemp("rows")
@@ -29,19 +29,19 @@ def files(tmp_path_factory):
     return folder
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="session")
 def student(tmp_path_factory):
     """Tied, with 263 embeddings for 259 tokens."""
     return make_model(tmp_path_factory.mktemp("student"), num_hidden_layers=2)
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="session")
 def teacher(tmp_path_factory):
     """Unlike the student in every size, untied, and with more embeddings."""
     sizes = {"vocab_size": 271, "hidden_size": 42, "num_attention_heads": 6, "num_key_value_heads": 3}
     return make_model(tmp_path_factory.mktemp("teacher"), seed=1, tie_word_embeddings=False, **sizes)
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="session")
 def adapter(student, tmp_path_factory):
     return make_adapter(student, tmp_path_factory.mktemp("adapter"))
