@@ -54,6 +54,7 @@ def test_rows_in_memory_train_as_their_file_does(result, expected):
     assert result.final == result.output_dir / "final" and (result.final / "model.safetensors").is_file()
 
 
+@pytest.mark.slow
 def test_two_processes_give_the_same_losses(job, expected, tmp_path):
     result = tuner.train(*SETTINGS, **job, output_dir=tmp_path, nproc_per_node=2)
     assert losses(result.metrics) == pytest.approx(expected, rel=1e-5)

@@ -19,6 +19,7 @@ from tests.support.parity import (
     with_engine,
 )
 from tests.support.ranks import on_shared_ranks
+from tests.support.tiers import quick_of
 from tests.support.tiny import make_model
 
 GUIDE = (Path(__file__).parents[2] / "docs" / "recipes.md").read_text()
@@ -83,12 +84,12 @@ def add_dropout(model):
     tuner.export_with(model, "model.layers.*.mlp", lambda tensors: tensors)
 
 
-def test_a_users_loss_and_parameters_match_a_plain_loop_on_every_layout(tiny_model):
+@pytest.mark.parametrize("layout", quick_of(LAYOUTS, LAYOUTS[1:2]))
+def test_a_users_loss_and_parameters_match_a_plain_loop_on_every_layout(layout, tiny_model):
     expected = plain_training(tiny_model, STEPS, every_view, add_gains)
     options = {"objective": EveryView(), "change": add_and_declare_gains}
     assert_same_training(our_training(tiny_model, "", STEPS, options), expected)
-    for training in on_shared_ranks(4, our_trainings, [(tiny_model, layout, STEPS, options) for layout in LAYOUTS])[0]:
-        assert_same_training(training, expected)
+    assert_same_training(on_shared_ranks(4, our_training, tiny_model, layout, STEPS, options)[0], expected)
 
 
 @pytest.mark.slow

@@ -43,8 +43,9 @@ def leaves(values, prefix=""):
         yield from leaves(value, f"{prefix}{key}.") if isinstance(value, dict) else [(prefix + key, value)]
 
 
-def test_each_validates_and_migrates_to_the_same_config(configs, capsys, tmp_path):
-    for file in configs:
+@pytest.mark.parametrize("stride", [5, *slow(1)], ids=["a sample", "all"])
+def test_each_validates_and_migrates_to_the_same_config(stride, configs, capsys, tmp_path):
+    for file in list(configs)[::stride]:
         result = tune(capsys, "validate", file)
         assert result.status == 0, result.err
         cfg, _ = translated_once(file)

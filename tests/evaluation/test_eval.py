@@ -112,6 +112,7 @@ def test_a_changed_model_is_not_scored_as_the_base(evaluate, trained):
     assert "not that run's base" in evaluate("model.path=other", status=2).err
 
 
+@pytest.mark.slow
 def test_two_processes_with_tp(evaluate, trained):
     alone, expected = json.loads(evaluate("--json").out), predictions(trained / "run", "base")
     words = ["--config", trained / "run/config.yaml", "tensor_parallel_dim=2", "--json", "--fail-below", "0.99"]

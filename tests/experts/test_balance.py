@@ -73,7 +73,8 @@ def plain_steps(folder, coef):
 
 
 @pytest.mark.parametrize(
-    "layout", ["one ac", "pp2 tp2", "tp2 sp cp2 ep4 ac", *slow("ddp2 fsdp2 ep2", "pp2 cp2 ep2 interleaved")]
+    "layout",
+    ["one ac", "cp2 ep2 ac", *slow("tp2 sp cp2 ep4 ac", "pp2 tp2", "ddp2 fsdp2 ep2", "pp2 cp2 ep2 interleaved")],
 )
 def test_the_balancing_loss_takes_the_previous_steps_counts(layout, folder):
     ours = on_layout(layout, our_steps, folder("granitemoe"), f"{settings_of(layout)} moe.aux_loss_coef={COEF}")

@@ -36,8 +36,7 @@ STEPS = make_steps(sizes=(5, 1))
 CASES = [
     ("cp2 fsdp2 ep2", "qwen3-moe"),  # 11 experts, each of them sharded over two ranks
     ("fsdp4 ep4 ac", "three-experts"),
-    ("pp2 fsdp2 ep2", "mixtral"),
-    ("ddp2 fsdp2 ep2 zero2", "granitemoe"),
+    *slow(("pp2 fsdp2 ep2", "mixtral"), ("ddp2 fsdp2 ep2 zero2", "granitemoe")),
     *slow(("tp2 cp2 ep4", "qwen3-moe"), ("tp2 fsdp2 ep2", "three-experts"), ("fsdp3 ep3 offload", "qwen3-moe")),
     *slow(("pp2 cp2 ep2 interleaved ac", "qwen3-moe"), ("cp2 fsdp2 ep4", "mixtral"), ("cp2 fsdp2 ep2", "granitemoe")),
     *slow(("fsdp4", "three-experts"), ("tp4", "three-experts"), ("tp2 sp fsdp2 ep4 ac", "granitemoe")),
@@ -115,7 +114,7 @@ def updated_with_given_gradients(folder, settings):
     return with_engine(folder, settings, steps)
 
 
-@pytest.mark.parametrize("layout", ["fsdp4", "tp2 fsdp2 ep4"])  # within each expert, and only between experts
+@pytest.mark.parametrize("layout", ["fsdp4", *slow("tp2 fsdp2 ep4")])  # within each expert, and only between experts
 def test_low_bit_adamw_rounds_alike_on_every_layout(layout, folder):
     settings, model = "dtype=bf16 optimizer._component_=torchao.optim.AdamW8bit", folder("qwen3-moe")
     ours = on_layout(layout, updated_with_given_gradients, model, f"{settings_of(layout)} {settings}")

@@ -80,9 +80,9 @@ def one_step(chats, tmp_path):
     [
         ("qwen3-moe", "all-linear"),
         ("granitemoe", "experts,router"),
-        *product(["gpt-oss", "deepseek-v3"], ["all-linear"]),
+        ("gpt-oss", "all-linear"),
         *slow(("mixtral", "down_proj,gate"), ("gemma4-moe", "experts,proj"), ("gpt-oss", "experts,router")),
-        *slow(*product(["gemma4-moe", "glm4-moe", "glm4-moe-lite"], ["all-linear"])),
+        *slow(*product(["deepseek-v3", "gemma4-moe", "glm4-moe", "glm4-moe-lite"], ["all-linear"])),
     ],
 )
 def test_peft_loads_our_adapter(family, targets, folder, one_step, tmp_path):

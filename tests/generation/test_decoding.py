@@ -10,6 +10,7 @@ import torch
 from tests.evaluation.answering import END, our_tokens, run_jobs, their_tokens
 from tests.models import zoo
 from tests.support.ranks import on_shared_ranks
+from tests.support.tiers import quick_of
 from tuner.core.randomness import key_of, mix, mix_with_range
 from tuner.generation.sampling import Sampling
 
@@ -35,7 +36,7 @@ def case(tmp_path_factory):
     return case
 
 
-@pytest.mark.parametrize("name", [*NATIVE, *zoo.FALLBACK])
+@pytest.mark.parametrize("name", quick_of(NATIVE | zoo.FALLBACK, ["llama", *zoo.KINDS, "gpt2", "lfm2"]))
 def test_greedy_answers_are_transformers(case, name):
     folder, expected = case(name)
     assert sum(map(len, expected)) > 12

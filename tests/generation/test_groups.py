@@ -127,7 +127,7 @@ def completions_of_turns(folder, settings):
     return [each for _, each, _ in with_engine(folder, settings, lambda engine: three_turns(engine.stages))]
 
 
-@pytest.mark.parametrize("layout", ["tp2 sp fsdp2", *slow("pp2 cp2")])
+@pytest.mark.parametrize("layout", ["fsdp2", *slow("tp2 sp fsdp2", "pp2 cp2")])
 def test_no_layout_changes_a_group_or_a_later_turn(layout, tmp_path):
     folder = zoo.make(tmp_path, *zoo.NATIVE["qwen3.5"])
     ours = on_layout(layout, completions_of_turns, folder, settings_of(layout))

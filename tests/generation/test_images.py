@@ -13,7 +13,7 @@ from tests.models import vision_zoo, zoo
 from tests.models.vision_zoo import WITH_TOWER, image_inputs, sequence_of, store_of
 from tests.support.layouts import settings_of
 from tests.support.parity import on_layout, with_engine
-from tests.support.tiers import slow
+from tests.support.tiers import quick_of, slow
 from tuner.generation import prompt_tree
 from tuner.generation.completions import generate, sampling_session
 from tuner.generation.request import Request
@@ -84,7 +84,7 @@ def case(tmp_path_factory):
     return case
 
 
-@pytest.mark.parametrize("name", [*QUICK, *slow(*(name for name in vision_zoo.MODELS if name not in QUICK))])
+@pytest.mark.parametrize("name", quick_of(vision_zoo.MODELS, QUICK))
 def test_greedy_answers_are_transformers(name, case):
     folder, expected = case(name)
     assert answers(folder)[0] == expected

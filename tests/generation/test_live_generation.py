@@ -43,11 +43,13 @@ def with_and_without_sampling(jobs):
     return results
 
 
-@pytest.mark.parametrize("layouts", [LAYOUTS[:1], *slow(LAYOUTS[1:])], ids=["pp2 tp2 sp", "the others"])
-def test_no_layout_changes_a_sample_and_no_sample_changes_the_training(layouts, llama, tmp_path):
+@pytest.mark.parametrize(
+    ("processes", "layouts"), [(2, [("", "pipeline_parallel_dim=2")]), *slow((4, LAYOUTS))], ids=["pp2", "four ranks"]
+)
+def test_no_layout_changes_a_sample_and_no_sample_changes_the_training(processes, layouts, llama, tmp_path):
     gpt2 = zoo.make(tmp_path, *zoo.FALLBACK["gpt2"])
     cases = [*((llama, *each) for each in layouts), (gpt2, "", "")]
-    by_rank = on_shared_ranks(4, with_and_without_sampling, [(folder, f"{a} {b}") for folder, a, b in cases])
+    by_rank = on_shared_ranks(processes, with_and_without_sampling, [(folder, f"{a} {b}") for folder, a, b in cases])
     assert all(each == by_rank[0] for each in by_rank)
     alone = {(folder, shared): None for folder, shared, _ in cases}
     alone = dict(zip(alone, with_and_without_sampling(alone), strict=True))

@@ -7,6 +7,7 @@ from tests.evaluation.answering import our_tokens, their_tokens
 from tests.generation.traces import trace_in_place_of_graphs
 from tests.models import zoo
 from tests.support.ranks import run_ranks
+from tests.support.tiers import slow
 from tuner.generation import static_step
 
 PROMPTS = [[7, 8, *range(10 * n, 10 * n + length)] for n, length in enumerate([1, 12, 4, 9, 7, 2], 1)]
@@ -24,7 +25,7 @@ def answers_of(folder, prompts=PROMPTS, most=MOST, **options):
     return [their_tokens(model, *each, ENDS, **options) for each in zip(prompts, most, strict=True)]
 
 
-@pytest.mark.parametrize("name", ["mistral", "gemma2"])
+@pytest.mark.parametrize("name", ["gemma2", *slow("mistral")])
 def test_replayed_steps_give_transformers_answers(name, captures, tmp_path, caplog):
     folder = zoo.make(tmp_path, *zoo.NATIVE[name])
     assert our_tokens(folder, PROMPTS, MOST, ENDS, "batch_size=3") == answers_of(folder)  # slots are refilled

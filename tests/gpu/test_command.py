@@ -13,13 +13,16 @@ from benchmarks.gpu import results
 from benchmarks.gpu.scheduler import ALONE, Case, run_cases
 from benchmarks.gpu.workspace import Workspace
 from tests.support.command import PATIENCE_S, ROOT
+from tests.support.tiers import slow
 from tuner.cli.main import main
 
 GPU = results.Machine("H100", gpus=1, gib=80, software="torch")
+ONE_OF_EACH_PART = ["tests/all", "recipe/full", "layouts/tp", "plan/mixed", "speed/decoding"]
 
 
-def test_the_cpu_mode_passes_in_every_part(tmp_path):
-    command = [sys.executable, "-m", "benchmarks.gpu", "--device", "cpu", "--out", tmp_path, "--minutes", "15"]
+@pytest.mark.parametrize("cases", [ONE_OF_EACH_PART, *slow([])], ids=["one case of each", "every case"])
+def test_the_cpu_mode_passes_in_every_part(cases, tmp_path):
+    command = [sys.executable, "-m", "benchmarks.gpu", *cases, "--device", "cpu", "--out", tmp_path, "--minutes", "15"]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=4 * PATIENCE_S)
     assert done.returncode == 0, done.stdout + done.stderr
     (path,) = tmp_path.glob("*/results.json")

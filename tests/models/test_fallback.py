@@ -17,6 +17,7 @@ from tests.support.parity import (
     with_engine,
 )
 from tests.support.ranks import on_shared_ranks
+from tests.support.tiers import slow
 from tuner.assembly.build import check_tp_plan
 from tuner.config.layout import check_layout
 from tuner.core.batch import Batch, Segment
@@ -30,11 +31,13 @@ FSDP, DDP, RECOMPUTE = (
     "data_parallel_replicate_dim=2",
     "enable_activation_checkpointing=true",
 )
-MAIN = ["lfm2", "gemma4-mish", "olmoe", "gpt2"]
-CASES = [*((name, FSDP) for name in MAIN), ("gemma4-mish", f"{FSDP} {RECOMPUTE}"), ("olmoe", DDP), ("phi2", FSDP)]
-EXPORTED = ["lfm2", "gemma4-mish", "olmoe"]
+CASES = [
+    *[("lfm2", FSDP), ("gpt2", FSDP), ("gemma4-mish", f"{FSDP} {RECOMPUTE}"), ("olmoe", DDP)],
+    *slow(("gemma4-mish", FSDP), ("olmoe", FSDP), ("phi2", FSDP)),
+]
+EXPORTED = ["olmoe", *slow("lfm2", "gemma4-mish")]
 LORA = "lora.rank=2 lora.dropout=0.2"
-MIXED = ["gemma4-mish", "olmoe"]
+MIXED = ["olmoe", *slow("gemma4-mish")]
 
 
 @pytest.fixture(scope="module")
@@ -48,15 +51,8 @@ def oracle(folder):
     return cache(lambda name: zoo.in_our_names(plain_training(folder(name), STEPS, change=zoo.text_only), folder(name)))
 
 
-@pytest.fixture(scope="module")
-def on_two_ranks(folder, tmp_path_factory):
-    exports = tmp_path_factory.mktemp("exports")
-    jobs = {(name, settings): (folder(name), settings, STEPS) for name, settings in CASES}
-    jobs |= {name: (folder(name), FSDP, STEPS, exports / name) for name in EXPORTED}
-    jobs |= {("mixed", name): (folder(name), f"{FSDP} dtype=mixed", STEPS) for name in MIXED}
-    jobs["dropping"] = (folder("dropping"), f"{FSDP} {RECOMPUTE}", STEPS)
-    jobs["lora"] = (folder("gemma4-mish"), f"{FSDP} {RECOMPUTE} {LORA}", STEPS)
-    return dict(zip(jobs, on_shared_ranks(2, zoo.run_jobs, list(jobs.values()))[0], strict=True)) | {"exports": exports}
+def on_two_ranks(folder, settings):
+    return on_shared_ranks(2, our_training, folder, settings, STEPS)[0]
 
 
 @pytest.mark.parametrize("name", ["phi2", "cohere", "bloom", "idefics3"])
@@ -65,29 +61,31 @@ def test_one_process(name, folder, oracle):
 
 
 @pytest.mark.parametrize(("name", "settings"), CASES)
-def test_two_ranks(name, settings, on_two_ranks, oracle):
-    assert_same_training(on_two_ranks[name, settings], oracle(name))
+def test_two_ranks(name, settings, folder, oracle):
+    assert_same_training(on_two_ranks(folder(name), settings), oracle(name))
 
 
 @pytest.mark.parametrize("name", MIXED)
-def test_mixed_precision(name, on_two_ranks, oracle):
-    losses = [step.loss for step in on_two_ranks["mixed", name].steps]
+def test_mixed_precision(name, folder, oracle):
+    losses = [step.loss for step in on_two_ranks(folder(name), f"{FSDP} dtype=mixed").steps]
     assert losses == pytest.approx([step.loss for step in oracle(name).steps], rel=0.01)
 
 
 @pytest.mark.parametrize("name", EXPORTED)
-def test_export(name, on_two_ranks, folder, oracle):
-    zoo.assert_export_is(on_two_ranks["exports"] / name, folder(name), oracle(name))
+def test_export(name, folder, oracle, tmp_path):
+    on_shared_ranks(2, zoo.train_and_export, folder(name), FSDP, STEPS, tmp_path / "export")
+    zoo.assert_export_is(tmp_path / "export", folder(name), oracle(name))
 
 
-def test_dropout_is_the_same_on_two_ranks(on_two_ranks, folder, oracle):
+def test_dropout_is_the_same_on_two_ranks(folder, oracle):
     alone = our_training(folder("dropping"), "", STEPS)
     assert abs(alone.steps[0].loss - oracle("gpt2").steps[0].loss) > 1e-4
-    assert_same_training(on_two_ranks["dropping"], alone)
+    assert_same_training(on_two_ranks(folder("dropping"), f"{FSDP} {RECOMPUTE}"), alone)
 
 
-def test_lora_is_the_same_on_two_ranks(on_two_ranks, folder):
-    assert_same_training(on_two_ranks["lora"], our_training(folder("gemma4-mish"), LORA, STEPS))
+def test_lora_is_the_same_on_two_ranks(folder):
+    ours = on_two_ranks(folder("gemma4-mish"), f"{FSDP} {RECOMPUTE} {LORA}")
+    assert_same_training(ours, our_training(folder("gemma4-mish"), LORA, STEPS))
 
 
 @pytest.mark.parametrize("name", ["gpt2", "lfm2"])

@@ -18,19 +18,19 @@ from tests.support.parity import (
     plain_training,
 )
 from tests.support.prefixes import branching_steps
-from tests.support.tiers import slow
+from tests.support.tiers import quick_of, slow
 
 STEPS = make_steps(sizes=(4, 1))
 TOKENS = torch.randint(0, 259, (23,), generator=torch.Generator().manual_seed(0))
 CASES = [
-    *product(["tp2"], zoo.NATIVE),
+    *quick_of(product(["tp2"], zoo.NATIVE), product(["tp2"], zoo.KINDS)),
     *slow(*product(["tp2 pp2"], zoo.NATIVE)),
     ("cp2", "mistral"),
     *slow(("cp2 fsdp2", "mistral"), ("tp2 sp cp2 ac", "gemma3")),
     *slow(*product(["cp2 fsdp2"], ["gemma2", "phi4-mini"]), *product(["tp2 sp cp2 ac"], ["qwen3", "gemma2"])),
     *slow(("tp2 fsdp2", "qwen3")),
 ]
-EXPORTED = ["gemma3-vision", "phi4-mini"]  # from several ranks; the others from one
+EXPORTED = ["phi4-mini", *slow("gemma3-vision")]  # from several ranks; the others from one
 
 
 @pytest.fixture(scope="module")
@@ -59,7 +59,7 @@ def test_gradients_in_one_process(family, folder, oracle):
     assert_same_training(our_training(folder(family), "", STEPS), oracle(family))
 
 
-@pytest.mark.parametrize("family", zoo.NATIVE)
+@pytest.mark.parametrize("family", quick_of(zoo.NATIVE, [*zoo.KINDS, "granitemoe", "mixtral", "ministral3-vision"]))
 def test_export(family, folder, oracle, tmp_path):
     export = tmp_path / "export"
     zoo.train_and_export(folder(family), "", STEPS, export)
@@ -83,8 +83,10 @@ def test_layout(layout, family, folder, oracle):
 @pytest.mark.parametrize(
     ("layout", "family"),
     [
-        *product(["cp2 fsdp2 ep2"], ["gemma4-moe", "gpt-oss", "deepseek-v3"]),
-        *product(["tp2 sp pp2 ac"], ["gpt-oss", "deepseek-v3"]),
+        ("cp2 ep2", "gpt-oss"),
+        ("cp2 ep2", "deepseek-v3"),
+        *slow(*product(["cp2 fsdp2 ep2"], ["gemma4-moe", "gpt-oss", "deepseek-v3"])),
+        *slow(*product(["tp2 sp pp2 ac"], ["gpt-oss", "deepseek-v3"])),
         *slow(*product(["cp2 fsdp2 ep4 ac", "tp2 sp cp2 ep2"], ["gemma4-moe", "gpt-oss", "glm4-moe", "glm4-moe-lite"])),
     ],
 )

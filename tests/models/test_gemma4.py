@@ -53,8 +53,7 @@ def oracle(model):
     [
         ("one", ""),
         ("tp2 sp pp2 ac", ""),
-        ("cp2 fsdp2 ac", ""),
-        ("pp4", ""),
+        *slow(("cp2 fsdp2 ac", ""), ("pp4", "")),
         *slow(("tp2 pp2", ""), ("tp2 pp2", plan_setting(PLAN)), ("pp2 fsdp2 interleaved", ""), ("pp2 cp2 gpipe", "")),
         *slow(("fsdp2 offload", "enable_activation_offloading=true"), ("one", "compile=true")),
     ],
@@ -64,7 +63,7 @@ def test_rows_that_share_prefixes(layout, settings, model, oracle):
     assert_same_training(ours, oracle())
 
 
-@pytest.mark.parametrize("layout", ["tp2 pp2", *slow("tp2 sp pp2", "pp4")])
+@pytest.mark.parametrize("layout", ["pp2", *slow("tp2 pp2", "tp2 sp pp2", "pp4")])
 def test_greedy_answers_across_stages(layout, model):
     prompts, most = [[7, 8, *range(20, 31)], [7, 8, 40], [7, 8, 50, 51]], [4, 9, 3]
     expected = [their_tokens(zoo.load(model), *each, [262]) for each in zip(prompts, most, strict=True)]

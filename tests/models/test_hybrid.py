@@ -50,7 +50,7 @@ def oracle(folder):
     [
         ("one", "qwen3.5"),
         ("tp2 sp cp2 ac", "qwen3.5"),
-        ("cp2 fsdp2 ep2", "qwen3.5-moe"),
+        *slow(("cp2 fsdp2 ep2", "qwen3.5-moe")),
         *slow(("tp4", "qwen3.5"), ("cp4", "qwen3.5"), ("cp2 fsdp2 offload", "qwen3.5"), ("tp2 cp2", "qwen3.5-vision")),
         *slow(("tp2 sp cp2 ac", "qwen3.5-moe"), ("tp2 sp cp2 ac", "olmo3"), ("tp4", "olmo3")),
         *slow(("tp2 sp cp2 ac", "smollm3"), ("tp2 sp cp2 ac", "ministral3-vision")),
@@ -79,7 +79,7 @@ def _dtypes_in_a_pass(folder, settings):
 
 
 @pytest.mark.parametrize(
-    ("layout", "dtype"), [("one", "mixed"), ("one", "bf16"), ("fsdp2", "mixed"), *slow(("cp2", "bf16"))]
+    ("layout", "dtype"), [("one", "bf16"), ("fsdp2", "mixed"), *slow(("one", "mixed"), ("cp2", "bf16"))]
 )
 def test_lower_precision_keeps_the_decay_rates_in_fp32(layout, dtype, folder, oracle):
     model, settings = folder("qwen3.5"), f"{settings_of(layout)} dtype={dtype}"

@@ -7,6 +7,7 @@ import torch
 
 from tests.models import zoo
 from tests.run.harness import Job, assert_same_weights, transformers_loss
+from tests.support.tiers import slow
 from tuner.cli.main import main
 
 SHORT = ("max_steps=2", "global_batch_size=2", "save_every_n_steps=1")
@@ -56,7 +57,7 @@ def test_a_fallback_model_with_dropout_resumes_exactly_and_exports(chats, tmp_pa
     assert_same_weights(tmp_path / "again", whole.out / "final")
 
 
-@pytest.mark.parametrize("name", ["gpt2", "gemma4-vision", "gemma3-vision", "phi3"])
+@pytest.mark.parametrize("name", ["gpt2", "gemma4-vision", *slow("gemma3-vision", "phi3")])
 def test_peft_loads_the_adapter_onto_the_source_and_gives_the_merged_logits(name, chats, tmp_path):
     import peft
 
@@ -69,7 +70,7 @@ def test_peft_loads_the_adapter_onto_the_source_and_gives_the_merged_logits(name
     torch.testing.assert_close(adapted(input_ids=tokens[None]).logits[0, :-1], merged, atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("name", ["qwen3.5", "olmoe"])
+@pytest.mark.parametrize("name", ["qwen3.5", *slow("olmoe")])
 def test_peft_finds_the_base_of_a_text_models_adapter(name, chats, tmp_path):
     import peft
 

@@ -32,7 +32,7 @@ QUICK = [
     ("qwen3.5", "one", "projector"),
     ("gemma3", "one", "all"),
     ("qwen3-vl", "tp2 pp2", "all"),
-    ("gemma4", "cp2 fsdp2", "all"),
+    ("gemma4", "cp2", "all"),
 ]
 EVERY = [
     *product(MODELS, ["one"], ["none", "projector", "all"]),

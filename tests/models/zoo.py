@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests.support.parity import our_training, with_engine
+from tests.support.parity import with_engine
 from tests.support.tiny import write_tokenizer
 
 _TEXT_PART = re.compile(r"(language|text)_model\.")
@@ -145,6 +145,16 @@ NATIVE = {
         | {"rope_parameters": LONGROPE | {"partial_rotary_factor": 0.75}},
     ),
 }
+# Between them, these have each kind of layer. `make test` generates, exports and shards only with these.
+KINDS = [
+    "gemma2",  # windows, soft caps, tied embeddings
+    "olmo3",  # norms across all heads
+    "phi4-mini",  # fused matrices, LongRoPE
+    "qwen3.5-moe",  # recurrent layers, routed and shared experts
+    "gemma4-vision",  # keys of other layers, per-layer embeddings, a tower that does not train
+    "gpt-oss",  # sinks, transposed experts with biases
+    "deepseek-v3",  # latent attention, grouped routing
+]
 
 NO_DROPOUT = {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}
 GPT2 = {"vocab_size": 263, "n_embd": 24, "n_layer": 2, "n_head": 2, "bos_token_id": 258, "eos_token_id": 258}
@@ -282,11 +292,6 @@ def train_and_export(folder, settings, steps, destination):
         export_model(stages, destination, export, lambda: None)
 
     return with_engine(folder, settings, run)
-
-
-def run_jobs(jobs):
-    """Trainings, and exports where a job ends with a folder."""
-    return [train_and_export(*job) if isinstance(job[-1], Path) else our_training(*job) for job in jobs]
 
 
 def stored_tensors(folder):

@@ -23,8 +23,9 @@ from tests.support.parity import on_layout
 from tests.support.tiers import slow
 
 METHODS = ["dpo", "distill"]
-RESUMED = [("tp2 fsdp2", "distill", False), ("pp2", "dpo", False), ("pp2", "distill", True), ("fsdp2", "dpo", True)]
+RESUMED = [("tp2", "distill", False), ("pp2", "dpo", False)]
 RESUMED_TOO = [case for case in product(["pp2", "tp2 fsdp2"], METHODS, [False, True]) if case not in RESUMED]
+RESUMED_TOO += [("fsdp2", "dpo", True)]
 CASES = [
     *RESUMED,
     *product(["one"], METHODS, [False, True]),

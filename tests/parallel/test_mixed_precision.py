@@ -6,6 +6,7 @@ import torch.distributed as dist
 from torch.distributed.fsdp import FSDPModule
 
 from tests.support.parity import assert_same_training, make_steps, micro_batches, our_training, with_engine
+from tests.support.tiers import slow
 from tuner.generation.completions import generate
 from tuner.generation.request import Request
 from tuner.generation.sampling import Sampling
@@ -17,7 +18,7 @@ WITH_FSDP = "fsdp_cpu_offload=true"
 
 @pytest.mark.parametrize(
     "settings",
-    ["", "lora.rank=4", "enable_activation_checkpointing=true", "optimizer_in_bwd=true clip_grad_norm=null"],
+    ["", "optimizer_in_bwd=true clip_grad_norm=null", *slow("lora.rank=4", "enable_activation_checkpointing=true")],
 )
 def test_losses_gradients_and_weights_are_those_of_fsdp_to_the_bit(settings, tiny_model):
     ours, expected = (our_training(tiny_model, f"dtype=mixed {settings} {more}", STEPS) for more in ("", WITH_FSDP))

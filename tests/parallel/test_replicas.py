@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.support.parity import make_steps, micro_batches, with_engine
-from tests.support.ranks import run_ranks
+from tests.support.ranks import on_shared_ranks
 from tuner.core.mesh import Axis
 from tuner.core.params import local
 from tuner.parallel import gradients
@@ -59,7 +59,7 @@ def on_a_rank(model):
 
 @pytest.fixture(scope="module")
 def on_four_ranks(tiny_model):
-    return run_ranks(4, on_a_rank, tiny_model)
+    return on_shared_ranks(4, on_a_rank, tiny_model)
 
 
 @pytest.mark.parametrize("dtype", ["bf16", "mixed"])

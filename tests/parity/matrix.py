@@ -1,6 +1,6 @@
 """The families, layouts and methods that must work together. A new one is one more line here.
 
-In `make test`, every two values of the QUICK tables meet in some case. In `make test-all`, every two values do.
+In `make test-all`, every two values meet in some case. `make test` runs QUICK_CASES.
 """
 
 import json
@@ -21,20 +21,20 @@ class Method(NamedTuple):
 
 # The zoo's families are all in `make test-all`. Name one here if its layers are of a kind that none of these has.
 FAMILIES = {"llama": ("llama", zoo.SIZES | {"attention_bias": True})} | zoo.NATIVE | zoo.FALLBACK
-QUICK_FAMILIES = [
+MAIN_FAMILIES = [
     "gemma3",  # windows, tied embeddings, more norms
     "qwen3.5",  # recurrent layers
     "phi4-mini",  # fused matrices, and rotary frequencies that depend on a row's length
     "qwen3-moe",  # experts
 ]
 
-QUICK_LAYOUTS = [
+MAIN_LAYOUTS = [
     "fsdp2 ac",
     "tp2 sp cp2",
     "pp2 ddp2",
 ]
 LAYOUTS = [
-    *QUICK_LAYOUTS,
+    *MAIN_LAYOUTS,
     "one",
     "ddp2",
     "tp2 fsdp2",
@@ -44,14 +44,14 @@ LAYOUTS = [
     "tp2 sp fsdp2 ep4 ac",
 ]
 
-QUICK_METHODS = {
+MAIN_METHODS = {
     "full": Method(),
     "lora": Method(adapter={}),
     "qdora": Method(settings="lora.rank=2 lora.use_dora=true lora.quantize_base=true", has_oracle=False),
     "dpo": Method("dpo"),
     "distill": Method("distill"),
 }
-METHODS = QUICK_METHODS | {
+METHODS = MAIN_METHODS | {
     "dora": Method(adapter={"use_dora": True}),
     "dpo-lora": Method("dpo", adapter={}),
     "distill-lora": Method("distill", adapter={}),
@@ -69,5 +69,15 @@ def _supported(*tables):
     return [case for case in product(*tables) if is_supported(*case)]
 
 
-QUICK_CASES = pairwise(_supported(QUICK_FAMILIES, QUICK_LAYOUTS, QUICK_METHODS))
-SLOW_CASES = pairwise(_supported(FAMILIES, LAYOUTS, METHODS), given=QUICK_CASES)
+# Each value of the MAIN tables is in one of these.
+QUICK_CASES = [
+    ("gemma3", "tp2 sp cp2", "lora"),
+    ("gemma3", "pp2 ddp2", "distill"),
+    ("phi4-mini", "fsdp2 ac", "lora"),
+    ("phi4-mini", "pp2 ddp2", "qdora"),
+    ("qwen3-moe", "fsdp2 ac", "dpo"),
+    ("qwen3.5", "pp2 ddp2", "full"),
+]
+_MAIN_CASES = pairwise(_supported(MAIN_FAMILIES, MAIN_LAYOUTS, MAIN_METHODS))
+_OTHER_CASES = pairwise(_supported(FAMILIES, LAYOUTS, METHODS), given=_MAIN_CASES)
+SLOW_CASES = [case for case in _MAIN_CASES + _OTHER_CASES if case not in QUICK_CASES]

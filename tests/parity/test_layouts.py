@@ -19,19 +19,17 @@ UNEVEN_MODELS = ["tied-uneven", "untied-uneven"]
 ON_EVERY_MODEL = ["one", "fsdp2", "tp2", "tp3", "tp2 fsdp2"]
 ON_UNEVEN_MODELS = [
     *("ac", "offload", "ddp2", "fsdp2 zero2 ac", "tp2 sp", "cp2", "pp2", "pp2 gpipe", "pp2 interleaved"),
-    *("cp3", "pp3 interleaved"),
-    *("ddp2 fsdp2", "ddp2 tp2", "ddp2 cp2", "fsdp2 cp2", "cp2 pp2"),
-    *("tp2 sp fsdp2 ac", "tp2 sp pp2 interleaved ac", "pp2 fsdp2 zero2 gpipe"),
+    *("ddp2 fsdp2", "fsdp2 cp2", "tp2 sp pp2 interleaved ac", "pp2 fsdp2 zero2 gpipe"),
 ]
-# Each two kinds of parallelism also meet in a layout above, or in the quick cases of matrix.py.
 MORE_LAYOUTS = [
+    *("cp3", "pp3 interleaved", "ddp2 tp2", "ddp2 cp2", "cp2 pp2", "tp2 sp fsdp2 ac"),
     *("ddp2 pp2", "fsdp2 pp2", "tp2 cp2", "tp2 pp2", "fsdp2 cp2 tp2 sp"),
     *("fsdp3 offload", "tp3 sp ac", "tp2 sp ddp2", "tp2 sp cp2", "pp2 fsdp2 interleaved ac", "pp4"),
     *("pp2 ddp2 fsdp2 zero2", "pp2 fsdp2 tp2"),
 ]
 QUICK = [
     *product(ON_EVERY_MODEL, ["tied-uneven"]),
-    *product(["one", "fsdp2", "tp2"], ["untied-even"]),
+    *product(["one", "tp2"], ["untied-even"]),
     *zip(ON_UNEVEN_MODELS, cycle(UNEVEN_MODELS)),
 ]
 ALL = [*product([*ON_EVERY_MODEL, "tp4"], MODELS), *product(ON_UNEVEN_MODELS + MORE_LAYOUTS, UNEVEN_MODELS)]

@@ -57,8 +57,7 @@ def test_the_70b_config_fits_in_72_gib_with_accumulation_and_no_offload(plan):
     ("processes", "rows", "settings"),
     [
         (1, 2, "enable_activation_checkpointing=selective"),
-        *slow((2, 2, "context_parallel_dim=2 fsdp_reshard_after_forward=false")),
-        (2, 5, "pipeline_parallel_dim=2"),
+        *slow((2, 2, "context_parallel_dim=2 fsdp_reshard_after_forward=false"), (2, 5, "pipeline_parallel_dim=2")),
     ],
 )
 def test_the_plan_is_near_the_measured_peak(deep_model, tmp_path, processes, rows, settings):
@@ -166,6 +165,7 @@ def test_no_code_asks_a_tensor_whether_it_is_on_cuda():
     assert asking == ["hardware.py"]
 
 
+@pytest.mark.slow
 def test_replicating_the_70b_config_across_two_nodes_takes_no_more_memory(plan):
     result = plan(*STATED["llama70b_tp2"], "--nnodes=2", "--no-search", "data_parallel_replicate_dim=2")
     assert result["layout"] == "DDP 2 x FSDP 4 x TP 2" and result["peak_gib"] <= 72

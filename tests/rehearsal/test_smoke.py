@@ -3,6 +3,8 @@
 import json
 import re
 
+import pytest
+
 from tests.support.command import ROOT, tune
 from tuner.cli.main import main
 
@@ -46,6 +48,7 @@ def test_a_recipes_own_run_and_sampler_are_tried_for_four_steps(tiny_model, subc
     assert re.search(r"projected time .* for 10 steps", out) and not list(tmp_path.glob("run*"))
 
 
+@pytest.mark.slow
 def test_on_several_processes_it_reports_once_and_leaves_nothing(tiny_model, chats, tmp_path):
     job = [f"model.path={tiny_model}", f"dataset.path={chats}", f"output_dir={tmp_path}/runs/first"]
     assert tune("run", "--smoke", "--nproc_per_node=2", *job).stdout.count("projected time") == 1

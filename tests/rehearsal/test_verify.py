@@ -89,7 +89,7 @@ def test_a_family_with_sizes_of_its_own_passes(family, layout, verify, tmp_path)
 
 @pytest.mark.parametrize(
     "method",
-    ["dpo.beta=0.2 lora.use_dora=true lora.quantize_base=true", *slow("teacher.path=meta-llama/Llama-3.2-1B-Instruct")],
+    slow("dpo.beta=0.2 lora.use_dora=true lora.quantize_base=true", "teacher.path=meta-llama/Llama-3.2-1B-Instruct"),
 )
 def test_other_methods_pass_with_the_recipe_that_they_imply(method, capsys):
     start_fork_server()

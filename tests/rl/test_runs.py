@@ -86,7 +86,9 @@ def assert_same_run(job, expected):
         assert ours == pytest.approx(wanted, rel=1e-3, abs=1e-6), key
 
 
-@pytest.mark.parametrize("layout", ["pp2 cp2", *slow("tp2 fsdp2", "ddp2", "tp2 sp cp2 ac", "pp2 fsdp2 gpipe zero2")])
+@pytest.mark.parametrize(
+    "layout", ["fsdp2", *slow("pp2 cp2", "tp2 fsdp2", "ddp2", "tp2 sp cp2 ac", "pp2 fsdp2 gpipe zero2")]
+)
 def test_a_layout_draws_the_completions_of_one_process_and_ends_with_its_weights(layout, unbroken, tmp_path):
     job = unbroken.at(tmp_path / "run")
     job.train(*settings_of(layout).split(), ranks=ranks_of(layout))

@@ -45,7 +45,7 @@ def _moments(in_saves, in_steps, in_export):
     yield "before the summary", partial(_in_file_operation, ".summary.json.partial", 5)
 
 
-@pytest.mark.parametrize(("in_saves", "in_steps", "in_export"), [(3, 1, 1), *slow((9, 7, 3))])
+@pytest.mark.parametrize(("in_saves", "in_steps", "in_export"), [(1, 1, 1), *slow((3, 1, 1), (9, 7, 3))])
 def test_a_run_killed_at_seeded_moments_ends_bit_identical(in_saves, in_steps, in_export, job, tmp_path):
     job = job.plus(
         "global_batch_size=2",

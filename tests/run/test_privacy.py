@@ -7,6 +7,7 @@ import string
 import pytest
 
 from tests.run.harness import edited_recipe
+from tests.support.tiers import slow
 from tuner.cli.main import main
 from tuner.config import load_config
 from tuner.errors import Finished, UserError
@@ -19,7 +20,7 @@ def holders(mark, *folders):
     return [path for path in files if mark.encode() in path.read_bytes()]
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", [0, *slow(1, 2)])
 def test_marked_values_reach_no_file_and_no_card(tiny_model, tmp_path, monkeypatch, seed):
     rng = random.Random(seed)
     names = ["LOGIN", "ROWS", "PLACE", "NOTE", "PROMPT", "custom", "text", "key"]

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from tests.run.harness import assert_same_weights, at_step, contents, edited_recipe, weights
+from tests.support.tiers import slow
 from tests.support.tiny import make_chats, make_model
 from tuner.cli.main import main
 from tuner.errors import Finished, UserError
@@ -38,8 +39,8 @@ def saved_under_tp2_dp2(unbroken, tmp_path_factory):
 
 @pytest.mark.parametrize(
     ("ranks", "layout"),
-    [(2, ["pipeline_parallel_dim=2"]), (3, []), (1, []), (2, ["data_parallel_replicate_dim=2"])],
-    ids=["pp2", "dp3", "one process", "ddp2"],
+    [(2, ["pipeline_parallel_dim=2"]), (1, []), *slow((3, []), (2, ["data_parallel_replicate_dim=2"]))],
+    ids=["pp2", "one process", "dp3", "ddp2"],
 )
 def test_resumes_on_another_layout(saved_under_tp2_dp2, job, unbroken, ranks, layout, tmp_path):
     shutil.copytree(saved_under_tp2_dp2.out, job.out)
@@ -54,10 +55,12 @@ def test_resumes_on_another_layout(saved_under_tp2_dp2, job, unbroken, ranks, la
     "settings",
     [
         ["dtype=bf16"],
-        ["optimizer._component_=torch.optim.SGD", "optimizer.momentum=0.9"],
-        ["optimizer._component_=torch.optim.NAdam"],
-        ["optimizer._component_=torch.optim.Adafactor"],
         [f"optimizer._component_={__name__}.SlowingDown"],
+        *slow(
+            ["optimizer._component_=torch.optim.SGD", "optimizer.momentum=0.9"],
+            ["optimizer._component_=torch.optim.NAdam"],
+            ["optimizer._component_=torch.optim.Adafactor"],
+        ),
     ],
     ids=lambda settings: settings[0].rpartition("=")[2],
 )

@@ -22,7 +22,8 @@ from tuner.config.run_checks import seconds
 from tuner.errors import RunError, Stopped
 from tuner.launch.exit_status import interrupted
 
-SIGNALS = [signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1]
+IN_TERMINALS = [signal.SIGINT, signal.SIGHUP]
+SIGNALS = [*IN_TERMINALS, signal.SIGTERM, signal.SIGUSR1]
 TORCHRUN_GRACE = 30
 
 
@@ -37,14 +38,17 @@ def _pausing_recipe(path, pause):
     return edited_recipe(path, ("import tuner\n", "import os, time\nimport tuner\n"), ("grad_norm = engine", inserted))
 
 
-@pytest.mark.parametrize(("processes", "wait_s"), [(1, 1), *slow((2, TORCHRUN_GRACE + 2))])
-def test_each_signal_saves_at_the_end_of_a_long_step(processes, wait_s, job, unbroken, tmp_path):
+@pytest.mark.parametrize(
+    ("processes", "signals", "wait_s"), [(1, IN_TERMINALS, 1), *slow((1, SIGNALS, 1), (2, SIGNALS, TORCHRUN_GRACE + 2))]
+)
+def test_each_signal_saves_at_the_end_of_a_long_step(processes, signals, wait_s, job, unbroken, tmp_path):
     """Side by side. SIGINT is a Ctrl-C and SIGHUP a closed terminal, each in a terminal of its own."""
     flags = ["--nproc_per_node", processes] if processes > 1 else []
     release = tmp_path / "release"
     recipe = _pausing_recipe(tmp_path / "slow.py", f"while not os.path.exists({str(release)!r}): time.sleep(0.2)")
-    jobs = {number: job.at(tmp_path / number.name) for number in SIGNALS}
-    terminals = {number: _Terminal() for number in (signal.SIGINT, signal.SIGHUP)}
+    jobs = {number: job.at(tmp_path / number.name) for number in signals}
+    terminals = {number: _Terminal() for number in IN_TERMINALS}
+    sent = [number for number in signals if number not in terminals]
     launches = {
         number: start_tune(
             *("run", *flags, recipe, *each.overrides()),
@@ -58,7 +62,7 @@ def test_each_signal_saves_at_the_end_of_a_long_step(processes, wait_s, job, unb
         assert "step 1/6 |" in terminals[signal.SIGINT].read() or "step 0/6 |" in terminals[signal.SIGINT].text
         os.write(terminals[signal.SIGINT].master, b"\x03")
         os.close(terminals[signal.SIGHUP].master)
-        for number in (signal.SIGTERM, signal.SIGUSR1):
+        for number in sent:
             launches[number].send_signal(number)
         time.sleep(wait_s)
         release.touch()
@@ -66,7 +70,7 @@ def test_each_signal_saves_at_the_end_of_a_long_step(processes, wait_s, job, unb
     finally:
         for launch in launches.values():
             launch.kill()
-    for text in (results[signal.SIGTERM].stderr, results[signal.SIGUSR1].stderr, terminals[signal.SIGINT].read()):
+    for text in (*(results[number].stderr for number in sent), terminals[signal.SIGINT].read()):
         assert text.count("run the same command again") == 1 and "Traceback" not in text
     for number, each in jobs.items():
         assert each.saved_steps() == [2] and each.column("step") == [1, 2], number

@@ -5,6 +5,7 @@ from functools import partial
 import pytest
 
 from tests.run.harness import assert_same_weights, transformers_loss
+from tests.support.tiers import slow
 from tests.support.tiny import make_chats
 from tuner.config import load_config
 from tuner.core import ranks
@@ -14,8 +15,12 @@ from tuner.training.engine import Engine
 
 @pytest.mark.parametrize(
     ("ranks", "layout"),
-    [(1, []), (3, []), (2, ["tensor_parallel_dim=2"]), (4, ["pipeline_parallel_dim=2", "context_parallel_dim=2"])],
-    ids=["one process", "dp3", "tp2", "pp2 x cp2"],
+    [
+        (1, []),
+        (2, []),
+        *slow((3, []), (2, ["tensor_parallel_dim=2"]), (4, ["pipeline_parallel_dim=2", "context_parallel_dim=2"])),
+    ],
+    ids=["one process", "dp2", "dp3", "tp2", "pp2 x cp2"],
 )
 def test_validation_is_exact_before_during_and_after_training(job, unbroken, held_out, ranks, layout):
     job.train(f"dataset_val.path={held_out}", "run_val_every_n_steps=4", *layout, ranks=ranks)

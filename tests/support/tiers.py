@@ -26,6 +26,13 @@ def slow(*cases):
     return [pytest.param(*(case if type(case) is tuple else [case]), marks=pytest.mark.slow) for case in cases]
 
 
+def quick_of(cases, quick):
+    """All of `cases`, of which `make test` runs only those in `quick`."""
+    cases, quick = list(cases), list(quick)
+    assert all(case in cases for case in quick)
+    return quick + slow(*(case for case in cases if case not in quick))
+
+
 def missing(reason):
     """Skip for want of something that CI has. There a skip would hide a lost check, so the test fails."""
     if os.environ.get("CI") == "true":

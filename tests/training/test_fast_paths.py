@@ -12,6 +12,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from tests.support.parity import assert_same_training, make_steps, our_training, plain_training, with_engine
 from tests.support.prefixes import branching_steps
 from tests.support.ranks import run_ranks
+from tests.support.tiers import slow
 from tests.support.tiny import make_model
 from tuner.assembly.flops import known_peak
 from tuner.core.batch import Batch, Row, TokenSequence
@@ -132,11 +133,14 @@ def compiled_trainings(folder, layouts, steps):
     return results
 
 
-def test_compiled_kernels_give_transformers_gradients_on_each_layout_and_compile_once_for_all_lengths(tiny_model):
-    layouts = ["data_parallel_shard_dim=2", "pipeline_parallel_dim=2", "tensor_parallel_dim=2 sequence_parallel=true"]
+ON_TWO_RANKS = ["data_parallel_shard_dim=2", "pipeline_parallel_dim=2", "tensor_parallel_dim=2 sequence_parallel=true"]
+
+
+@pytest.mark.parametrize(("ranks", "layouts"), [(1, [""]), *slow((2, ON_TWO_RANKS))], ids=["one process", "two ranks"])
+def test_compiled_kernels_give_transformers_gradients_and_compile_once_for_all_lengths(ranks, layouts, tiny_model):
     steps = [*make_steps(sizes=(5, 1)), branching_steps()[0]]
-    first, second = run_ranks(2, compiled_trainings, tiny_model, layouts, steps)
+    by_rank = run_ranks(ranks, compiled_trainings, tiny_model, layouts, steps)
     expected = plain_training(tiny_model, steps)
-    for training, _, _ in first:
+    for training, _, _ in by_rank[0]:
         assert_same_training(training, expected)
-    assert all(after == before > 0 for _, before, after in first + second)
+    assert all(after == before > 0 for results in by_rank for _, before, after in results)

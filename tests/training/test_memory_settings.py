@@ -1,6 +1,7 @@
 """Settings that save memory either change nothing, or change it the same way on every layout."""
 
 import math
+from functools import cache
 
 import pytest
 import torch
@@ -11,11 +12,11 @@ from tests.support.parity import (
     make_steps,
     micro_batches,
     our_training,
-    our_trainings,
     plain_training,
     with_engine,
 )
 from tests.support.ranks import on_shared_ranks
+from tests.support.tiers import quick_of, slow
 from tests.support.tiny import make_model
 from tuner.checkpoint.gather import gather_tensors
 from tuner.core.randomness import mix
@@ -25,6 +26,7 @@ from tuner.optim.low_bit_adamw import round_stochastically
 
 STEPS = make_steps()
 TP_FSDP = "tensor_parallel_dim=2 data_parallel_shard_dim=2"
+TP_DDP = "tensor_parallel_dim=2 data_parallel_replicate_dim=2"
 IN_BACKWARD = "optimizer_in_bwd=true clip_grad_norm=null"
 EXACT = [
     "enable_activation_checkpointing=selective",
@@ -33,10 +35,13 @@ EXACT = [
 ]
 ROUNDED = [
     "dtype=mixed",
-    "dtype=bf16",
     "dtype=bf16 optimizer._component_=torchao.optim.AdamW8bit",
-    "optimizer._component_=torchao.optim.AdamW4bit",
     "enable_fp8_training=true",
+]
+MORE_ROUNDED = [
+    (TP_FSDP, "dtype=bf16"),
+    (TP_DDP, "dtype=bf16"),
+    (TP_FSDP, "optimizer._component_=torchao.optim.AdamW4bit"),
 ]
 
 
@@ -49,10 +54,9 @@ def wide_model(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def on_four_ranks(wide_model):
-    settings = [f"{TP_FSDP} {each}" for each in (*EXACT, *ROUNDED, IN_BACKWARD)]
-    settings += [f"tensor_parallel_dim=2 data_parallel_replicate_dim=2 {each}" for each in (IN_BACKWARD, "dtype=bf16")]
-    jobs = [(wide_model, each, STEPS) for each in settings]
-    return dict(zip(settings, on_shared_ranks(4, our_trainings, jobs)[0], strict=True))
+    return cache(
+        lambda layout, settings: on_shared_ranks(4, our_training, wide_model, f"{layout} {settings}", STEPS)[0]
+    )
 
 
 @pytest.fixture(scope="module")
@@ -61,14 +65,18 @@ def expected(wide_model):
 
 
 @pytest.mark.parametrize("settings", EXACT)
-def test_activation_settings_change_nothing(settings, wide_model, on_four_ranks, expected):
+def test_activation_settings_change_nothing(settings, wide_model, expected):
     assert_same_training(our_training(wide_model, settings, STEPS), expected)
-    assert_same_training(on_four_ranks[f"{TP_FSDP} {settings}"], expected)
 
 
-@pytest.mark.parametrize("settings", ROUNDED)
-def test_lower_precision_stays_within_a_percent(settings, wide_model, on_four_ranks, expected):
-    alone, sharded = our_training(wide_model, settings, STEPS), on_four_ranks[f"{TP_FSDP} {settings}"]
+@pytest.mark.parametrize("settings", quick_of(EXACT, EXACT[-1:]))
+def test_activation_settings_change_nothing_on_ranks(settings, on_four_ranks, expected):
+    assert_same_training(on_four_ranks(TP_FSDP, settings), expected)
+
+
+@pytest.mark.parametrize(("layout", "settings"), [*((TP_FSDP, each) for each in ROUNDED), *slow(*MORE_ROUNDED)])
+def test_lower_precision_stays_within_a_percent(layout, settings, wide_model, on_four_ranks, expected):
+    alone, sharded = our_training(wide_model, settings, STEPS), on_four_ranks(layout, settings)
     for one, many, exact in zip(alone.steps, sharded.steps, expected.steps, strict=True):
         assert many.loss == pytest.approx(one.loss, rel=0.01)
         assert one.loss == pytest.approx(exact.loss, rel=0.01)
@@ -81,18 +89,17 @@ def test_lower_precision_stays_within_a_percent(settings, wide_model, on_four_ra
 
 def test_float8_scales_do_not_depend_on_the_layout(wide_model, on_four_ranks, expected):
     alone = our_training(wide_model, "enable_fp8_training=true", STEPS).steps[0].loss
-    sharded = on_four_ranks[f"{TP_FSDP} enable_fp8_training=true"].steps[0].loss
+    sharded = on_four_ranks(TP_FSDP, "enable_fp8_training=true").steps[0].loss
     assert abs(sharded - alone) < abs(alone - expected.steps[0].loss) / 10
 
 
-def test_stepping_in_the_backward_pass_gives_the_same_weights(wide_model, on_four_ranks):
+@pytest.mark.parametrize("layout", [TP_FSDP, *slow(TP_DDP)])
+def test_stepping_in_the_backward_pass_gives_the_same_weights(layout, wide_model, on_four_ranks):
     usual = our_training(wide_model, "clip_grad_norm=null", STEPS)
     for step in usual.steps:
         step.gradients = {}  # none is left to see after the backward pass
     assert_same_training(our_training(wide_model, IN_BACKWARD, STEPS), usual)
-    for settings, training in on_four_ranks.items():
-        if IN_BACKWARD in settings:
-            assert_same_training(training, usual)
+    assert_same_training(on_four_ranks(layout, IN_BACKWARD), usual)
 
 
 @pytest.mark.parametrize(

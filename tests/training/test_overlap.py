@@ -3,7 +3,7 @@
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.support.parity import make_steps, micro_batches, with_engine
-from tests.support.ranks import run_ranks
+from tests.support.ranks import on_shared_ranks
 
 (ROWS,) = make_steps(sizes=(3,))
 PRODUCTS = ("mm", "addmm_")
@@ -33,7 +33,7 @@ def one_step(engine):
 
 
 def test_a_block_sums_its_products_where_they_lie(tiny_model):
-    calls = run_ranks(2, with_engine, tiny_model, "tensor_parallel_dim=2", one_step)[0]
+    calls = on_shared_ranks(2, with_engine, tiny_model, "tensor_parallel_dim=2", one_step)[0]
     in_place = [
         (is_async, calls[index + 1][0])
         for index, (name, address, is_async) in enumerate(calls[:-1])

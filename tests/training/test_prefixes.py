@@ -96,16 +96,15 @@ def test_gradients_are_those_of_transformers_on_each_row_alone(tiny_model, ranks
         assert_same_training(ours, expected)
 
 
-def test_windows_and_soft_caps_reach_into_a_shared_prefix(tmp_path):
+@pytest.mark.parametrize("family", ["gemma2", *slow("gemma3")])
+def test_windows_and_soft_caps_reach_into_a_shared_prefix(family, tmp_path):
     """The second step's keys are picked again in the backward pass."""
-    steps, families = [branching_steps()[0], alike(7, common=90, own=3, trained_from=85)], ["gemma2", "gemma3"]
-    folders = [zoo.make(tmp_path / family, *zoo.NATIVE[family]) for family in families]
-    jobs = [(folder, layout, steps, None, 7) for folder in folders for layout in ("", "context_parallel_dim=2")]
-    results = iter(on_shared_ranks(2, our_trainings, jobs)[0])
-    for folder in folders:
-        expected = plain_training(folder, steps)
-        assert_same_training(next(results), expected)
-        assert_same_training(next(results), expected)
+    steps = [branching_steps()[0], alike(7, common=90, own=3, trained_from=85)]
+    folder = zoo.make(tmp_path, *zoo.NATIVE[family])
+    expected = plain_training(folder, steps)
+    jobs = [(folder, layout, steps, None, 7) for layout in ("", "context_parallel_dim=2")]
+    for ours in on_shared_ranks(2, our_trainings, jobs)[0]:
+        assert_same_training(ours, expected)
 
 
 def bytes_kept(folder):

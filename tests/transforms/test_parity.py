@@ -42,8 +42,8 @@ METHODS = {
 }
 CASES = [
     *product(["one"], METHODS),
-    *product(["pp2"], ["lora", "dora", "qat"]),
-    *[("tp2 fsdp2", "qlora"), ("ddp2", "lora"), ("fsdp2 offload", "qdora")],
+    *[("pp2", "lora"), ("tp2 fsdp2", "qlora"), ("fsdp2 offload", "qdora")],
+    *slow(("pp2", "dora"), ("pp2", "qat"), ("ddp2", "lora")),
     *slow(*product(["tp2 fsdp2"], ["lora", "qat-lora"]), ("cp2 ac", "qdora"), ("tp2 sp ac", "dora")),
     *slow(*product(["pp2"], ["qlora", "qat-lora"])),
     *slow(*product(["tp2 fsdp2"], ["dora", "qat", "lora-some", "qdora"]), *product(["cp2 ac"], ["lora", "qat"])),

@@ -7,7 +7,9 @@ import torch
 
 from tests.run.harness import Job, contents, transformers_loss, weights
 from tests.support.command import tune
+from tests.support.tiers import slow
 from tests.transforms.oracles import linears, load, rounded
+from tuner.cli.main import main
 from tuner.errors import UserError
 
 
@@ -34,8 +36,10 @@ def test_transformers_gets_the_loss_that_training_saw(settings, tolerance, job, 
     assert contents(folder) == before
 
 
-def test_any_model_can_be_quantised_and_read_by_tune_again(models, chats, tmp_path):
-    tune("run", "quantize", f"model.path={models('tied')}", f"output_dir={tmp_path}", "qat.group_size=8")
+@pytest.mark.parametrize("process", ["this one", *slow("its own")])
+def test_any_model_can_be_quantised_and_read_by_tune_again(process, models, chats, tmp_path):
+    words = ["run", "quantize", f"model.path={models('tied')}", f"output_dir={tmp_path}", "qat.group_size=8"]
+    assert (main(words) if process == "this one" else tune(*words).returncode) == 0
     folder = tmp_path / "quantized"
     originals = linears(load(models("tied")))
     for name, linear in linears(load(folder)).items():

@@ -147,9 +147,11 @@ def test_added_and_untrained_tokens_train_and_ship_in_the_adapter(model, models,
     assert_same_weights(tune_export(job.checkpoint(2), tmp_path / "export"), final)
 
 
-def test_another_adapter_is_another_training(runs, job, tmp_path):
-    first, second = (runs(layout, "qat-lora")[0].out / "final" / "adapter" for layout in RANKS)
-    other = shutil.copytree(second, tmp_path / "other")
+def test_another_adapter_is_another_training(job, tmp_path):
+    earlier = job.at(tmp_path / "earlier")
+    earlier.train()
+    first = earlier.out / "final" / "adapter"
+    other = shutil.copytree(first, tmp_path / "other")
     tensors = load_file(other / "adapter_model.safetensors")
     save_file({name: tensor * 2 for name, tensor in tensors.items()}, other / "adapter_model.safetensors")
     job.stop_after(1, f"lora.adapter={first}")
