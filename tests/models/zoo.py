@@ -145,7 +145,7 @@ NATIVE = {
         | {"rope_parameters": LONGROPE | {"partial_rotary_factor": 0.75}},
     ),
 }
-# Between them, these have each kind of layer. `make test` generates, exports and shards only with these.
+# Between them, these have each kind of layer. For most others, `make test` checks only logits and gradients.
 KINDS = [
     "gemma2",  # windows, soft caps, tied embeddings
     "olmo3",  # norms across all heads
