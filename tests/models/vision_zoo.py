@@ -14,8 +14,9 @@ IMAGE = 261  # the placeholder
 _QWEN_TOWER = zoo.QWEN35_TOWER | {"depth": 2, "num_position_embeddings": 9, "initializer_range": 0.2}
 _QWEN_ROPE = {"rope_type": "default", "rope_theta": 30.0, "mrope_section": [4, 2, 2]}
 _QWEN3_VL = {
-    "text_config": zoo.SIZES | {"head_dim": 16, "rope_parameters": _QWEN_ROPE},
-    "vision_config": _QWEN_TOWER | {"depth": 3, "deepstack_visual_indexes": [0, 1, 2]},  # past a pipeline's cut
+    # The third features join past a pipeline's cut. Without a fourth layer, no target would see them.
+    "text_config": zoo.SIZES | {"num_hidden_layers": 4, "head_dim": 16, "rope_parameters": _QWEN_ROPE},
+    "vision_config": _QWEN_TOWER | {"depth": 3, "deepstack_visual_indexes": [0, 1, 2]},
     "image_token_id": IMAGE,
 }
 _QWEN35_ROPE = {"head_dim": 32, "rope_parameters": _QWEN_ROPE | {"mrope_section": [2, 1, 1]}}
