@@ -18,7 +18,7 @@ from tests.data.helpers import (
     user,
     write_chats,
 )
-from tests.support.tiers import slow
+from tests.support.tiers import quick_of
 from tuner.data.chat.renderer import Renderer
 from tuner.errors import UserError
 
@@ -26,7 +26,7 @@ NAMES = sorted(path.stem for path in TEMPLATES.glob("*.jinja") if not path.stem.
 # Most are revisions of another, with a longer name. `make test` takes the first and the last of each maker's.
 _MAKERS = [list(names) for _, names in groupby(NAMES, lambda name: re.match("[a-z]+", name)[0])]
 SAMPLE = sorted({name for names in _MAKERS for name in (names[0], names[-1])})
-CASES = SAMPLE + slow(*(name for name in NAMES if name not in SAMPLE))
+CASES = quick_of(NAMES, SAMPLE)
 TURNS = [user("First question?"), assistant("Réponse <one> & 1."), user("Second question?"), assistant("Answer two.")]
 TOOL_TURNS = [
     {"role": "system", "content": "Be brief."},

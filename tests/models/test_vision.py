@@ -18,7 +18,7 @@ from tests.support.parity import (
     plain_training,
     with_engine,
 )
-from tests.support.tiers import slow
+from tests.support.tiers import quick_of, slow
 from tests.transforms.oracles import in_our_names as peft_names
 from tuner.core.batch import Batch, Row, Segment
 from tuner.core.decode_cache import Tier, TokenRange
@@ -39,6 +39,7 @@ EVERY = [
     *product(MODELS, ["tp2 pp2", "cp2 fsdp2"], ["all"]),
     *product(["qwen3-vl", "gemma4"], ["tp2 sp cp2 ac", "ddp2 pp2 interleaved", "fsdp2 pp2 gpipe"], ["all"]),
     *product(["idefics3", "gemma4"], ["fsdp2 offload", "tp2 sp fsdp2"], ["none", "projector"]),
+    ("gemma4", "cp2", "all"),
     ("qwen3.5-moe", "fsdp2 ep2", "all"),
 ]
 
@@ -64,7 +65,7 @@ def train(folder, layout, settings):
     return without_key_biases(our_training_on(layout, folder, steps_for(store_of(folder)), settings, WITH_TOWER))
 
 
-@pytest.mark.parametrize(("family", "layout", "part"), [*QUICK, *slow(*(case for case in EVERY if case not in QUICK))])
+@pytest.mark.parametrize(("family", "layout", "part"), quick_of(EVERY, QUICK))
 def test_loss_gradients_and_weights_are_transformers(family, layout, part, folder, oracle):
     ours = train(folder(family), layout, f"vision.train={part}")
     assert_same_training(ours, without_key_biases(oracle(family, part)))

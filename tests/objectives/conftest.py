@@ -1,17 +1,8 @@
 import pytest
-import torch
 
 from tests.objectives.helpers import ROWS, make_adapter, make_pairs
+from tests.support.threads import one_thread  # noqa: F401 (a fixture)
 from tests.support.tiny import make_chats, make_model
-
-
-@pytest.fixture(scope="session", autouse=True)
-def _one_thread():
-    """Products this small only wait for a second thread."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(threads)
 
 
 @pytest.fixture(autouse=True)

@@ -6,7 +6,7 @@ from itertools import cycle, product
 import pytest
 
 from tests.support.parity import assert_same_training, make_steps, our_training_on, plain_training
-from tests.support.tiers import slow
+from tests.support.tiers import quick_of
 from tests.support.tiny import EVEN, UNEVEN, make_model
 
 MODELS = {
@@ -46,6 +46,6 @@ def oracle(folders):
     return cache(lambda model: plain_training(folders[model], STEPS))
 
 
-@pytest.mark.parametrize(("layout", "model"), QUICK + slow(*(case for case in ALL if case not in QUICK)))
+@pytest.mark.parametrize(("layout", "model"), quick_of(ALL, QUICK))
 def test_layout(layout, model, folders, oracle):
     assert_same_training(our_training_on(layout, folders[model], STEPS), oracle(model))

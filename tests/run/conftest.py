@@ -1,19 +1,10 @@
 import shutil
 
 import pytest
-import torch
 
 from tests.run.harness import Job
+from tests.support.threads import one_thread  # noqa: F401 (a fixture)
 from tests.support.tiny import make_chats, make_model
-
-
-@pytest.fixture(scope="session", autouse=True)
-def _one_thread():
-    """As in forked ranks. On a tiny model, further threads only wait for each other."""
-    before = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(before)
 
 
 @pytest.fixture(scope="session")

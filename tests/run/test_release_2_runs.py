@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 from tests.fixtures.make_release_2 import BASE, KINDS, MIRROR, OUT, ROOT, ROWS, STOP, metrics_of
 from tests.models import zoo
 from tests.run.harness import Job, contents, weights
-from tests.support.tiers import slow
+from tests.support.tiers import quick_of
 
 QUICK = ("muon", "grpo", "mirror")
 
@@ -27,7 +27,7 @@ def assert_logged(job, expected):
         assert {key: line[key] for key in wanted} == pytest.approx(wanted, rel=1e-4, abs=1e-6)
 
 
-@pytest.mark.parametrize("name", [*QUICK, *slow(*(name for name in KINDS if name not in QUICK))])
+@pytest.mark.parametrize("name", quick_of(KINDS, QUICK))
 def test_it_exports_and_the_same_command_continues_it(name, command, monkeypatch):
     unbroken = enter_copy(name)
     job = Job(BASE, ROWS, OUT, tuple(unbroken["settings"]))

@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 
 from tests.run.harness import Job, assert_same_weights, edited_recipe, transformers_loss, tune_export, weights
 from tests.support.layouts import settings_of
-from tests.support.tiers import slow
+from tests.support.tiers import quick_of
 from tests.transforms.oracles import assert_same_logits, dequantise_base, load, logits, with_adapter
 from tuner.checkpoint.dcp_chunks import ChunkReader
 from tuner.errors import UserError
@@ -32,7 +32,7 @@ SHORT = ("max_steps=3", "optimizer.lr=1e-2")
 
 def cases(methods):
     every = list(product(RANKS, methods))
-    return [case for case in every if case in QUICK] + slow(*(case for case in every if case not in QUICK))
+    return quick_of(every, [case for case in every if case in QUICK])
 
 
 @pytest.fixture(scope="module")
